@@ -1,0 +1,1 @@
+"""The `kvpool` command. Internal."""

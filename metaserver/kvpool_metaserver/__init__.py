@@ -1,0 +1,1 @@
+"""The metaserver: who holds which block. Internal."""

@@ -1,0 +1,1 @@
+"""The Kubernetes operator and its injection webhook. Internal."""
