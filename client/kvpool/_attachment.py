@@ -1,0 +1,143 @@
+"""Keep a process attached to its sidecar, through restarts of either, without ever making a caller wait."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from kvpool._link import Link
+from kvpool._mapping import Mapping
+from kvpool._presence import Presence
+from kvpool._wire import Attach, Attached, FrameReader, ProtocolError, Refused, Reply, frame
+
+logger = logging.getLogger("kvpool")
+
+_MAX_SOCKET_PATH = 107
+_HANDSHAKE_SECONDS = 2.0
+_RETRY_SECONDS = 0.1
+_PROBE_SECONDS = 0.5
+
+
+def check_socket_path(path: str) -> None:
+    if not 0 < len(os.fsencode(path)) <= _MAX_SOCKET_PATH or "\0" in path:
+        raise ValueError(f"A socket's path has 1 to {_MAX_SOCKET_PATH} bytes, unlike {path!r}. Choose another.")
+
+
+class Attachment:
+    """`link` is the connection, if there is one. `mapping` outlives it, for copies that are under way.
+
+    `introduce` makes the first message of each connection, and `probe` is called twice a second while one stands.
+    `on_mapping` is called on a thread of its own for each newly mapped file; by default the pages are faulted in.
+    """
+
+    def __init__(
+        self,
+        socket_path: str,
+        *,
+        engine: str,
+        introduce: Callable[[], Attach],
+        probe: Callable[[Link], None] = lambda link: None,
+        on_mapping: Callable[[Mapping, threading.Event], None] | None = Mapping.prefault,
+    ) -> None:
+        check_socket_path(socket_path)
+        self.mapping: Mapping | None = None
+        self.refusal: str | None = None  # why the sidecar will not take this engine as it is
+        self._path, self._engine = socket_path, engine
+        self._introduce, self._probe, self._on_mapping = introduce, probe, on_mapping
+        self._link: Link | None = None
+        self._presence: Presence | None = None
+        self._trouble: str | None = None
+        self._pid = os.getpid()
+        self._closing = threading.Event()
+        self._keeper = threading.Thread(target=self._stay_attached, name="kvpool-attach", daemon=True)
+
+    def start(self) -> None:
+        """Try once, for at most two seconds, and go on in the background."""
+        self._attach()
+        self._keeper.start()
+
+    @property
+    def link(self) -> Link | None:
+        link = self._link
+        # A forked child shares its parent's socket, and would take the parent's replies.
+        return None if link is None or link.broken or os.getpid() != self._pid else link
+
+    def close(self) -> None:
+        """Call this only when no copy into the pool is under way: it tells the sidecar that none can be."""
+        if self._closing.is_set() or os.getpid() != self._pid:
+            return
+        self._closing.set()
+        if link := self.link:
+            link.hang_up()
+        self._keeper.join(2 * _HANDSHAKE_SECONDS)
+        if self._presence:
+            self._presence.close()
+        self.mapping = None
+
+    def _stay_attached(self) -> None:
+        while True:
+            if link := self._link:
+                while link.lasts(_PROBE_SECONDS) and not self._closing.is_set():
+                    self._probe(link)
+                self._link = None
+                link.close()
+                if not self._closing.is_set():
+                    self._note_trouble("The sidecar closed the connection or missed a deadline.")
+            if self._closing.wait(_RETRY_SECONDS):
+                return
+            self._attach()
+
+    def _attach(self) -> None:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            connection.connect(self._path)
+            self._stand()
+            reply = self._shake_hands(connection)
+        except (OSError, ValueError, ProtocolError) as error:
+            reply = Refused(f"No sidecar answers at {self._path}: {error}", for_now=True)
+        if isinstance(reply, Refused):
+            connection.close()
+            self.refusal = None if reply.for_now else reply.reason
+            return self._note_trouble(reply.reason)
+        link = Link(connection)
+        self._probe(link)
+        self._link, self.refusal = link, None
+        if self._trouble:
+            logger.warning("kvpool: attached to the sidecar again.")
+        self._trouble = None
+
+    def _stand(self) -> None:
+        """Hold a presence lock before the sidecar can grant anything."""
+        if self._presence is None or not self._presence.stands():
+            earlier, self._presence = self._presence, Presence(self._path, self._engine)
+            if earlier:
+                earlier.close()
+
+    def _shake_hands(self, connection: socket.socket) -> Attached | Refused:
+        connection.sendall(frame(1, self._introduce()), socket.MSG_NOSIGNAL)
+        data, fds, _, _ = socket.recv_fds(connection, 1 << 16, 1)
+        try:
+            match FrameReader[Reply](Reply).feed(data):
+                case [(_, Refused() as refused)]:
+                    return refused
+                case [(_, Attached() as attached)] if fds:
+                    self._map(fds[0], attached.size)
+                    return attached
+            raise ProtocolError("it did not answer the handshake")
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _map(self, fd: int, size: int) -> None:
+        mapping = Mapping(fd, size)
+        if self.mapping is None or self.mapping.file_id != mapping.file_id:
+            self.mapping = mapping
+            if self._on_mapping:
+                threading.Thread(target=self._on_mapping, args=(mapping, self._closing), daemon=True).start()
+
+    def _note_trouble(self, trouble: str) -> None:
+        if self._trouble is None or (self.refusal and trouble != self._trouble):
+            logger.warning("kvpool: working without the pool for now. %s", trouble)
+        self._trouble = trouble

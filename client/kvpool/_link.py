@@ -1,0 +1,135 @@
+"""One connection to the sidecar, shared by any number of threads and calls.
+
+There is no reader thread, whose wake-up would double the cost of a lookup. Whoever waits for a reply reads the socket
+and files the replies of others. Nothing here waits past a deadline.
+"""
+
+import select
+import socket
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kvpool._wire import FrameReader, Progress, ProtocolError, Reply, Request, frame
+
+_RECEIVE_BYTES = 1 << 16
+
+
+@dataclass(slots=True)
+class Call:
+    id: int
+    patience: float
+    deadline: float
+    reply: Reply | None = None
+
+
+class Link:
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        self.broken = False
+        self._socket = connected
+        self._frames: FrameReader[Reply] = FrameReader(Reply)
+        self._calls: dict[int, Call] = {}
+        self._sending = threading.Lock()
+        self._turn = threading.Condition(threading.Lock())
+        self._reading = False
+        self._readable = _poller(connected, select.POLLIN)
+        self._writable = _poller(connected, select.POLLOUT)
+        self._hung_up = _poller(connected, select.POLLRDHUP)
+
+    def start(self, call_id: int, request: Request, patience: float) -> Call:
+        call = self._calls[call_id] = Call(call_id, patience, time.monotonic() + patience)
+        self.send(call_id, request, patience)
+        return call
+
+    def send(self, call_id: int, request: Request, patience: float) -> None:
+        if not self._sending.acquire(timeout=patience):
+            return self.cut()
+        try:
+            self._send_all(memoryview(frame(call_id, request)), time.monotonic() + patience)
+        except OSError:
+            self.cut()
+        finally:
+            self._sending.release()
+
+    def settle(self, call: Call, *, wait: bool) -> bool:
+        """Return whether the call is over: answered, past its deadline, or cut off."""
+        while call.reply is None and not self.broken:
+            # Read at least once, so that a caller who was itself descheduled still finds its reply.
+            self._read(call, max(0.0, call.deadline - time.monotonic()) if wait else 0.0)
+            if call.reply is None and not self.broken and time.monotonic() < call.deadline:
+                if not wait:
+                    return False
+            else:
+                break
+        self.forget(call)
+        return True
+
+    def forget(self, call: Call) -> None:
+        self._calls.pop(call.id, None)
+
+    def lasts(self, seconds: float) -> bool:
+        """Wait for the connection to end, and return whether it still stands. For one thread only."""
+        return not self._hung_up.poll(seconds * 1000) and not self.broken
+
+    def hang_up(self) -> None:
+        """Send no more. The sidecar closes its end once it has handled all that was sent."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def cut(self) -> None:
+        self.broken = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.cut()
+        with self._sending, self._turn:  # no one may poll a descriptor whose number is about to be reused
+            self._turn.wait_for(lambda: not self._reading)
+            self._socket.close()
+
+    def _send_all(self, data: memoryview, deadline: float) -> None:
+        while data:
+            try:
+                data = data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                if not self._writable.poll(max(0.0, deadline - time.monotonic()) * 1000):
+                    raise
+
+    def _read(self, call: Call, seconds: float) -> None:
+        with self._turn:
+            if call.reply is not None or self.broken:
+                return
+            if self._reading:
+                self._turn.wait(seconds)
+                return
+            self._reading = True
+        try:
+            if self._readable.poll(seconds * 1000):
+                self._receive()
+        except (OSError, ProtocolError):
+            self.cut()
+        finally:
+            with self._turn:
+                self._reading = False
+                self._turn.notify_all()
+
+    def _receive(self) -> None:
+        while data := self._socket.recv(_RECEIVE_BYTES):
+            for call_id, reply in self._frames.feed(data):
+                if (call := self._calls.get(call_id)) is None:
+                    continue
+                if isinstance(reply, Progress):
+                    call.deadline = time.monotonic() + call.patience
+                else:
+                    call.reply = reply
+            if len(data) < _RECEIVE_BYTES or not self._readable.poll(0):
+                return
+        self.cut()
+
+
+def _poller(connected: socket.socket, events: int) -> "select.poll":
+    poller = select.poll()
+    poller.register(connected, events)
+    return poller

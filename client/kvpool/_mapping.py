@@ -1,0 +1,68 @@
+"""The pool as a process maps it, and the grants that say which slots it may copy."""
+
+import ctypes
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool._keys import Indices
+from kvpool._layout import Bytes, Header, current_pool_id
+
+_MADV_POPULATE_WRITE = 23
+_PREFAULT_PIECE = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """A lease on slots. It can be pickled, so a scheduler can hand it to its ranks.
+
+    A read grant has a slot for each of the `count` leading keys. A write grant admits the `count` leading keys, and
+    has a slot for those that were absent: `new` gives their positions among the keys.
+    """
+
+    lease: int
+    pool_id: int
+    count: int
+    slots: Indices
+    generations: NDArray[np.uint64]
+    new: Indices
+
+
+class Mapping:
+    """Unmapped when the last reference to it, or to an array that it gave out, is gone."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        status = os.fstat(fd)
+        self.file_id = (status.st_dev, status.st_ino, size)
+        self.memory: Bytes = np.frombuffer(mmap.mmap(fd, size), np.uint8)
+        self._carving: tuple[int, NDArray[np.uint64], Bytes] | None = None
+
+    def blocks(self, grant: Grant) -> Bytes | None:
+        """Return all slots as a (slots, block bytes) array, or None if the grant no longer holds.
+
+        A writer asks before it copies. A reader asks before and again after, since its lease may have expired.
+        """
+        carving = self._carving
+        if carving is None or carving[0] != grant.pool_id:
+            header = Header.read(self.memory)
+            if header is None or header.pool_id != grant.pool_id or header.size != len(self.memory):
+                return None
+            carving = header.pool_id, header.table(self.memory).generations, header.blocks(self.memory)
+            self._carving = carving
+        _, generations, blocks = carving
+        unchanged = generations[grant.slots].tobytes() == grant.generations.tobytes()
+        # The pool id is read last: it changes before a new carving disturbs the generations.
+        return blocks if unchanged and current_pool_id(self.memory) == grant.pool_id else None
+
+    def prefault(self, stop: threading.Event) -> None:
+        """Fill this process's page table, since a first touch costs ten times a copy. Older kernels decline."""
+        madvise = ctypes.CDLL(None).madvise  # mmap.madvise would hold the interpreter lock throughout
+        madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+        for start in range(0, len(self.memory), _PREFAULT_PIECE):
+            piece = self.memory[start : start + _PREFAULT_PIECE]
+            if stop.is_set() or madvise(piece.ctypes.data, len(piece), _MADV_POPULATE_WRITE):
+                return

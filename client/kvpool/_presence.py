@@ -1,0 +1,55 @@
+"""Proof that a process which may write to the pool is still alive.
+
+Each such process holds a lock on a file of its own beside the socket. The kernel drops the lock when the process
+dies, and at no other time: a frozen process keeps it. A closed connection proves nothing, since ranks outlive their
+scheduler and a NIXL agent can outlive its daemon.
+"""
+
+import fcntl
+import glob
+import os
+import uuid
+from contextlib import suppress
+
+
+class Presence:
+    def __init__(self, socket_path: str, writer: str) -> None:
+        """`writer` has no dot in it, and is the same for all the processes of one engine."""
+        self._path = f"{socket_path}.{writer}.{uuid.uuid4().hex}.lock"
+        # Locked before it gets its name, or the sidecar could take it for a dead process's and remove it.
+        unnamed = self._path + ".new"
+        self._fd = os.open(unnamed, os.O_CREAT | os.O_EXCL | os.O_RDWR)
+        os.fchmod(self._fd, 0o644)
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        os.rename(unnamed, self._path)
+
+    def stands(self) -> bool:
+        return os.path.exists(self._path)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._path)
+        os.close(self._fd)
+
+
+def living_writers(socket_path: str) -> set[str]:
+    """Return the writers that have a living process, and remove the files of dead ones."""
+    living = set()
+    for path in glob.glob(f"{glob.escape(socket_path)}.*.*.lock"):
+        writer, _, rest = path[len(socket_path) + 1 :].partition(".")
+        if rest.count(".") == 1 and _is_held(path):  # more dots: it belongs to a socket with a longer name
+            living.add(writer)
+    return living
+
+
+def _is_held(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # held, or unreadable, which is no proof of death either
+        return True
+    with suppress(OSError):
+        os.unlink(path)
+    return False

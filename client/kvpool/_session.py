@@ -1,0 +1,248 @@
+"""An engine's calls to its sidecar, in batches of keys. The public client and the vLLM connector are built on these.
+
+No call raises for a sidecar that is absent or sick: it answers as an empty pool would. After a missed deadline the
+connection is cut, so later calls answer at once until the background thread has attached again.
+
+Invariant: `_open_writes` lists every write lease whose slots a process of this engine may still touch.
+"""
+
+import hashlib
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from kvpool import _wire as wire
+from kvpool._attachment import Attachment
+from kvpool._keys import MAX_KEYS, Keys, Mask
+from kvpool._link import Call, Link
+from kvpool._mapping import Grant, Mapping
+
+T = TypeVar("T")
+OnMapping = Callable[[Mapping, threading.Event], None] | None
+
+SLOW_CALL_SECONDS = 4.5  # without progress, for calls that involve other machines
+_PROBE_DEADLINE_SECONDS = 2.0
+
+
+class Whereabouts(NamedTuple):
+    present: Mask
+    sharing: bool  # whether peers may have more
+
+
+class Pending(Generic[T]):
+    """A call that involves other machines. It is over after SLOW_CALL_SECONDS without progress."""
+
+    def __init__(
+        self,
+        link: Link | None,
+        call: Call | None,
+        finish: Callable[[wire.Reply | None], T],
+        abandon: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._link, self._call, self._finish, self._abandon = link, call, finish, abandon
+
+    def done(self) -> bool:
+        """Never waits."""
+        return self._link is None or self._call is None or self._link.settle(self._call, wait=False)
+
+    def result(self) -> T:
+        if self._link is None or self._call is None:
+            return self._finish(None)
+        self._link.settle(self._call, wait=True)
+        if self._call.reply is None:
+            self._abandon()
+        return self._finish(self._call.reply)
+
+    def cancel(self) -> None:
+        """For a call whose result will not be taken."""
+        if self._link is not None and self._call is not None:
+            self._link.forget(self._call)
+            self._abandon()
+
+
+def attach_rank(socket_path: str, *, engine: str, on_mapping: OnMapping = Mapping.prefault) -> Attachment:
+    """Map the pool in a process that copies for the Session of the same `engine`."""
+    writer = _writer_name(engine)
+    hello = wire.Attach(wire.PROTOCOL, writer, None, [])
+    attachment = Attachment(socket_path, engine=writer, introduce=lambda: hello, on_mapping=on_mapping)
+    attachment.start()
+    return attachment
+
+
+class Session:
+    """`engine` names one start of one engine, and is never used again. `deadline` bounds each local call.
+
+    The keys of a call are distinct, head of the prefix first. Those past MAX_KEYS count as absent.
+    """
+
+    def __init__(
+        self,
+        socket_path: str,
+        *,
+        engine: str,
+        identity: wire.Identity,
+        deadline: float,
+        on_mapping: OnMapping = Mapping.prefault,
+    ) -> None:
+        self._writer, self._identity, self._deadline = _writer_name(engine), identity, deadline
+        self._ids = itertools.count(1)
+        self._terms = wire.Terms()
+        self._open_writes: dict[int, Grant] = {}
+        self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
+        self._writes_lock = threading.Lock()
+        self.attachment = Attachment(
+            socket_path, engine=self._writer, introduce=self._introduce, probe=self._probe, on_mapping=on_mapping
+        )
+        self.attachment.start()
+
+    @property
+    def terms(self) -> wire.Terms:
+        """The pool's policy, as of half a second ago. Makes no call."""
+        return self._terms if self.attachment.link else wire.Terms()
+
+    def lookup(self, keys: Keys) -> Whereabouts:
+        """Say which keys are in the local pool. Changes nothing."""
+        return _whereabouts(self._ask(wire.Lookup(_pack(keys)))[1], len(keys))
+
+    def locate(self, keys: Keys) -> Pending[Whereabouts]:
+        """Say which keys are in the local pool or listed at a peer. Changes nothing."""
+        link = self.attachment.link
+        call = link and self._start_slow(link, next(self._ids), wire.Locate(_pack(keys)))
+        return Pending(link, call, lambda reply: _whereabouts(reply, len(keys)))
+
+    def pin(self, keys: Keys) -> Grant | None:
+        """Lease the leading keys that are in the local pool, to read them."""
+        return _grant(*self._ask(wire.Load(_pack(keys), fetch=False)))
+
+    def fetch(self, keys: Keys) -> Pending[Grant | None]:
+        """Like `pin`, once the sidecar has fetched from peers the leading keys that it lacks."""
+        link, lease = self.attachment.link, next(self._ids)
+        call = link and self._start_slow(link, lease, wire.Load(_pack(keys), fetch=True))
+        return Pending(link, call, lambda reply: _grant(lease, reply), lambda: self._tell(wire.Release(lease, False)))
+
+    def release(self, grant: Grant, *, hit: bool) -> None:
+        """End a read lease. With `hit`, its blocks are counted: as peer hits if they were fetched since last used."""
+        self._tell(wire.Release(grant.lease, hit))
+
+    def reserve(self, keys: Keys, checkpoint: wire.Checkpoint | None = None) -> Grant | None:
+        """Lease slots for the absent keys, and hold the present ones. Every grant needs a `commit` or an `abort`."""
+        link, lease = self.attachment.link, next(self._ids)
+        if link is None:
+            return None
+        grant = _grant(lease, self._call(link, lease, wire.Reserve(_pack(keys), checkpoint), self._deadline))
+        with self._writes_lock:
+            # Once the link is broken, a handshake may have left this lease out, and the sidecar freed its slots.
+            if grant is None or link.broken:
+                return None
+            self._open_writes[lease] = grant
+        return grant
+
+    def commit(self, grant: Grant) -> int:
+        """Publish the written blocks. Return how many leading keys are now in the pool."""
+        self._close_write(grant)
+        reply = self._ask(wire.Commit(grant.lease))[1]
+        return reply.count if isinstance(reply, wire.Counted) else 0
+
+    def commit_soon(self, grant: Grant) -> None:
+        """Like `commit`, without waiting. Later calls of this session see the blocks."""
+        self._close_write(grant)
+        self._tell(wire.Commit(grant.lease))
+
+    def abort(self, grant: Grant) -> None:
+        """Give the slots back. No process may write to them from now on."""
+        self._close_write(grant)
+        self._tell(wire.Abort(grant.lease))
+
+    def demote(self, keys: Keys) -> None:
+        self._tell(wire.Demote(_pack(keys)))
+
+    def end_claims(self, request: str) -> None:
+        """Say that `request` saves no more checkpoints. Those it has kept stay, under the reclaim policy."""
+        self._tell(wire.EndClaims(request))
+
+    def tally(self, *, misses: int = 0, checkpoint_hits: int = 0) -> None:
+        self._tell(wire.Tally(misses, checkpoint_hits))
+
+    def reset(self) -> None:
+        self._tell(wire.Reset())
+
+    def barrier(self) -> None:
+        """Wait until the sidecar has handled all earlier calls."""
+        self._ask(wire.GetTerms())
+
+    def flush(self) -> bool:
+        """Wait until the directory has all of this pool's changes, and the hints in its answer are applied."""
+        link = self.attachment.link
+        call = link and self._start_slow(link, next(self._ids), wire.Flush())
+        return Pending(link, call, lambda reply: reply == wire.Counted(1)).result()
+
+    def close(self) -> None:
+        self.attachment.close()
+
+    def _introduce(self) -> wire.Attach:
+        with self._writes_lock:
+            self._listed_writes = set(self._open_writes)
+            writes = [wire.OpenWrite(g.lease, g.pool_id, g.slots.tobytes()) for g in self._open_writes.values()]
+        return wire.Attach(wire.PROTOCOL, self._writer, self._identity, writes)
+
+    def _probe(self, link: Link) -> None:
+        # A write that ended during the handshake had no link to say so on.
+        with self._writes_lock:
+            ended = self._listed_writes - self._open_writes.keys()
+            self._listed_writes -= ended
+        for lease in ended:
+            link.send(0, wire.Abort(lease), _PROBE_DEADLINE_SECONDS)
+        reply = self._call(link, next(self._ids), wire.GetTerms(), _PROBE_DEADLINE_SECONDS)
+        if isinstance(reply, wire.Terms):
+            self._terms = reply
+
+    def _close_write(self, grant: Grant) -> None:
+        with self._writes_lock:
+            self._open_writes.pop(grant.lease, None)
+
+    def _tell(self, request: wire.Request) -> None:
+        if link := self.attachment.link:
+            link.send(0, request, self._deadline)
+
+    def _ask(self, request: wire.Request) -> tuple[int, wire.Reply | None]:
+        link, call_id = self.attachment.link, next(self._ids)
+        return call_id, link and self._call(link, call_id, request, self._deadline)
+
+    def _call(self, link: Link, call_id: int, request: wire.Request, deadline: float) -> wire.Reply | None:
+        call = link.start(call_id, request, deadline)
+        link.settle(call, wait=True)
+        if call.reply is None:
+            link.cut()
+        return call.reply
+
+    def _start_slow(self, link: Link, call_id: int, request: wire.Request) -> Call:
+        call = link.start(call_id, request, self._deadline)  # sending is local, and has the short deadline
+        call.deadline += SLOW_CALL_SECONDS - call.patience
+        call.patience = SLOW_CALL_SECONDS
+        return call
+
+
+def _writer_name(engine: str) -> str:
+    return hashlib.sha256(engine.encode()).hexdigest()[:32]
+
+
+def _pack(keys: Keys) -> bytes:
+    return keys[:MAX_KEYS].tobytes()
+
+
+def _whereabouts(reply: wire.Reply | None, count: int) -> Whereabouts:
+    present = np.zeros(count, bool)
+    if not isinstance(reply, wire.Found):
+        return Whereabouts(present, sharing=False)
+    present[:MAX_KEYS] = np.frombuffer(reply.present, bool)
+    return Whereabouts(present, reply.sharing)
+
+
+def _grant(lease: int, reply: wire.Reply | None) -> Grant | None:
+    if not isinstance(reply, wire.Granted):
+        return None
+    slots, new = np.frombuffer(reply.slots, np.intp), np.frombuffer(reply.new, np.intp)
+    return Grant(lease, reply.pool_id, reply.count, slots, np.frombuffer(reply.generations, np.uint64), new)

@@ -1,0 +1,187 @@
+"""The messages between an engine and its sidecar, and their framing. No I/O.
+
+A frame is a length, a call id and one MessagePack message. Replies carry their call's id and may overtake each other.
+Call id 0 asks for no reply. A lease is named by the id of the call that asked for it. Keys, slots and generations
+travel as packed arrays.
+"""
+
+import struct
+from typing import Generic, TypeVar
+
+import msgspec
+
+PROTOCOL = 1
+MAX_FRAME_BYTES = 8 << 20
+
+_PREFIX = struct.Struct("<IQ")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class OpenWrite(msgspec.Struct, array_like=True):
+    lease: int
+    pool_id: int
+    slots: bytes
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What an engine stores. `parts` names what the fingerprint was made of, so that a mismatch can be explained."""
+
+    fingerprint: str
+    block_bytes: int
+    role: str = ""
+    parts: dict[str, str] = {}
+
+
+class Checkpoint(msgspec.Struct, array_like=True, frozen=True):
+    """Marks a save as a decode state, of which the request keeps the latest `keep` in each cache group."""
+
+    request: str
+    group: int
+    position: int
+    keep: int
+
+
+class Attach(Message):
+    protocol: int
+    engine: str
+    identity: Identity | None  # None for a rank, which only maps the pool
+    open_writes: list[OpenWrite]
+
+
+class Lookup(Message):
+    keys: bytes
+
+
+class Locate(Message):
+    keys: bytes
+
+
+class Load(Message):
+    keys: bytes
+    fetch: bool
+
+
+class Release(Message):
+    lease: int
+    hit: bool
+
+
+class Reserve(Message):
+    keys: bytes
+    checkpoint: Checkpoint | None
+
+
+class Commit(Message):
+    lease: int
+
+
+class Abort(Message):
+    lease: int
+
+
+class Demote(Message):
+    keys: bytes
+
+
+class EndClaims(Message):
+    request: str
+
+
+class Tally(Message):
+    misses: int
+    checkpoint_hits: int
+
+
+class Reset(Message):
+    pass
+
+
+class Flush(Message):
+    pass
+
+
+class GetTerms(Message):
+    pass
+
+
+class Attached(Message):
+    """Comes with the pool file's descriptor."""
+
+    size: int
+
+
+class Refused(Message):
+    reason: str
+    for_now: bool = False
+
+
+class Found(Message):
+    present: bytes
+    sharing: bool
+
+
+class Granted(Message):
+    pool_id: int
+    count: int
+    slots: bytes
+    generations: bytes
+    new: bytes = b""
+
+
+class Counted(Message):
+    count: int
+
+
+class Progress(Message):
+    """The call is getting on, so its deadline starts again."""
+
+
+class Terms(Message, frozen=True):
+    policy: str = "two-class"
+    sharing: bool = False  # whether the metaserver answers
+    decode_share: float | None = None  # under `keeper`, the decode nodes' part of this fingerprint's capacity
+
+
+Request = (
+    Attach | Lookup | Locate | Load | Release | Reserve | Commit | Abort | Demote | EndClaims | Tally | Reset | Flush
+) | GetTerms
+Reply = Attached | Refused | Found | Granted | Counted | Progress | Terms
+
+M = TypeVar("M")
+
+
+class ProtocolError(Exception):
+    """The other side sent something that is not a frame of this protocol."""
+
+
+def frame(call: int, message: msgspec.Struct) -> bytes:
+    body = _encode(message)
+    return _PREFIX.pack(len(body), call) + body
+
+
+class FrameReader(Generic[M]):
+    def __init__(self, messages: object) -> None:
+        self._decode = msgspec.msgpack.Decoder(messages).decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[int, M]]:
+        """Return the (call id, message) pairs that `data` completes."""
+        buffer, frames = self._buffer, []
+        buffer += data
+        while len(buffer) >= _PREFIX.size:
+            length, call = _PREFIX.unpack_from(buffer)
+            if length > MAX_FRAME_BYTES:
+                raise ProtocolError(f"A frame has {length} bytes and the limit is {MAX_FRAME_BYTES}.")
+            end = _PREFIX.size + length
+            if len(buffer) < end:
+                break
+            try:
+                frames.append((call, self._decode(buffer[_PREFIX.size : end])))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"A frame is malformed: {error}") from error
+            del buffer[:end]
+        return frames

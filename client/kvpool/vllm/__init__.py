@@ -1,0 +1,1 @@
+"""kvpool inside vLLM. Internal."""
