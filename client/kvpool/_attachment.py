@@ -100,7 +100,8 @@ class Attachment:
         if isinstance(reply, Refused):
             connection.close()
             self.refusal = None if reply.for_now else reply.reason
-            return self._note_trouble(reply.reason)
+            self._note_trouble(reply.reason)
+            return
         link = Link(connection)
         self._probe(link)
         self._link, self.refusal = link, None

@@ -109,7 +109,7 @@ class Pool:
 
     def _blocks(self, grant: Grant) -> Bytes | None:
         mapping = self._session.attachment.mapping
-        return mapping and mapping.blocks(grant)
+        return mapping.blocks(grant) if mapping else None
 
     def _keys(self, hashes: Sequence[bytes]) -> Keys:
         if self._closed:

@@ -110,7 +110,7 @@ class Session:
     def locate(self, keys: Keys) -> Pending[Whereabouts]:
         """Say which keys are in the local pool or listed at a peer. Changes nothing."""
         link = self.attachment.link
-        call = link and self._start_slow(link, next(self._ids), wire.Locate(_pack(keys)))
+        call = self._start_slow(link, next(self._ids), wire.Locate(_pack(keys)))
         return Pending(link, call, lambda reply: _whereabouts(reply, len(keys)))
 
     def pin(self, keys: Keys) -> Grant | None:
@@ -120,7 +120,7 @@ class Session:
     def fetch(self, keys: Keys) -> Pending[Grant | None]:
         """Like `pin`, once the sidecar has fetched from peers the leading keys that it lacks."""
         link, lease = self.attachment.link, next(self._ids)
-        call = link and self._start_slow(link, lease, wire.Load(_pack(keys), fetch=True))
+        call = self._start_slow(link, lease, wire.Load(_pack(keys), fetch=True))
         return Pending(link, call, lambda reply: _grant(lease, reply), lambda: self._tell(wire.Release(lease, False)))
 
     def release(self, grant: Grant, *, hit: bool) -> None:
@@ -176,7 +176,7 @@ class Session:
     def flush(self) -> bool:
         """Wait until the directory has all of this pool's changes, and the hints in its answer are applied."""
         link = self.attachment.link
-        call = link and self._start_slow(link, next(self._ids), wire.Flush())
+        call = self._start_slow(link, next(self._ids), wire.Flush())
         return Pending(link, call, lambda reply: reply == wire.Counted(1)).result()
 
     def close(self) -> None:
@@ -209,7 +209,7 @@ class Session:
 
     def _ask(self, request: wire.Request) -> tuple[int, wire.Reply | None]:
         link, call_id = self.attachment.link, next(self._ids)
-        return call_id, link and self._call(link, call_id, request, self._deadline)
+        return call_id, self._call(link, call_id, request, self._deadline) if link else None
 
     def _call(self, link: Link, call_id: int, request: wire.Request, deadline: float) -> wire.Reply | None:
         call = link.start(call_id, request, deadline)
@@ -218,7 +218,9 @@ class Session:
             link.cut()
         return call.reply
 
-    def _start_slow(self, link: Link, call_id: int, request: wire.Request) -> Call:
+    def _start_slow(self, link: Link | None, call_id: int, request: wire.Request) -> Call | None:
+        if link is None:
+            return None
         call = link.start(call_id, request, self._deadline)  # sending is local, and has the short deadline
         call.deadline += SLOW_CALL_SECONDS - call.patience
         call.patience = SLOW_CALL_SECONDS

@@ -140,7 +140,7 @@ class Progress(Message):
     """The call is getting on, so its deadline starts again."""
 
 
-class Terms(Message, frozen=True):
+class Terms(Message):
     policy: str = "two-class"
     sharing: bool = False  # whether the metaserver answers
     decode_share: float | None = None  # under `keeper`, the decode nodes' part of this fingerprint's capacity
