@@ -37,3 +37,5 @@ test-python314: $(VENV)/installed-dev
 protos: $(VENV)/installed-dev
 	PATH=$(BIN):$$PATH $(BIN)/python -m grpc_tools.protoc -I common --python_out=common --mypy_out=common \
 		--grpc_python_out=common --mypy_grpc_out=common common/kvpool_common/proto/*.proto
+
+include $(wildcard make/*.mk)
