@@ -1,0 +1,33 @@
+"""Flags that several commands share. Imports nothing heavy, since every command loads it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from kvpool_common.address import Address
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+    """A click option that can also be set as a variable: `--pool-dir` as KVPOOL_POOL_DIR."""
+    variable = "KVPOOL_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **settings)
+
+
+def address(text: str) -> Address:
+    return Address.parse(text)
+
+
+def quantity(text: str) -> int:
+    """Read a positive amount as Kubernetes writes it: 4M, 64Gi, 1.5e9."""
+    from kubernetes.utils import parse_quantity
+
+    try:
+        amount = int(parse_quantity(text.strip()))
+    except (ValueError, ArithmeticError):
+        amount = 0
+    if not 0 < amount < 1 << 62:
+        raise ValueError(f"{text!r} is not a positive amount. Write it as Kubernetes does, such as 4M, 512Mi or 64Gi.")
+    return amount

@@ -1,0 +1,2 @@
+class StartupError(Exception):
+    """A command cannot start. The message is one line that names the cause and the cure."""

@@ -1,0 +1,131 @@
+"""Find the rows of a batch of keys, with no Python object per key and no long pause.
+
+A key lives in one of two buckets of eight cells, named by its two words. A cell holds a one-byte tag and a row, and
+each row remembers its cell, so a removal clears one byte and leaves no tombstone. The table grows by splitting a few
+buckets at a time (linear hashing), in address space that costs nothing until it is touched.
+
+Invariant: every listed row is in exactly one cell of its key's two buckets, or in the overflow.
+"""
+
+import mmap
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool._keys import Indices, Keys
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+_CELLS = 8
+_KEYS_PER_BUCKET = 3  # at this load both buckets are full for less than one key in a hundred million
+_SPLIT_STEP = 512
+_MAP_NORESERVE = 0x4000
+# The two buckets' cells in turn. Taking the first empty one keeps the buckets level.
+_ALTERNATING = np.arange(2 * _CELLS).reshape(2, _CELLS).T.ravel()
+
+
+def reserve_zeros(length: int, dtype: type[Scalar]) -> NDArray[Scalar]:
+    """Return zeros that take memory only where they are written."""
+    size = max(1, length) * np.dtype(dtype).itemsize
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype, length)
+
+
+def whole(keys: Keys) -> NDArray[np.void]:
+    """View each key as one item, which numpy scatters several times faster than rows of two."""
+    return keys.view("V16")[:, 0]
+
+
+class KeyTable:
+    """An index over the caller's column of keys. The caller fills a row before it is added, and chooses the rows."""
+
+    def __init__(self, column: Keys, *, expected: int = 0) -> None:
+        self._column = column
+        self._most_buckets = len(column) // _KEYS_PER_BUCKET + _SPLIT_STEP
+        cells = self._most_buckets * _CELLS + 1  # the last one stands in for the cell of an overflowing row
+        self._tags = reserve_zeros(cells, np.uint8)
+        self._tags_by_bucket = self._tags[:-1].view(np.uint64)
+        self._rows = reserve_zeros(cells, np.int32)
+        self._cell_of = reserve_zeros(len(column), np.int32)
+        self._overflow: dict[bytes, int] = {}
+        self._count = 0
+        self._resize(expected // _KEYS_PER_BUCKET + _SPLIT_STEP)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def find(self, keys: Keys) -> Indices:
+        """Return each key's row, or -1."""
+        buckets = self._buckets_of(keys)
+        matches = (self._tags_by_bucket.take(buckets).view(np.uint8) == _tags_of(keys)).ravel().nonzero()[0]
+        found = np.empty(len(keys), np.intp)
+        found.fill(-1)
+        if len(matches):
+            asked = matches >> 4
+            rows = self._rows.take((buckets.take(matches >> 3) << 3) + (matches & 7))
+            equal = (self._column.take(rows, 0) == keys.take(asked, 0)).view(np.uint16).ravel() == 0x0101
+            found[asked[equal]] = rows[equal]
+        if self._overflow:
+            for position in (found < 0).nonzero()[0]:
+                found[position] = self._overflow.get(keys[position].tobytes(), -1)
+        return found
+
+    def add(self, rows: Indices) -> None:
+        """List rows whose keys are distinct and not yet listed."""
+        self._count += len(rows)
+        while self._count > self._buckets * _KEYS_PER_BUCKET:
+            self._split()
+        while len(rows):
+            rows = self._place(rows)
+
+    def remove(self, rows: Indices) -> None:
+        """Unlist distinct rows, before their keys are overwritten."""
+        cells = self._cell_of.take(rows)
+        self._tags.put(cells, 0)
+        self._count -= len(rows)
+        if self._overflow:
+            for row in rows[cells < 0]:
+                del self._overflow[self._column[row].tobytes()]
+
+    def _place(self, rows: Indices) -> Indices:
+        """Return the rows that lost a cell to another row of the batch."""
+        keys = self._column.take(rows, 0)
+        buckets = self._buckets_of(keys)
+        choice = self._tags_by_bucket.take(buckets).view(np.uint8).take(_ALTERNATING, 1).argmin(1)
+        cells = (buckets.take(np.arange(0, 2 * len(rows), 2) + (choice & 1)) << 3) + (choice >> 1)
+        occupied = self._tags.take(cells)
+        if np.count_nonzero(occupied):
+            self._overflow.update((self._column[row].tobytes(), int(row)) for row in rows[occupied != 0])
+            self._cell_of[rows[occupied != 0]] = -1
+            return rows[occupied == 0]
+        self._rows[cells] = rows
+        self._cell_of[rows] = cells
+        won = self._rows.take(cells) == rows
+        self._tags[cells[won]] = _tags_of(keys).ravel()[won]
+        return rows[~won]
+
+    def _buckets_of(self, keys: Keys) -> Indices:
+        buckets = keys.view(np.intp) & self._mask
+        buckets -= (buckets >= self._buckets) * self._half  # not split yet
+        return buckets
+
+    def _resize(self, buckets: int) -> None:
+        self._buckets = buckets
+        self._half = 1 << (buckets.bit_length() - 1)
+        self._mask = 2 * self._half - 1
+
+    def _split(self) -> None:
+        half, first = self._half, self._buckets - self._half
+        count = min(_SPLIT_STEP, half - first, self._most_buckets - self._buckets)
+        self._resize(self._buckets + count)
+        cells = self._tags[first * _CELLS : (first + count) * _CELLS].nonzero()[0] + first * _CELLS
+        homes = self._buckets_of(self._column.take(self._rows[cells], 0))
+        leaving = cells[(homes != (cells >> 3)[:, None]).view(np.uint16).ravel() == 0x0101]
+        arriving = leaving + half * _CELLS
+        self._tags[arriving], self._rows[arriving] = self._tags[leaving], self._rows[leaving]
+        self._cell_of[self._rows[leaving]] = arriving
+        self._tags[leaving] = 0
+
+
+def _tags_of(keys: Keys) -> NDArray[np.uint8]:
+    return np.maximum(keys.view(np.uint8)[:, 7:8], 1)  # 0 marks an empty cell
