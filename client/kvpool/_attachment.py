@@ -8,20 +8,14 @@ from collections.abc import Callable
 
 from kvpool._link import Link
 from kvpool._mapping import Mapping
-from kvpool._presence import Presence
+from kvpool._presence import Presence, check_socket_path
 from kvpool._wire import Attach, Attached, FrameReader, ProtocolError, Refused, Reply, frame
 
 logger = logging.getLogger("kvpool")
 
-_MAX_SOCKET_PATH = 107
 _HANDSHAKE_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
 _PROBE_SECONDS = 0.5
-
-
-def check_socket_path(path: str) -> None:
-    if not 0 < len(os.fsencode(path)) <= _MAX_SOCKET_PATH or "\0" in path:
-        raise ValueError(f"A socket's path has 1 to {_MAX_SOCKET_PATH} bytes, unlike {path!r}. Choose another.")
 
 
 class Attachment:

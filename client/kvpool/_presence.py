@@ -11,6 +11,13 @@ import os
 import uuid
 from contextlib import suppress
 
+_MAX_SOCKET_PATH = 107
+
+
+def check_socket_path(path: str) -> None:
+    if not 0 < len(os.fsencode(path)) <= _MAX_SOCKET_PATH or "\0" in path:
+        raise ValueError(f"A socket's path has 1 to {_MAX_SOCKET_PATH} bytes, unlike {path!r}. Choose another.")
+
 
 class Presence:
     def __init__(self, socket_path: str, writer: str) -> None:

@@ -97,12 +97,12 @@ class KeyTable:
         if np.count_nonzero(occupied):
             self._overflow.update((self._column[row].tobytes(), int(row)) for row in rows[occupied != 0])
             self._cell_of[rows[occupied != 0]] = -1
-            return rows[occupied == 0]
+            return rows.compress(occupied == 0)
         self._rows[cells] = rows
         self._cell_of[rows] = cells
         won = self._rows.take(cells) == rows
         self._tags[cells[won]] = _tags_of(keys).ravel()[won]
-        return rows[~won]
+        return rows.compress(~won)
 
     def _buckets_of(self, keys: Keys) -> Indices:
         buckets = keys.view(np.intp) & self._mask

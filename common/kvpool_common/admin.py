@@ -1,0 +1,79 @@
+"""The part of the admin API that both daemons have."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from importlib import metadata, resources
+
+import uvicorn
+from fastapi import FastAPI, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.telemetry import TelemetryConfig
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+MAX_CONNECTIONS = 256
+
+_NO_TELEMETRY: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+
+
+def admin_app(title: str, *, unready: Callable[[], str | None], metrics: Callable[[], Iterable[Metric]]) -> FastAPI:
+    # No /docs: that page loads its scripts from outside.
+    app = FastAPI(
+        title=title, version=metadata.version("kvpool"), docs_url=None, redoc_url=None, telemetry=_NO_TELEMETRY
+    )
+    page = resources.files("kvpool_common").joinpath("page.html").read_text(encoding="utf-8")
+
+    class Metrics(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return metrics()
+
+    @app.get("/", response_class=HTMLResponse, summary="The pool at a glance")
+    def home() -> str:
+        return page
+
+    @app.get("/healthz", response_class=PlainTextResponse, summary="The process answers")
+    def healthz() -> str:
+        return "ok\n"
+
+    @app.get("/readyz", response_class=PlainTextResponse, summary="It serves; otherwise 503, and why not")
+    def readyz() -> Response:
+        reason = unready()
+        return PlainTextResponse(f"{reason or 'ok'}\n", 503 if reason else 200)
+
+    @app.get("/metrics", response_class=PlainTextResponse, summary="Prometheus metrics")
+    def prometheus() -> Response:
+        return Response(generate_latest(Metrics()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app
+
+
+def serve_admin(app: FastAPI, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        limit_concurrency=MAX_CONNECTIONS,
+    )
+    threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="admin", daemon=True).start()
+
+
+def gauge(name: str, description: str, value: float | dict[str, int], by: str = "") -> Metric:
+    return _filled(GaugeMetricFamily(f"kvpool_{name}", description, labels=[by] if by else []), value)
+
+
+def counter(name: str, description: str, value: float | dict[str, int], by: str = "") -> Metric:
+    return _filled(CounterMetricFamily(f"kvpool_{name}", description, labels=[by] if by else []), value)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, value: float | dict[str, int]) -> Metric:
+    if isinstance(value, dict):
+        for label, count in value.items():
+            family.add_metric([label], count)
+    else:
+        family.add_metric([], value)
+    return family

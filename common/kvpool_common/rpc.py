@@ -1,0 +1,41 @@
+"""gRPC servers and channels, with kvpool's limits."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from kvpool_common.address import Address
+from kvpool_common.auth import Token
+from kvpool_common.listening import listen_on
+
+MAX_MESSAGE_BYTES = 48 << 20  # the owners of a call's most keys, among a pool's most members, take 32 MiB
+
+_SIZES = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.max_send_message_length", MAX_MESSAGE_BYTES)]
+
+
+def rpc_server(address: Address, *, most_calls: int) -> grpc.Server:
+    listen_on(address, flag="--listen").close()  # gRPC would not say why it cannot listen
+    server = grpc.server(
+        ThreadPoolExecutor(most_calls, "grpc"),
+        options=[*_SIZES, ("grpc.so_reuseport", 0)],
+        maximum_concurrent_rpcs=most_calls,
+    )
+    server.add_insecure_port(str(address))
+    return server
+
+
+def open_channel(address: str) -> grpc.Channel:
+    # With a pool of its own, a new channel does not inherit the back-off of an earlier one to the same address.
+    return grpc.insecure_channel(
+        address, options=[*_SIZES, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    )
+
+
+def require_token(context: grpc.ServicerContext, token: Token, *, served_on: Address) -> None:
+    offered = dict(context.invocation_metadata()).get("authorization")
+    if refusal := token.refusal(offered if isinstance(offered, str) else None, served_on=served_on):
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, refusal)
+
+
+def describe(error: Exception) -> str:
+    return str(error.details() if isinstance(error, grpc.Call) else error) or type(error).__name__

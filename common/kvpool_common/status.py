@@ -1,0 +1,61 @@
+"""What a sidecar says of itself: on its own admin API, and through the metaserver to the operator.
+
+Counts only, never keys or bytes. Every field has a default, since the reader may be of another release.
+"""
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from kvpool_common.policy import Policy, Role
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
+
+
+class ClassCounts(Model):
+    blocks: int = 0
+    bytes: int = 0
+    evicted: int = 0
+
+
+class Classes(Model):
+    retained: ClassCounts = ClassCounts()
+    reclaimable: ClassCounts = ClassCounts()
+
+
+class Occupancy(Model):
+    policy: str = Policy.TWO_CLASS.value
+    block_bytes: int = 0
+    capacity_blocks: int = 0
+    free_blocks: int = 0
+    classes: Classes = Classes()
+
+
+class Stats(Model):
+    """In blocks since the daemon started, except `leased` (now), `lookups` (calls) and `fetchedBytes`."""
+
+    local_hits: int = 0
+    peer_hits: int = 0
+    misses: int = 0
+    saved: int = 0
+    dropped_saves: int = 0
+    leased: int = 0
+    fetched_bytes: int = 0
+    lookups: int = 0
+    checkpoints_admitted: int = 0
+    checkpoints_withdrawn: int = 0
+    checkpoint_hits: int = 0
+
+
+class MemberStatus(Occupancy):
+    name: str = ""
+    address: str = ""
+    role: Role = Role.MIXED
+    fingerprint: str = ""
+    fingerprint_parts: dict[str, str] = {}
+    engines: int = 0
+    transport: str = "none"
+    stats: Stats = Stats()
+    unreachable_peers: list[str] = []
+    notices: dict[str, str] = {}
