@@ -1,0 +1,45 @@
+"""The metaserver's admin API and metrics."""
+
+from collections.abc import Iterator
+
+from fastapi import FastAPI
+from prometheus_client import Metric
+
+from kvpool_common.admin import admin_app, gauge
+from kvpool_common.policy import Role
+from kvpool_common.status import MemberStatus, Model
+from kvpool_metaserver.service import DirectoryService
+
+
+class Redundancy(Model):
+    policy: str
+    blocks: int
+    owner_records: int
+    average: float
+    by_owners: dict[str, int]
+
+
+def metaserver_app(service: DirectoryService) -> FastAPI:
+    def redundancy() -> Redundancy:
+        with service.lock:
+            found = service.directory.redundancy()
+        return Redundancy(policy=service.directory.policy, average=found.average, **found._asdict())
+
+    def members() -> list[MemberStatus]:
+        with service.lock:
+            return sorted((member.status for member in service.members.visible()), key=lambda status: status.name)
+
+    app = admin_app("kvpool metaserver", unready=lambda: None, metrics=lambda: _metrics(redundancy(), members()))
+    app.get("/v1/redundancy", summary="How many copies the pool holds of its blocks")(redundancy)
+    app.get("/v1/members", summary="The live sidecars")(members)
+    return app
+
+
+def _metrics(redundancy: Redundancy, members: list[MemberStatus]) -> Iterator[Metric]:
+    by_role = {role.value: sum(member.role is role for member in members) for role in Role}
+    fingerprints = {member.fingerprint for member in members} - {""}
+    yield gauge("members", "Live sidecars.", by_role, by="role")
+    yield gauge("fingerprints", "Distinct fingerprints among the members. Only equal ones share.", len(fingerprints))
+    yield gauge("directory_blocks", "Distinct blocks, by how many members hold them.", redundancy.by_owners, "owners")
+    yield gauge("owner_records", "Copies of blocks, over all members.", redundancy.owner_records)
+    yield gauge("redundancy", "Copies per distinct block.", redundancy.average)

@@ -1,0 +1,124 @@
+"""The directory's gRPC service: one stream, and one thread, for each sidecar."""
+
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+import grpc
+from pydantic import ValidationError
+
+from kvpool._keys import NO_KEYS, unpack_keys
+from kvpool_common.address import Address
+from kvpool_common.auth import Token
+from kvpool_common.policy import Policy
+from kvpool_common.proto import directory_pb2 as pb
+from kvpool_common.proto.directory_pb2_grpc import DirectoryServicer
+from kvpool_common.reports import Report
+from kvpool_common.rpc import require_token
+from kvpool_common.status import MemberStatus
+from kvpool_metaserver.directory import Directory
+from kvpool_metaserver.members import Member, Members
+from kvpool_metaserver.ownership import DirectoryFull
+
+MAX_STATUS_BYTES = 1 << 16
+
+_HINTED_KEYS_PER_ANSWER = 1 << 14
+_UPKEEP_SECONDS = 0.25
+
+
+@dataclass
+class _Told:
+    """What a stream has been told, so that only changes are sent."""
+
+    terms: tuple[float | None] | None = None
+    roster: int = -1
+
+
+class DirectoryService(DirectoryServicer):
+    def __init__(self, *, policy: Policy, owner_threshold: int, token: Token, address: Address) -> None:
+        self.lock = threading.Lock()
+        self.directory = Directory(policy)
+        self.members = Members(self.directory)
+        self._owner_threshold, self._token, self._address = owner_threshold, token, address
+
+    def Join(self, request_iterator: Iterator[pb.Request], context: grpc.ServicerContext) -> Iterator[pb.Answer]:
+        require_token(context, self._token, served_on=self._address)
+        member, told = None, _Told()
+        try:
+            for request in request_iterator:
+                status = _read_status(request.status) if request.status else None
+                with self.lock:
+                    member = member or self._admit(request.hello, status or MemberStatus(), context)
+                    if member.gone:
+                        return
+                    self.members.hear(member, status, now=time.monotonic())
+                    answer = self._answer(member, request, told)
+                yield answer
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
+        except DirectoryFull as error:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        finally:
+            if member:
+                with self.lock:
+                    self.members.leave(member, "left")
+
+    def keep_up(self) -> None:
+        while True:
+            with self.lock:
+                self.members.expire(time.monotonic())
+                sweeping = self.directory.sweep()
+            time.sleep(0.0001 if sweeping else _UPKEEP_SECONDS)
+
+    def _admit(self, hello: pb.Hello, status: MemberStatus, context: grpc.ServicerContext) -> Member:
+        address = Address.parse(hello.address)
+        caller = Address.parse(unquote(context.peer()).partition(":")[2])
+        if address.is_wildcard or (address.is_loopback and not caller.is_loopback):
+            raise ValueError(f"Peers cannot reach this sidecar at {address}. Set --advertise to its own IP address.")
+        return self.members.join(str(address), status, now=time.monotonic(), hang_up=context.cancel)
+
+    def _answer(self, member: Member, request: pb.Request, told: _Told) -> pb.Answer:
+        answer = pb.Answer()
+        if request.HasField("report"):
+            answer.owner_counts = self.directory.apply(member.number, _read_report(request.report)).tobytes()
+        if query := request.query:
+            answer.owner_masks = self.directory.owners(unpack_keys(query), asker=member.number).tobytes()
+            if told.roster != self.members.version:
+                told.roster = self.members.version
+                answer.roster.members.extend(
+                    pb.Member(number=m.number, address=m.address, name=m.status.name, stream=m.stream)
+                    for m in self.members.visible()
+                )
+        share = self.members.decode_share(member)
+        if told.terms != (share,):
+            told.terms = (share,)
+            answer.terms.CopyFrom(
+                pb.Terms(policy=self.directory.policy, owner_threshold=self._owner_threshold, decode_share=share)
+            )
+        self._add_hints(member, answer)
+        return answer
+
+    def _add_hints(self, member: Member, answer: pb.Answer) -> None:
+        member.hints.extend(self.directory.take_hints(member.number))
+        room = _HINTED_KEYS_PER_ANSWER
+        while member.hints and room > 0:
+            hint = member.hints.popleft()
+            answer.hints.add(promote=hint.promote, keys=hint.keys.tobytes(), seen=hint.seen)
+            room -= len(hint.keys)
+        answer.more_hints = bool(member.hints)
+
+
+def _read_report(report: pb.Report) -> Report:
+    fields = report.removed, report.saved, report.spare, report.retained
+    return Report(report.number, *(unpack_keys(packed) if packed else NO_KEYS for packed in fields))
+
+
+def _read_status(text: str) -> MemberStatus:
+    if len(text) > MAX_STATUS_BYTES:
+        raise ValueError(f"A status has {len(text)} bytes and the limit is {MAX_STATUS_BYTES}.")
+    try:
+        return MemberStatus.model_validate_json(text)
+    except ValidationError as error:
+        raise ValueError(f"A status is malformed: {error.errors()[0]['msg']}") from error
