@@ -32,11 +32,10 @@ class Checkpoints:
         # A slot's claims count only while it has the generation that they were made on.
         self._claims = reserve_zeros(pool.slots.capacity, np.int32)
         self._claimed_generations = reserve_zeros(pool.slots.capacity, np.uint64)
-        self.admitted = self.withdrawn = 0
 
     def note_plain_save(self, write: Write) -> None:
         """A state that is also saved as a prompt's stays."""
-        if self.admitted:
+        if self._pool.counts.checkpoints_admitted:
             self._claims[write.chain] = 0
 
     def note_checkpoint(self, write: Write, checkpoint: Checkpoint, claims: Claims) -> None:
@@ -45,7 +44,7 @@ class Checkpoints:
         slot = int(write.chain[0])
         claim = _Claim(checkpoint.position, slot, int(self._pool.slots.generations[slot]))
         if len(write.new):
-            self.admitted += 1
+            self._pool.counts.checkpoints_admitted += 1
             self._claims[slot], self._claimed_generations[slot] = 1, claim.generation
         elif claim in held:
             return
@@ -60,7 +59,7 @@ class Checkpoints:
             self._claims[claim.slot] -= 1
             if not self._claims[claim.slot]:
                 self._pool.withdraw(np.array([claim.slot]))
-                self.withdrawn += 1
+                self._pool.counts.checkpoints_withdrawn += 1
 
     def _stands(self, claim: _Claim) -> bool:
         slots = self._pool.slots

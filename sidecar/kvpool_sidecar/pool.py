@@ -42,6 +42,8 @@ class Counts:
     local_hits: int = 0
     peer_hits: int = 0
     promoted: int = 0
+    checkpoints_admitted: int = 0
+    checkpoints_withdrawn: int = 0
     evicted: Counter[int] = field(default_factory=Counter)  # by class
     demoted: Counter[Cause] = field(default_factory=Counter)
 

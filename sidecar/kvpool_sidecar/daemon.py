@@ -1,0 +1,55 @@
+"""The sidecar's daemon process. The supervisor starts it, and takes its heartbeats as proof that it is not frozen."""
+
+import logging
+import os
+import sys
+
+from kvpool_common.admin import serve_admin
+from kvpool_common.errors import StartupError
+from kvpool_common.listening import listen_on
+from kvpool_common.process import die_with_parent, set_up_logging, stop_requested, tune_for_latency
+from kvpool_common.proto.peer_pb2_grpc import add_PeerServicer_to_server
+from kvpool_common.rpc import rpc_server
+from kvpool_sidecar.admin import sidecar_app
+from kvpool_sidecar.engine_server import listen_for_engines
+from kvpool_sidecar.peer_service import MAX_CALLS
+from kvpool_sidecar.settings import Settings
+from kvpool_sidecar.sidecar import Sidecar
+from kvpool_sidecar.supervisor import CANNOT_START, HEARTBEAT_SECONDS
+
+
+def run(settings: Settings, heartbeat_fd: int) -> None:
+    stop = stop_requested()
+    admin_listener = listen_on(settings.admin, flag="--admin")
+    peer_server = rpc_server(settings.listen, most_calls=MAX_CALLS)
+    sidecar = Sidecar(settings)
+    sidecar.start(listen_for_engines(settings.socket))
+    add_PeerServicer_to_server(sidecar.peer_service, peer_server)
+    peer_server.start()
+    serve_admin(sidecar_app(sidecar), admin_listener)
+    tune_for_latency()
+    while not stop.is_set():
+        sidecar.keep_up()  # takes the store's lock, so a deadlock also stops the heartbeat
+        os.write(heartbeat_fd, b".")
+        stop.wait(HEARTBEAT_SECONDS)
+    sidecar.stop()
+    os.unlink(settings.socket)
+    logging.info("Stopped.")
+
+
+def main(settings: str, supervisor: str, heartbeat_fd: str) -> None:
+    die_with_parent(int(supervisor))
+    set_up_logging()
+    try:
+        run(Settings.from_json(settings), int(heartbeat_fd))
+    except StartupError as error:
+        print(f"kvpool: {error}", file=sys.stderr, flush=True)
+        os._exit(CANNOT_START)
+    except Exception:
+        logging.exception("The daemon failed.")
+        os._exit(1)
+    os._exit(0)  # threads that wait for the store's lock must not be joined
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

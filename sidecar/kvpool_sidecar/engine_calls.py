@@ -1,0 +1,141 @@
+"""Answer the calls of one attached engine.
+
+Local calls are answered on the connection's own thread and never wait for another machine. The others go to the
+fetcher's threads, and their replies may overtake later ones.
+"""
+
+import time
+from collections.abc import Callable
+
+from kvpool import _wire as wire
+from kvpool._keys import Indices, Keys, distinct, unpack_keys
+from kvpool_sidecar.fetcher import Errand, Fetcher
+from kvpool_sidecar.leases import Leases
+from kvpool_sidecar.membership import Membership
+from kvpool_sidecar.store import Store
+
+Send = Callable[[int, wire.Reply], None]
+
+READ_LEASE_SECONDS = 30.0
+
+
+class EngineCalls:
+    """The pool is not carved again while an engine is attached, so `leases` stays the store's until `close`."""
+
+    def __init__(
+        self, engine: str, send: Send, *, store: Store, leases: Leases, membership: Membership, fetcher: Fetcher
+    ) -> None:
+        self.engine, self.closed = engine, False
+        self._send, self._store, self._leases, self._pool = send, store, leases, leases.pool
+        self._membership, self._fetcher = membership, fetcher
+        self._fetching: dict[int, Errand] = {}
+
+    def handle(self, call: int, request: wire.Request) -> None:
+        with self._store.lock:
+            if self.closed:
+                return
+            try:
+                reply = self._answer(call, request)
+            except ValueError as error:
+                self._store.tallies.protocol_errors["engine"] += 1
+                reply = wire.Refused(str(error))
+            changed = self._pool.journal.pending
+        if call and reply is not None:
+            self._send(call, reply)
+        if changed:
+            self._membership.report_soon()
+
+    def close(self) -> None:
+        """Under the store's lock. Write leases run on, since a rank may still be copying."""
+        if not self.closed:
+            self.closed = True
+            self._leases.release_all(self)
+            for errand in self._fetching.values():
+                errand.wanted = False
+
+    def _answer(self, call: int, request: wire.Request) -> wire.Reply | None:
+        match request:
+            case wire.Lookup():
+                self._store.tallies.lookups += 1
+                return wire.Found(self._pool.has(unpack_keys(request.keys)).tobytes(), self._membership.sharing)
+            case wire.Load():
+                return self._load(call, _distinct_keys(request.keys), fetch=request.fetch)
+            case wire.Reserve():
+                keys = _distinct_keys(request.keys)
+                write = self._leases.write(self.engine, call, keys, checkpoint=request.checkpoint)
+                return self._granted(len(write.chain), write.slots, write.new.tobytes())
+            case wire.Commit():
+                return wire.Counted(self._leases.commit(self.engine, request.lease))
+            case wire.Locate():
+                return self._locate(call, unpack_keys(request.keys))
+            case wire.GetTerms():
+                return self._membership.terms()
+            case wire.Flush():
+                flushing = self._membership.flush(lambda done: self._send(call, wire.Counted(int(done))))
+                return None if flushing else wire.Counted(0)
+        self._obey(request)
+        return None
+
+    def _obey(self, request: wire.Request) -> None:
+        match request:
+            case wire.Release():
+                if errand := self._fetching.get(request.lease):
+                    errand.wanted = False
+                self._leases.release(self, request.lease, hit=request.hit)
+            case wire.Abort():
+                self._leases.abort(self.engine, request.lease)
+            case wire.Demote():
+                self._pool.demote(_distinct_keys(request.keys))
+            case wire.EndClaims():
+                self._leases.end_claims(self.engine, request.request)
+            case wire.Tally():
+                self._store.tallies.misses += max(0, request.misses)
+                self._store.tallies.checkpoint_hits += max(0, request.checkpoint_hits)
+            case wire.Reset():
+                self._pool.reset()
+
+    def _load(self, call: int, keys: Keys, *, fetch: bool) -> wire.Reply | None:
+        self._store.tallies.lookups += fetch
+        slots = self._lease(call, keys)
+        if fetch and len(slots) < len(keys) and self._membership.sharing and call not in self._fetching:
+            errand = Errand(self._leases, keys, lambda: self._send(call, wire.Progress()))
+            if self._fetcher.fetch(errand, then=lambda: self._finish_load(call, errand)):
+                self._fetching[call] = errand
+                return None
+        return self._read_grant(slots)
+
+    def _finish_load(self, call: int, errand: Errand) -> None:
+        with self._store.lock:
+            del self._fetching[call]
+            try:
+                reply = self._read_grant(self._lease(call, errand.keys)) if errand.wanted else None
+            except ValueError as error:
+                reply = wire.Refused(str(error))
+        if reply is not None:
+            self._send(call, reply)
+
+    def _locate(self, call: int, keys: Keys) -> wire.Reply | None:
+        self._store.tallies.lookups += 1
+        here = self._pool.has(keys)
+        if self._membership.sharing and self._fetcher.locate(
+            keys, here, then=lambda found: self._send(call, wire.Found(found.tobytes(), True))
+        ):
+            return None
+        return wire.Found(here.tobytes(), False)
+
+    def _lease(self, call: int, keys: Keys) -> Indices:
+        return self._leases.read(self, call, keys, expires=time.monotonic() + READ_LEASE_SECONDS)
+
+    def _read_grant(self, slots: Indices) -> wire.Reply:
+        return self._granted(len(slots), slots) if len(slots) else wire.Counted(0)
+
+    def _granted(self, count: int, slots: Indices, new: bytes = b"") -> wire.Granted:
+        generations = self._pool.slots.generations.take(slots)
+        return wire.Granted(self._pool.pool_id, count, slots.tobytes(), generations.tobytes(), new)
+
+
+def _distinct_keys(packed: bytes) -> Keys:
+    keys = unpack_keys(packed)
+    if distinct(keys) is not keys:
+        raise ValueError("A call names a block twice.")
+    return keys

@@ -1,0 +1,129 @@
+"""The Unix socket that engines attach to: a thread for each connection, and the handshake."""
+
+import functools
+import logging
+import os
+import socket
+import stat
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from kvpool import _wire as wire
+from kvpool_common.errors import StartupError
+from kvpool_common.process import start_vital_thread
+from kvpool_sidecar.engine_calls import EngineCalls, Send
+from kvpool_sidecar.store import Store
+
+MAX_CONNECTIONS = 256
+
+_PATIENCE = struct.pack("ll", 5, 0)  # for a handshake, and for an engine to take a reply
+_FOREVER = struct.pack("ll", 0, 0)
+
+
+def listen_for_engines(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        _remove_dead_socket(path)
+        listener.bind(path)
+        os.chmod(path, 0o666)  # an engine may run as any user; the folder decides who gets this far
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {path}: {error.strerror or error}. Choose another --socket.") from error
+    listener.listen(MAX_CONNECTIONS)
+    return listener
+
+
+def _remove_dead_socket(path: str) -> None:
+    with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        if stat.S_ISSOCK(os.stat(path).st_mode):
+            probe.setblocking(False)
+            try:
+                probe.connect(path)
+            except ConnectionRefusedError:
+                os.unlink(path)
+
+
+class EngineServer:
+    def __init__(self, store: Store, calls_for: Callable[[str, Send], EngineCalls]) -> None:
+        self._store, self._calls_for = store, calls_for
+        self._room = threading.Semaphore(MAX_CONNECTIONS)
+
+    def serve(self, listener: socket.socket) -> None:
+        while True:
+            accepted, _ = listener.accept()
+            connection = _Connection(accepted, self._store, self._calls_for)
+            if self._room.acquire(blocking=False):
+                start_vital_thread("engine", functools.partial(self._run, connection))
+            else:
+                connection.send(1, wire.Refused(f"The sidecar has {MAX_CONNECTIONS} connections, its limit.", True))
+                accepted.close()
+
+    def _run(self, connection: "_Connection") -> None:
+        connection.run()
+        self._room.release()
+
+
+class _Connection:
+    def __init__(self, accepted: socket.socket, store: Store, calls_for: Callable[[str, Send], EngineCalls]) -> None:
+        for timeout in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            accepted.setsockopt(socket.SOL_SOCKET, timeout, _PATIENCE)
+        self._socket, self._store, self._calls_for = accepted, store, calls_for
+        self._sending = threading.Lock()
+        self._calls: EngineCalls | None = None
+        self._attached = False
+
+    def run(self) -> None:
+        frames: wire.FrameReader[wire.Request] = wire.FrameReader(wire.Request)
+        try:
+            while data := self._socket.recv(1 << 16):
+                for call, request in frames.feed(data):
+                    self._handle(call, request)
+        except OSError:
+            pass
+        except wire.ProtocolError as error:
+            logging.warning("Closed an engine's connection. %s", error)
+            self._store.tallies.protocol_errors["engine"] += 1
+            self.send(0, wire.Refused(str(error)))
+        with self._store.lock:
+            if self._calls and not self._calls.closed:
+                self._store.detach(self._calls.engine)
+            self._hang_up()
+        with self._sending:
+            self._socket.close()
+
+    def send(self, call: int, reply: wire.Reply) -> None:
+        with self._sending:
+            try:
+                self._socket.sendall(wire.frame(call, reply))
+            except OSError:
+                with suppress(OSError):  # part of a frame may have gone out
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _handle(self, call: int, request: wire.Request) -> None:
+        if isinstance(request, wire.Attach) and not self._attached:
+            self._attach(call, request)
+        elif isinstance(request, wire.Attach) or self._calls is None:
+            raise wire.ProtocolError("A connection attaches once, and only an engine that did may make calls.")
+        else:
+            self._calls.handle(call, request)
+
+    def _attach(self, call: int, request: wire.Attach) -> None:
+        if any(len(write.slots) % 8 for write in request.open_writes):
+            raise wire.ProtocolError("An open write's slots are malformed.")
+        with self._store.lock:
+            reply = self._store.attach(request, self._hang_up)
+            self._attached = isinstance(reply, wire.Attached)
+            if self._attached and request.identity is not None:
+                self._calls = self._calls_for(request.engine, self.send)
+        socket.send_fds(self._socket, [wire.frame(call, reply)], [self._store.file.fd] if self._attached else [])
+        if self._attached:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _FOREVER)
+
+    def _hang_up(self) -> None:
+        """Under the store's lock, so that no call of this connection is handled afterwards."""
+        if self._calls:
+            self._calls.close()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,94 @@
+"""The pool's file: allocated whole, reused across restarts, and formatted in place.
+
+It is never unlinked or shrunk, since an engine may still map it.
+"""
+
+import dataclasses
+import fcntl
+import logging
+import mmap
+import os
+import secrets
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+from kvpool._layout import PAGE_BYTES, Bytes, Header, SlotTable, slots_in
+from kvpool_common.errors import StartupError
+from kvpool_sidecar.memory import NotEnoughMemory, Room
+
+FILE_NAME = "pool"
+
+_ON_THE_MEDIUM = bytes(16)
+
+
+class PoolFile:
+    header: Header
+    memory: Bytes
+    room: Room
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._path, self.size = folder / FILE_NAME, size
+        self._boot_id = uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).bytes
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            # Through a descriptor of its own, or engines would hold the lock with the one that they are passed.
+            fcntl.flock(os.open(self._path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise StartupError(f"Another sidecar is using {self._path}. Give each its own --pool-dir.") from error
+        except OSError as error:
+            raise StartupError(f"Cannot open {self._path}: {error.strerror}. Name a writable --pool-dir.") from error
+
+    def allocate(self) -> None:
+        """Reserve every page, so that no process meets SIGBUS later, and read or format the header."""
+        self.room, status = Room.measure(self._path.parent), os.fstat(self.fd)
+        if page := self.room.huge_page:
+            self.size = max(page, self.size // page * page)
+        self.room.require(self.size, allocated=min(self.size, status.st_blocks * 512))
+        try:
+            os.posix_fallocate(self.fd, 0, self.size)
+            self._mapped = mmap.mmap(self.fd, self.size)
+        except OSError as error:
+            raise NotEnoughMemory(
+                f"The pool's {self.size >> 20} MiB cannot be allocated in {self._path.parent}: {error.strerror}. "
+                "Free some memory, or lower the pool's size (spec.size, or --size)."
+            ) from error
+        self.memory = np.frombuffer(self._mapped, np.uint8)
+        header = Header.read(self.memory)
+        if header is None:
+            self.format("its header is damaged or of another format" if status.st_size else None)
+        elif header.size != self.size or header.slots != self._slots_for(header.block_bytes):
+            self.format(f"its size was {header.size} bytes and is now {self.size}")
+        elif header.boot_id not in (self._boot_id, _ON_THE_MEDIUM):
+            self.format("the machine went down while it was in use")
+        else:
+            self._write(dataclasses.replace(header, boot_id=self._boot_id))
+
+    def format(self, why: str | None = None) -> None:
+        """Void every grant. The table and the slots are left alone, since an engine may still be writing."""
+        if why:
+            logging.warning("Formatting %s again, because %s.", self._path, why)
+        self._write(Header(secrets.randbits(63), self.size, 0, 0, self._boot_id))
+
+    def carve(self, block_bytes: int) -> SlotTable:
+        """Cut the file into empty slots. No process may hold a write lease."""
+        self.format()
+        header = Header(secrets.randbits(63), self.size, block_bytes, self._slots_for(block_bytes), self._boot_id)
+        self.memory[PAGE_BYTES : header.data_offset] = 0
+        self._write(header)
+        return header.table(self.memory)
+
+    def close(self) -> None:
+        """Make the file good for another boot too, in case it lies on a disk."""
+        self._mapped.flush()
+        self._write(dataclasses.replace(self.header, boot_id=_ON_THE_MEDIUM))
+
+    def _slots_for(self, block_bytes: int) -> int:
+        return slots_in(self.size, block_bytes) if block_bytes else 0
+
+    def _write(self, header: Header) -> None:
+        header.write(self.memory)
+        self._mapped.flush(0, PAGE_BYTES)
+        self.header = header

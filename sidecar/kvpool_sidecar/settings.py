@@ -1,0 +1,31 @@
+"""The sidecar's settings, as the command hands them to the supervisor and the supervisor to the daemon."""
+
+import dataclasses
+import json
+
+from kvpool_common.address import Address
+from kvpool_common.policy import Role
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    size: int
+    pool_dir: str
+    socket: str
+    listen: Address
+    admin: Address
+    advertised: Address
+    metaservers: list[str]
+    name: str
+    role: Role | None  # None follows the engine
+    token_file: str | None
+    keep_trying: bool
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Settings":
+        fields = json.loads(text)
+        fields |= {name: Address(*fields[name]) for name in ("listen", "admin", "advertised")}
+        return cls(**fields | {"role": fields["role"] and Role(fields["role"])})
