@@ -1,0 +1,3 @@
+from kvpool_cli.main import main
+
+main()

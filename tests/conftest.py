@@ -1,0 +1,11 @@
+import pytest
+
+
+@pytest.fixture
+def fleet():
+    from kvpool_cli.fleet import Fleet  # late: the GPU tests need torch and numpy alone
+
+    with Fleet() as fleet:
+        yield fleet
+        for sidecar in filter(lambda sidecar: sidecar.started, fleet.sidecars):
+            print(sidecar.socket, sidecar.log(), sep="\n")  # shown if the test failed
