@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool._keys import Indices, Keys, distinct
-from kvpool_common.key_table import reserve_zeros
+from kvpool_common.key_table import KeyTable, reserve_zeros
 from kvpool_common.policy import MAX_MEMBERS, Policy, Role
 from kvpool_common.reports import Hint, OwnerCounts, OwnerMasks, Report
 from kvpool_metaserver.ownership import MAX_BLOCKS, DirectoryFull, Ownership
@@ -32,9 +32,9 @@ class Redundancy(NamedTuple):
 
 
 class Directory:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, *, index_type: type[KeyTable] = KeyTable) -> None:
         self.policy = policy
-        self._table = Ownership()
+        self._table = Ownership(index_type)
         self._keepers = reserve_zeros(MAX_BLOCKS, np.uint16)  # of a listed row, under `keeper` alone
         self._joined = self._visible = 0  # sets of members, as bits
         self._is_joined = np.zeros(MAX_MEMBERS + 1, bool)

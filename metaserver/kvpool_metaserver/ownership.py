@@ -21,10 +21,10 @@ class DirectoryFull(Exception):
 class Ownership:
     """Row 0 is never used, and stands for every unknown key."""
 
-    def __init__(self) -> None:
+    def __init__(self, index_type: type[KeyTable] = KeyTable) -> None:
         self.keys: Keys = reserve_zeros(2 * MAX_BLOCKS, np.uint64).reshape(MAX_BLOCKS, 2)
         self._whole_keys = whole(self.keys)
-        self._index = KeyTable(self.keys)
+        self._index = index_type(self.keys)
         self._words: list[NDArray[np.uint64]] = []
         self._counts = reserve_zeros(MAX_BLOCKS, np.uint16)
         self._free = reserve_zeros(MAX_BLOCKS, np.int32)

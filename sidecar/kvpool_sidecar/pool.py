@@ -15,7 +15,7 @@ import numpy as np
 
 from kvpool._keys import Indices, Keys, Mask, leading
 from kvpool._layout import SlotTable
-from kvpool_common.key_table import reserve_zeros
+from kvpool_common.key_table import KeyTable, reserve_zeros
 from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, Policy
 from kvpool_common.reports import Hint, OwnerCounts, Report
 from kvpool_sidecar.journal import Journal
@@ -63,10 +63,16 @@ class Write:
 
 class BlockPool:
     def __init__(
-        self, table: SlotTable, *, pool_id: int = 0, policy: Policy = Policy.TWO_CLASS, counts: Counts | None = None
+        self,
+        table: SlotTable,
+        *,
+        pool_id: int = 0,
+        policy: Policy = Policy.TWO_CLASS,
+        counts: Counts | None = None,
+        index_type: type[KeyTable] = KeyTable,
     ) -> None:
         self.pool_id = pool_id
-        self.slots = Slots(table, pool_id=pool_id)
+        self.slots = Slots(table, pool_id=pool_id, index_type=index_type)
         self.journal = Journal(self.slots)
         self.counts = counts or Counts()
         self._unused_fetches = reserve_zeros(self.slots.capacity, np.bool_)

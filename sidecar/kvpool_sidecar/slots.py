@@ -35,7 +35,7 @@ class DamagedTable(Exception):
 
 
 class Slots:
-    def __init__(self, table: SlotTable, *, pool_id: int) -> None:
+    def __init__(self, table: SlotTable, *, pool_id: int, index_type: type[KeyTable] = KeyTable) -> None:
         """Rebuild from `table`. Slots that were being written stay so until someone calls `give_up`."""
         self.keys, self.generations, self.stamps, self._checks, self.states = table
         self.capacity = len(self.states)
@@ -45,7 +45,7 @@ class Slots:
         self._free = reserve_zeros(self.capacity, np.int32)
         self.free_count = self.leased_count = 0
         self._free_up((self.states == FREE).nonzero()[0][::-1])
-        self._index = KeyTable(self.keys, expected=self.capacity)
+        self._index = index_type(self.keys, expected=self.capacity)
         self._list_ready_rows()
         self.requeue()
 
