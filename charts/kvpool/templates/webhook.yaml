@@ -1,0 +1,77 @@
+{{- $host := printf "kvpool-webhook.%s.svc" .Release.Namespace }}
+{{- $tls := dict }}
+{{- if .Values.certManager.enabled }}
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  name: kvpool-webhook
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kvpool.labels" . | nindent 4 }}
+spec:
+  selfSigned: {}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  name: kvpool-webhook
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kvpool.labels" . | nindent 4 }}
+spec:
+  secretName: kvpool-webhook-tls
+  commonName: kvpool-webhook
+  dnsNames: [{{ $host }}]
+  duration: 87600h # pods that are created during a renewal can miss their sidecar, so renew rarely
+  issuerRef: {name: kvpool-webhook}
+{{- else }}
+{{- $tls = (lookup "v1" "Secret" .Release.Namespace "kvpool-webhook-tls").data }}
+{{- if not $tls }}
+{{- $ca := genCA "kvpool-webhook-ca" 3650 }}
+{{- $cert := genSignedCert "kvpool-webhook" nil (list $host) 3650 $ca }}
+{{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
+{{- end }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: kvpool-webhook-tls
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kvpool.labels" . | nindent 4 }}
+type: kubernetes.io/tls
+data: {{- toYaml $tls | nindent 2 }}
+{{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvpool-webhook
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kvpool.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "kvpool.selector" . | nindent 4 }}
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: kvpool
+  labels: {{- include "kvpool.labels" . | nindent 4 }}
+  {{- if .Values.certManager.enabled }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/kvpool-webhook
+  {{- end }}
+webhooks:
+  - name: inject.kvpool.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore # a pod without a cache is better than no pod; the pool's status names it
+    timeoutSeconds: 10
+    objectSelector:
+      matchExpressions:
+        - {key: kvpool.io/pool, operator: Exists}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+    clientConfig:
+      service: {name: kvpool-webhook, namespace: {{ .Release.Namespace | quote }}, path: /inject}
+      {{- with $tls }}
+      caBundle: {{ get . "ca.crt" }}
+      {{- end }}

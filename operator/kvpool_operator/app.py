@@ -1,0 +1,143 @@
+"""Wire the reconcilers and the webhook to kopf.
+
+Only event handlers are used. Timers, daemons and delete handlers would put a finalizer on each pool, which blocks its
+deletion once the operator is gone.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import ssl
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import kopf
+import msgspec
+from kubernetes.aio import client, config
+
+from kvpool_common.address import Address
+from kvpool_common.errors import StartupError
+from kvpool_operator import names, webhook
+from kvpool_operator.api import Api, ApiError
+from kvpool_operator.conditions import Reason
+from kvpool_operator.model import Image, KVPool
+from kvpool_operator.reconciler import Part, Reconciler
+
+# The API server ends each watch after this long, and kopf starts the next. One that stays open but silent is cut.
+WATCH_SECONDS = 50
+
+
+class Operator:
+    def __init__(self, api: Api, session: aiohttp.ClientSession, image: Image) -> None:
+        self._api, self._session, self._image = api, session, image
+        self._running: dict[tuple[str, str], tuple[Reconciler, asyncio.Task[None]]] = {}
+
+    def registry(self) -> kopf.OperatorRegistry:
+        registry = kopf.OperatorRegistry()
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        kopf.on.event("kvpool.io/v1alpha1", "kvpools", registry=registry)(self.on_pool)
+        kopf.on.event("v1", "pods", registry=registry)(self.on_pod)
+        kopf.on.event("v1", "services", registry=registry)(self.on_owned)
+        kopf.on.event("apps/v1", "deployments", registry=registry)(self.on_owned)
+        kopf.on.mutate("v1", "pods", id="inject", registry=registry)(self.on_admission)
+        kopf.on.cleanup(registry=registry)(self.on_exit)
+        return registry
+
+    async def on_pool(self, body: kopf.Body, **_: Any) -> None:
+        pool = msgspec.convert(dict(body), KVPool)
+        key = pool.metadata.namespace, pool.metadata.name
+        if key in self._running and not self._running[key][1].done():
+            self._running[key][0].saw(pool)
+            return
+        self._running = {key: entry for key, entry in self._running.items() if not entry[1].done()}
+        reconciler = Reconciler(pool, self._api, self._session, self._image, _post_event)
+        self._running[key] = reconciler, asyncio.create_task(reconciler.run())
+
+    async def on_pod(self, body: kopf.Body, **_: Any) -> None:
+        self._tell(body, names.POOL_LABEL, Part.PODS)
+
+    async def on_owned(self, body: kopf.Body, **_: Any) -> None:
+        self._tell(body, names.INSTANCE_LABEL, Part.OBJECTS)
+
+    async def on_admission(self, body: kopf.Body, patch: kopf.Patch, warnings: list[str], **_: Any) -> None:
+        admission = await webhook.admit(dict(body), self._api, self._image)
+        patch.fns.append(lambda pod: pod.update(admission.pod))  # type: ignore[typeddict-item]
+        if admission.warning:
+            warnings.append(admission.warning)
+
+    async def on_exit(self, **_: Any) -> None:
+        for _reconciler, task in self._running.values():
+            task.cancel()
+
+    def _tell(self, body: kopf.Body, pool_label: str, part: Part) -> None:
+        if entry := self._running.get((body.metadata.namespace or "", body.metadata.labels.get(pool_label, ""))):
+            entry[0].changed(part)
+
+
+def _post_event(pool: KVPool, kind: str, reason: Reason, message: str) -> None:
+    body = kopf.Body(pool.reference | {"metadata": msgspec.to_builtins(pool.metadata)})  # type: ignore[arg-type]
+    kopf.event(body, type=kind, reason=reason.value, message=message)
+
+
+def settings(listen: Address, tls_dir: Path) -> kopf.OperatorSettings:
+    chosen = kopf.OperatorSettings()
+    chosen.scanning.disabled = True  # it needs the right to watch all namespaces and CRDs
+    chosen.posting.reporting_component = chosen.posting.reporting_instance = "kvpool-operator"
+    chosen.posting.event_name_prefix = "kvpool-"
+    chosen.queueing.idle_timeout = 1
+    chosen.networking.connect_timeout = 10
+    chosen.networking.request_timeout = 60
+    chosen.watching.server_timeout = WATCH_SECONDS
+    chosen.watching.client_timeout = chosen.watching.inactivity_timeout = WATCH_SECONDS * 1.2
+    chosen.watching.chunk_size = 100
+    chosen.watching.label_selectors["v1", "pods"] = names.POOL_LABEL
+    for resource in (("v1", "services"), ("apps/v1", "deployments")):
+        chosen.watching.label_selectors[resource] = f"{names.NAME_LABEL}={names.METASERVER}"
+    chosen.admission.server = kopf.WebhookServer(
+        addr=listen.host,
+        port=listen.port,
+        certfile=tls_dir / "tls.crt",
+        pkeyfile=tls_dir / "tls.key",
+        file_check_interval=2,
+    )
+    return chosen
+
+
+async def run(*, image: Image, listen: Address, tls_dir: Path) -> None:
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # or it logs a line for each event that it handles
+    _check_webhook(listen, tls_dir)
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ:  # the same order as kopf's login
+            config.load_incluster_config()
+        else:
+            await config.load_kube_config()
+    except config.ConfigException as error:
+        raise StartupError("Found no cluster. Run the operator from its Helm chart, or set KUBECONFIG.") from error
+    # No keep-alive, so that no answer comes from a metaserver that is being replaced.
+    connector = aiohttp.TCPConnector(force_close=True)
+    async with client.ApiClient() as api_client, aiohttp.ClientSession(connector=connector) as session:
+        api = Api(api_client)
+        try:
+            await api.check()
+        except ApiError as error:
+            raise StartupError(f"Cannot list KVPools: {error}. The Helm chart has their CRD and the rights.") from error
+        await kopf.operator(
+            registry=Operator(api, session, image).registry(),
+            settings=settings(listen, tls_dir),
+            standalone=True,
+            clusterwide=True,
+        )
+
+
+def _check_webhook(listen: Address, tls_dir: Path) -> None:
+    """kopf would report these late, and with a traceback."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls_dir / "tls.crt", tls_dir / "tls.key")
+    except OSError as error:
+        raise StartupError(f"Cannot load tls.crt and tls.key from {tls_dir} ({error}). Check --tls-dir.") from error
+    try:
+        socket.create_server(listen, family=socket.AF_INET6 if ":" in listen.host else socket.AF_INET).close()
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {listen} ({error.strerror}). Choose another --listen.") from error

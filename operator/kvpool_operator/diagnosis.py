@@ -1,0 +1,181 @@
+"""Find out, for each pod, the first thing that keeps it from sharing. No I/O and no clock."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from kvpool_operator import names
+from kvpool_operator.conditions import Reason
+from kvpool_operator.members import Member
+from kvpool_operator.membership import CannotJoin, has_sidecar, membership
+from kvpool_operator.model import KVPool, Pod
+
+# A pod with no probe is Ready at once, however long its model takes to load.
+UNPROBED_START_SECONDS = 600
+_RESTART = "restart the workload (kubectl rollout restart)"
+_STUCK = ("ErrImage", "ImagePull", "InvalidImageName", "CreateContainer", "RunContainer", "CrashLoop")
+_NOTICES = {
+    "stoodDown": Reason.PLUGIN_STOOD_DOWN,
+    "engineRefused": Reason.ENGINE_REFUSED,
+    "transport": Reason.TRANSPORT_UNAVAILABLE,
+}
+
+
+class Finding(NamedTuple):
+    """`text` gives cause and cure without the pod's name, so that pods with one fault are reported together."""
+
+    reason: Reason
+    text: str = ""
+    may_pass: bool = False  # also seen for a moment when something restarts, so it counts only if it lasts
+
+
+STARTING = Finding(Reason.PODS_STARTING)
+
+
+def diagnose(pool: KVPool, pods: list[Pod], members: list[Member] | None, now: float) -> dict[str, Finding]:
+    """Return a finding for each pod that does not share. `members` is None while the metaserver does not answer."""
+    by_name = {member.name: member for member in members or []}
+    findings, attached = {}, []
+    for pod in sorted(pods, key=lambda pod: (pod.metadata.created, pod.metadata.name)):
+        member = by_name.get(pod.metadata.name)
+        finding = _of_start(pool, pod) or _of_memory(member) or _of_spec(pool, pod)
+        if finding := finding or (STARTING if members is None else _of_engine(pool, pod, member, now)):
+            findings[pod.metadata.name] = finding
+        elif member:
+            attached.append(member)
+    return _unreachable(pool, attached) | _disagreeing(attached) | findings
+
+
+def _of_start(pool: KVPool, pod: Pod) -> Finding | None:
+    if not has_sidecar(pod):
+        try:
+            membership(pod, pool)
+        except CannotJoin as obstacle:
+            return Finding(Reason.SIDECAR_NOT_INJECTED, f"no sidecar was injected. {obstacle}")
+        return Finding(
+            Reason.SIDECAR_NOT_INJECTED,
+            "no sidecar was injected, which happens if a pod is created before its label, its pool or the operator is "
+            f"there. Put the label in the pod template, and {_RESTART}.",
+        )
+    scheduled = pod.condition("PodScheduled")
+    if lacking := re.search(r"Insufficient (hugepages-\w+)", scheduled.message):
+        return Finding(
+            Reason.INSUFFICIENT_HUGEPAGES,
+            f"Pending, since no node has enough {lacking[1]} free. Reserve more on the nodes; or lower spec.size, or "
+            f"remove spec.hugePageSize, and {_RESTART}.",
+            may_pass=True,
+        )
+    if scheduled.status == "False" and "Insufficient memory" in scheduled.message:
+        return Finding(
+            Reason.POD_UNSCHEDULABLE,
+            f"Pending, since no node has memory for engine and pool. Add a node; or lower spec.size and {_RESTART}.",
+            may_pass=True,
+        )
+    for container in pod.status.init_container_statuses:
+        if container.name in (names.INSTALLER, names.SIDECAR) and container.state.waiting.reason.startswith(_STUCK):
+            return Finding(
+                Reason.SIDECAR_NOT_STARTING,
+                f"container {container.name} does not start; kubectl describe pod says why. Check the image, "
+                f"imagePullSecrets, env and securityContext of spec.sidecar, and {_RESTART}.",
+            )
+    return None
+
+
+def _of_memory(member: Member | None) -> Finding | None:
+    if member and "memory" in member.notices:
+        return Finding(Reason.SIDECAR_OUT_OF_MEMORY, member.notices["memory"])
+    return None
+
+
+def _of_spec(pool: KVPool, pod: Pod) -> Finding | None:
+    try:
+        changed = membership(pod, pool).changed_since(pod.metadata.annotations.get(names.INJECTED_ANNOTATION, ""))
+    except CannotJoin as obstacle:
+        return Finding(Reason.RESTART_NEEDED, f"a new pod would get no sidecar. {obstacle} Then {_RESTART}.")
+    if changed:
+        return Finding(
+            Reason.RESTART_NEEDED, f"started before a change of {', '.join(changed)}. To apply it, {_RESTART}."
+        )
+    return None
+
+
+def _of_engine(pool: KVPool, pod: Pod, member: Member | None, now: float) -> Finding | None:
+    ready = pod.condition("Ready")
+    if member is None:
+        return _not_joined(pool, pod) if ready.status == "True" else STARTING
+    for kind, reason in _NOTICES.items():
+        if kind in member.notices:
+            return Finding(reason, member.notices[kind], may_pass=reason is Reason.TRANSPORT_UNAVAILABLE)
+    if member.engines:
+        return None
+    engines = membership(pod, pool).engines
+    probed = any(each.readiness_probe or each.startup_probe for each in pod.spec.containers if each.name in engines)
+    ready_for = now - ready.last_transition_time.timestamp() if ready.last_transition_time else 0
+    if ready.status != "True" or not (probed or ready_for > UNPROBED_START_SECONDS):
+        return STARTING
+    return Finding(
+        Reason.ENGINE_NOT_ATTACHED,
+        "Ready, but no engine has attached to the sidecar. Check that its command keeps the PYTHONPATH that it is "
+        "given, that a VLLM_PLUGINS from the image or envFrom lists kvpool, and that "
+        f"{names.CONTAINERS_ANNOTATION} names the engine. If the pod has no engine, remove the label.",
+        may_pass=True,
+    )
+
+
+def _not_joined(pool: KVPool, pod: Pod) -> Finding:
+    ports = " On the host's network, pods of one node need pools with different spec.sidecar.port."
+    return Finding(
+        Reason.SIDECAR_NOT_JOINED,
+        f"the metaserver does not hear from the sidecar; kubectl logs -c {names.SIDECAR} says why. Allow TCP port "
+        f"{names.METASERVER_GRPC_PORT} to {pool.metaserver_name}." + (ports if pod.spec.host_network else ""),
+        may_pass=True,
+    )
+
+
+def _disagreeing(members: list[Member]) -> dict[str, Finding]:
+    """Compare each member with the largest group; of equal groups, with the one that has the oldest pod."""
+
+    def kind(member: Member) -> tuple[str, str | None]:
+        return member.fingerprint, member.fingerprint_parts.get("hashing")
+
+    sizes = Counter(map(kind, members))
+    usual = max(members, key=lambda member: sizes[kind(member)], default=None)
+    return {member.name: _difference(member, usual) for member in members if usual and kind(member) != kind(usual)}
+
+
+def _difference(member: Member, usual: Member) -> Finding:
+    ours, theirs = member.fingerprint_parts, usual.fingerprint_parts
+    differing = {
+        part: f"{part} is {ours.get(part, 'unset')!r}, not {theirs.get(part, 'unset')!r}"
+        for part in sorted(ours.keys() | theirs.keys())
+        if ours.get(part) != theirs.get(part)
+    }
+    if "hashing" in differing:
+        return Finding(
+            Reason.HASH_SETTINGS_DIFFER,
+            f"{differing['hashing']} as on {usual.name}, so they share nothing. Give all engines the same "
+            "--prefix-caching-hash-algo and PYTHONHASHSEED, or leave out both.",
+        )
+    what = (
+        "; ".join(list(differing.values())[:3]) or f"fingerprint is {member.fingerprint!r}, not {usual.fingerprint!r}"
+    )
+    return Finding(
+        Reason.FINGERPRINTS_DIFFER,
+        f"{what} as on {usual.name}, so they share nothing. Start the engines alike, or give each kind its own pool.",
+    )
+
+
+def _unreachable(pool: KVPool, members: list[Member]) -> dict[str, Finding]:
+    _, grpc, *nixl = pool.spec.sidecar.ports
+    present = {member.name for member in members}
+    return {
+        peer: Finding(
+            Reason.PEER_UNREACHABLE,
+            f"{member.name} cannot fetch from there. Allow TCP ports {grpc} to {nixl[-1]} between the pool's pods, "
+            "in NetworkPolicies and past any service mesh.",
+            may_pass=True,
+        )
+        for member in reversed(members)
+        for peer in member.unreachable_peers
+        if peer in present
+    }

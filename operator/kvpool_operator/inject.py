@@ -1,0 +1,96 @@
+"""Add the sidecar to a pod, and the plugin to its engines. Commands and images are never read or changed."""
+
+import copy
+
+import msgspec
+from kubernetes.utils import parse_quantity
+
+from kvpool_operator import names, sidecar
+from kvpool_operator.containers import mount
+from kvpool_operator.membership import Membership, has_sidecar, membership
+from kvpool_operator.model import Image, Json, KVPool, Pod, PodSpec
+
+
+def injected(manifest: Json, pool: KVPool, image: Image, metaserver_ip: str | None = None) -> Json:
+    """Return the pod as it should run, or raise CannotJoin. A pod that has the sidecar is returned as it is."""
+    pod = msgspec.convert(manifest, Pod)
+    if has_sidecar(pod):
+        return manifest
+    member = membership(pod, pool)
+    manifest = copy.deepcopy(manifest)
+    spec = manifest["spec"]
+
+    # A hugepage volume belongs to root. An fsGroup opens it, but also changes the group of the user's model files.
+    closed_memory = bool(pool.spec.huge_page_size) and pod.spec.security_context.fs_group is None
+    may_be_root = not _is_non_root(pod.spec)
+    if closed_memory and not may_be_root:
+        context = spec.setdefault("securityContext", {})
+        context["fsGroup"] = pod.spec.security_context.run_as_group or sidecar.IMAGE_USER
+        context.setdefault("fsGroupChangePolicy", "OnRootMismatch")
+
+    spec.setdefault("initContainers", []).extend(
+        [
+            sidecar.installer(pod, member, image, opens_memory=closed_memory and may_be_root),
+            sidecar.sidecar(pod, member, image, metaserver_ip),
+        ]
+    )
+    spec.setdefault("volumes", []).extend(sidecar.volumes(member))
+    for secret in pool.spec.sidecar.image_pull_secrets:
+        if secret not in spec.setdefault("imagePullSecrets", []):
+            spec["imagePullSecrets"].append(secret)
+    _grow_pod_resources(spec.get("resources", {}), sidecar.resources(pod, member)["requests"])
+    for container in spec["containers"]:
+        if container["name"] in member.engines:
+            _connect_engine(container, member)
+    manifest["metadata"].setdefault("annotations", {})[names.INJECTED_ANNOTATION] = member.stamp()
+    return manifest
+
+
+def lacks_cluster_dns(spec: PodSpec) -> bool:
+    return spec.dns_policy != "ClusterFirstWithHostNet" and (spec.host_network or spec.dns_policy != "ClusterFirst")
+
+
+def _is_non_root(spec: PodSpec) -> bool:
+    return spec.security_context.non_root or all(each.security_context.non_root for each in spec.containers)
+
+
+def _grow_pod_resources(pod_resources: Json, added: Json) -> None:
+    """A pod with a budget of its own is refused if its containers ask for more."""
+    for amounts in (pod_resources.get("requests", {}), pod_resources.get("limits", {})):
+        for name in amounts.keys() & added.keys():
+            amounts[name] = f"{parse_quantity(amounts[name]) + parse_quantity(added[name]):f}"
+
+
+def _connect_engine(container: Json, member: Membership) -> None:
+    container.setdefault("volumeMounts", []).extend([mount("python", read_only=True), mount("run")])
+    env: list[Json] = container.setdefault("env", [])
+    if not _extend(env, "PYTHONPATH", sidecar.PYTHON_FOLDER, separator=":"):
+        # What envFrom holds is unseen here. The kubelet fills it in, or else leaves a path that does not exist.
+        unseen = ":$(PYTHONPATH)" if container.get("envFrom") else ""
+        env.append({"name": "PYTHONPATH", "value": sidecar.PYTHON_FOLDER + unseen})
+    _extend(env, "VLLM_PLUGINS", "kvpool", separator=",")  # an allowlist: to create it would turn other plugins off
+
+    spec = member.pool.spec
+    settings = {
+        "KVPOOL_SOCKET": sidecar.SOCKET,
+        "KVPOOL_ROLE": member.role,
+        "KVPOOL_SALT": spec.salt.replace("$", "$$"),  # or the kubelet would expand $(NAME) in it
+        "KVPOOL_DECODE_CHECKPOINTS": str(spec.decode_checkpoints or ""),
+    }
+    ours = {name: value for name, value in settings.items() if value}
+    env[:] = [variable for variable in env if variable["name"] not in ours]
+    env.extend({"name": name, "value": value} for name, value in ours.items())
+
+
+def _extend(env: list[Json], name: str, item: str, *, separator: str) -> bool:
+    """Put `item` at the head of the list in a variable. Return whether the container has that variable."""
+    places = [place for place, variable in enumerate(env) if variable["name"] == name]
+    if not places:
+        return False
+    theirs = env[places[-1]]  # of two with one name, the last counts
+    if "valueFrom" in theirs:
+        theirs["name"] = f"KVPOOL_ORIGINAL_{name}"
+        env.insert(places[-1] + 1, {"name": name, "value": f"{item}{separator}$({theirs['name']})"})
+    elif item not in (value := theirs.get("value", "")).split(separator):
+        theirs["value"] = f"{item}{separator}{value}" if value else item
+    return True

@@ -1,0 +1,119 @@
+"""The terms on which one pod joins a pool: the pool's spec, and the pod's annotations on top.
+
+The webhook injects by them, and the status uses them again to say why a pod was passed over, or is out of date.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+import msgspec
+
+from kvpool_operator import names
+from kvpool_operator.containers import MOUNT_ROOT
+from kvpool_operator.model import Container, KVPool, Pod, amount
+
+MIN_SIZE, MAX_SIZE = "16Mi", "16Ti"  # as in the CRD
+_ROLES = ("prefill", "decode", "mixed")
+_VOLUMES = {f"kvpool-{folder}" for folder in ("python", "run", "memory", "token", "tmp")}
+
+
+class CannotJoin(Exception):
+    """The message names the cause and the cure."""
+
+
+class Membership(NamedTuple):
+    pool: KVPool
+    engines: list[str]
+    size: int
+    role: str  # empty where the engine is to work it out
+
+    def stamp(self) -> str:
+        """A short digest of each setting that takes a restart to change, to be kept on the pod."""
+        spec = self.pool.spec
+        settings = {
+            "size": self.size,
+            "hugePageSize": spec.huge_page_size,
+            "decodeCheckpoints": spec.decode_checkpoints,
+            "salt": spec.salt,
+            "sidecar": spec.sidecar,
+            "role": self.role,
+        }
+        return ",".join(
+            f"{name}={hashlib.sha256(msgspec.json.encode(value, order='sorted')).hexdigest()[:8]}"
+            for name, value in settings.items()
+        )
+
+    def changed_since(self, stamp: str) -> list[str]:
+        then = stamp.split(",")
+        return [entry.partition("=")[0] for entry in self.stamp().split(",") if entry not in then]
+
+
+def has_sidecar(pod: Pod) -> bool:
+    return {names.SIDECAR, names.INSTALLER} <= {container.name for container in pod.spec.init_containers}
+
+
+def membership(pod: Pod, pool: KVPool) -> Membership:
+    annotations = {name: value.strip() for name, value in pod.metadata.annotations.items()}
+    engines = _engines(pod, annotations.get(names.CONTAINERS_ANNOTATION, ""))
+    if not has_sidecar(pod):
+        _check_for_clashes(pod, pool, engines)
+    return Membership(
+        pool,
+        engines=[engine.name for engine in engines],
+        size=_size(pool, annotations.get(names.SIZE_ANNOTATION, "")),
+        role=_role(annotations.get(names.ROLE_ANNOTATION, "")),
+    )
+
+
+def _engines(pod: Pod, annotation: str) -> list[Container]:
+    wanted = annotation.replace(",", " ").split()
+    present = [container.name for container in pod.spec.containers]
+    if unknown := [name for name in wanted if name not in present]:
+        raise CannotJoin(
+            f"The annotation {names.CONTAINERS_ANNOTATION} names {unknown[0][:63]!r}, which is not one of the pod's "
+            f"containers. Choose from: {', '.join(present)}."
+        )
+    return [container for container in pod.spec.containers if container.name in (wanted or present)]
+
+
+def _size(pool: KVPool, annotation: str) -> int:
+    if not annotation:
+        return int(amount(pool.spec.size))
+    said = f"The annotation {names.SIZE_ANNOTATION} is {annotation[:63]!r}"
+    try:
+        size = int(amount(annotation))
+    except (ValueError, ArithmeticError):
+        size = 0
+    if not amount(MIN_SIZE) <= size <= amount(MAX_SIZE):
+        raise CannotJoin(f"{said}. Write a quantity from {MIN_SIZE} to {MAX_SIZE}, such as 64Gi.")
+    if (page := pool.spec.huge_page_size) and size % amount(page):
+        raise CannotJoin(f"{said}. Write a multiple of the pool's hugePageSize, {page}.")
+    return size
+
+
+def _role(annotation: str) -> str:
+    if annotation and annotation.lower() not in _ROLES:
+        raise CannotJoin(
+            f"The annotation {names.ROLE_ANNOTATION} is {annotation[:63]!r}. Write one of: {', '.join(_ROLES)}."
+        )
+    return annotation.lower()
+
+
+def _check_for_clashes(pod: Pod, pool: KVPool, engines: list[Container]) -> None:
+    """Injecting despite a clash would get the pod refused, or take a port from its engine."""
+    ours = pool.spec.sidecar.ports
+    for container in pod.spec.all_containers:
+        if container.name in (names.SIDECAR, names.INSTALLER):
+            raise CannotJoin(f"The pod has a container of its own named {container.name}. Rename it.")
+        for port in container.ports:
+            if port.container_port in ours:
+                raise CannotJoin(
+                    f"Container {container.name} uses port {port.container_port}, and the sidecar needs {ours[0]} to "
+                    f"{ours[-1]}. Set the pool's spec.sidecar.port to the first of ten free ports."
+                )
+    for volume in pod.spec.volumes:
+        if volume.name in _VOLUMES:
+            raise CannotJoin(f"The pod has a volume of its own named {volume.name}. Rename it.")
+    for engine in engines:
+        if any(f"{mount.mount_path}/".startswith(f"{MOUNT_ROOT}/") for mount in engine.volume_mounts):
+            raise CannotJoin(f"Container {engine.name} mounts a volume at or under {MOUNT_ROOT}. Move it.")

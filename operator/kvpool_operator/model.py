@@ -1,0 +1,197 @@
+"""Typed views of the Kubernetes objects that the operator reads. Each has only the fields that it needs."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from kubernetes.utils import parse_quantity
+
+Json = dict[str, Any]
+Quantity = str | int
+
+
+def amount(quantity: Quantity) -> float:
+    return float(parse_quantity(quantity))
+
+
+class View(msgspec.Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Image(NamedTuple):
+    """The operator's own image, which metaservers and sidecars run too."""
+
+    name: str
+    pull_policy: str
+
+
+class Owner(View, frozen=True):
+    kind: str
+    name: str
+
+
+class Metadata(View, frozen=True):
+    name: str = ""  # a pod that is being admitted may have only a prefix
+    namespace: str = ""
+    uid: str = ""
+    generation: int = 0
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: list[Owner] = []
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+
+    @property
+    def created(self) -> float:
+        return self.creation_timestamp.timestamp() if self.creation_timestamp else 0
+
+
+class Resources(View, frozen=True):
+    requests: dict[str, Quantity] = {}
+    limits: dict[str, Quantity] = {}
+
+
+class Reclaim(View, frozen=True):
+    policy: str
+    owner_threshold: int
+
+
+class SidecarSpec(View, frozen=True):
+    port: int
+    image: str = ""
+    image_pull_secrets: list[Json] = []
+    resources: Resources = Resources()
+    env: list[Json] = []
+    security_context: Json = {}
+
+    @property
+    def ports(self) -> range:
+        """Admin, gRPC, and eight for NIXL, which needs a new one each time that it starts again."""
+        return range(self.port, self.port + 10)
+
+
+class MetaserverSpec(View, frozen=True):
+    resources: Resources = Resources()
+    node_selector: dict[str, str] = {}
+    tolerations: list[Json] = []
+
+
+class PoolSpec(View, frozen=True):
+    """The API server has filled in the CRD's defaults."""
+
+    size: Quantity
+    reclaim: Reclaim
+    decode_checkpoints: int
+    salt: str
+    sidecar: SidecarSpec
+    metaserver: MetaserverSpec
+    huge_page_size: str = ""
+
+
+class KVPool(View, frozen=True):
+    metadata: Metadata
+    spec: PoolSpec
+    status: Json = {}
+
+    @property
+    def metaserver_name(self) -> str:
+        return f"{self.metadata.name}-metaserver"
+
+    @property
+    def token_name(self) -> str:
+        return f"{self.metadata.name}-kvpool-token"
+
+    @property
+    def reference(self) -> Json:
+        return {
+            "apiVersion": "kvpool.io/v1alpha1",
+            "kind": "KVPool",
+            "name": self.metadata.name,
+            "uid": self.metadata.uid,
+        }
+
+
+class SecurityContext(View, frozen=True):
+    run_as_non_root: bool = False
+    run_as_user: int | None = None
+    run_as_group: int | None = None
+    fs_group: int | None = None
+
+    @property
+    def non_root(self) -> bool:
+        return self.run_as_non_root or bool(self.run_as_user)
+
+
+class Port(View, frozen=True):
+    container_port: int
+    name: str = ""
+
+
+class Mount(View, frozen=True):
+    mount_path: str
+
+
+class Volume(View, frozen=True):
+    name: str
+
+
+class Probe(View, frozen=True):
+    pass
+
+
+class Container(View, frozen=True):
+    name: str
+    ports: list[Port] = []
+    volume_mounts: list[Mount] = []
+    resources: Resources = Resources()
+    security_context: SecurityContext = SecurityContext()
+    readiness_probe: Probe | None = None
+    startup_probe: Probe | None = None
+
+
+class PodSpec(View, frozen=True):
+    containers: list[Container] = []
+    init_containers: list[Container] = []
+    volumes: list[Volume] = []
+    security_context: SecurityContext = SecurityContext()
+    host_network: bool = False
+    dns_policy: str = "ClusterFirst"
+
+    @property
+    def all_containers(self) -> list[Container]:
+        return self.init_containers + self.containers
+
+
+class PodCondition(View, frozen=True):
+    type: str
+    status: str
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
+class Waiting(View, frozen=True):
+    reason: str = ""
+
+
+class ContainerState(View, frozen=True):
+    waiting: Waiting = Waiting()
+
+
+class ContainerStatus(View, frozen=True):
+    name: str
+    state: ContainerState = ContainerState()
+
+
+class PodStatus(View, frozen=True):
+    phase: str = "Pending"
+    conditions: list[PodCondition] = []
+    init_container_statuses: list[ContainerStatus] = []
+
+
+class Pod(View, frozen=True):
+    metadata: Metadata
+    spec: PodSpec
+    status: PodStatus = PodStatus()
+
+    def condition(self, kind: str) -> PodCondition:
+        return next((found for found in self.status.conditions if found.type == kind), PodCondition(kind, "Unknown"))

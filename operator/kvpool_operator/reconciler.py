@@ -1,0 +1,170 @@
+"""Keep one pool's objects in place and its status current.
+
+Watches only say what to read again; all facts come from fresh reads. Everything is also read again once a minute, so
+an event that a broken watch lost is made up for.
+"""
+
+import asyncio
+import logging
+import secrets
+import textwrap
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+
+import aiohttp
+import msgspec
+
+from kvpool_operator import names, owned
+from kvpool_operator.api import Api, ApiError
+from kvpool_operator.conditions import Condition, Reason
+from kvpool_operator.members import Census, take_census
+from kvpool_operator.model import Image, Json, KVPool, Pod
+from kvpool_operator.sharing import Sharing
+from kvpool_operator.status import FIGURES, HitRate, status_of
+
+PASS_SECONDS = 3
+RESYNC_SECONDS = 60
+FIGURES_SECONDS = 10  # a busy pool's figures change all the time, and each write goes to etcd
+RETRY_SECONDS = 10
+
+log = logging.getLogger(__name__)
+Announce = Callable[[KVPool, str, Reason, str], None]  # posts an Event: its pool, type, reason and message
+
+
+class Part(Enum):
+    POOL = auto()
+    OBJECTS = auto()
+    PODS = auto()
+
+
+class Reconciler:
+    def __init__(
+        self, pool: KVPool, api: Api, session: aiohttp.ClientSession, image: Image, announce: Announce
+    ) -> None:
+        self._pool, self._api, self._session, self._image, self._announce = pool, api, session, image, announce
+        self._stale: set[Part] = set()
+        self._woken = asyncio.Event()
+        self._resync_at = self._figures_at = 0.0
+        self._pods: list[Pod] = []
+        self._metaserver: str | Condition = ""  # its address, or why there is none
+        self._sharing, self._hit_rate = Sharing(), HitRate()
+        self._announced: set[tuple[str, Reason, str]] = set()
+
+    def changed(self, part: Part) -> None:
+        self._stale.add(part)
+
+    def saw(self, pool: KVPool) -> None:
+        """Take note of a watch event, which is most often the echo of our own status."""
+        if pool != self._pool:
+            self._stale.add(Part.POOL)
+        if pool.metadata.generation != self._pool.metadata.generation:
+            self._woken.set()
+
+    async def run(self) -> None:
+        """Ends when the pool is gone."""
+        failure = ""
+        while True:
+            self._woken.clear()
+            try:
+                if not await self._refresh():
+                    return
+                await self._report()
+                failure = ""
+            except Exception as error:  # the next pass tries again, and no pool may stop another's
+                self._resync_at = 0
+                if failure != (failure := str(error)):
+                    log.error("%s: %s", self._label, failure, exc_info=not isinstance(error, ApiError))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), PASS_SECONDS)
+
+    @property
+    def _label(self) -> str:
+        return f"{self._pool.metadata.namespace}/{self._pool.metadata.name}"
+
+    async def _refresh(self) -> bool:
+        stale, self._stale = self._stale, set()
+        if time.monotonic() >= self._resync_at:
+            stale, self._resync_at = set(Part), time.monotonic() + RESYNC_SECONDS
+        # Before objects too: their deletion may be the first sign of the pool's.
+        if stale & {Part.POOL, Part.OBJECTS}:
+            pool = await self._api.pool(self._pool.metadata.namespace, self._pool.metadata.name)
+            if pool is None or pool.metadata.deletion_timestamp:
+                return False
+            if (pool.metadata.uid, pool.spec) != (self._pool.metadata.uid, self._pool.spec):
+                stale.add(Part.OBJECTS)
+            self._pool = pool
+        if Part.OBJECTS in stale:
+            self._metaserver = await self._apply()
+            if isinstance(self._metaserver, Condition):  # no watch tells of a new token, or of a quota that was raised
+                self._resync_at = min(self._resync_at, time.monotonic() + RETRY_SECONDS)
+        if Part.PODS in stale:
+            self._pods = await self._api.pods(self._pool)
+        return True
+
+    async def _apply(self) -> str | Condition:
+        pool = self._pool
+        manifests = owned.metaserver_service(pool), owned.metaserver_deployment(pool, self._image)
+        try:
+            for manifest in manifests:
+                if (existing := await self._api.existing(manifest)) and not owned.is_ours(existing):
+                    message = (
+                        f"A {manifest['kind']} named {pool.metaserver_name} is not kvpool's. Rename it or the pool."
+                    )
+                    return Condition("False", Reason.APPLY_FAILED, message)
+            await self._api.create_if_absent(owned.token_secret(pool, secrets.token_urlsafe(32)))
+            service, deployment = [await self._api.apply(manifest) for manifest in manifests]
+        except ApiError as error:
+            if error.status is None:
+                raise
+            message = f"The metaserver's objects were refused: {textwrap.shorten(str(error), 600)}"
+            return Condition(
+                "False", Reason.APPLY_FAILED, f"{message}. Check spec.metaserver and the namespace's quota."
+            )
+        return service["spec"]["clusterIP"] if deployment["status"].get("readyReplicas") else _starting(deployment)
+
+    async def _report(self) -> None:
+        ready, census = await self._ask_metaserver()
+        pool, now = self._pool, time.time()
+        verdict = self._sharing.judge(pool, self._pods, census.members if census else None, now)
+        hit_rate = self._hit_rate.observe(self._pods, census.members if census else [], now)
+        conditions = {"Ready": ready, "Sharing": verdict.condition}
+        status = status_of(pool, conditions, census, hit_rate, now)
+        changed = {name for name in status.keys() | pool.status.keys() if status.get(name) != pool.status.get(name)}
+        if changed.difference(FIGURES) or (changed and time.monotonic() >= self._figures_at):
+            await self._api.set_status(pool, status)
+            self._pool = msgspec.structs.replace(pool, status=status)
+            self._figures_at = time.monotonic() + FIGURES_SECONDS
+
+        news = {("Warning", reason, message) for reason, message in verdict.warnings.items()}
+        news |= {("Normal", each.reason, each.message) for each in conditions.values() if each.status == "True"}
+        if ready.reason in (Reason.APPLY_FAILED, Reason.METASERVER_UNREACHABLE):
+            news.add(("Warning", ready.reason, ready.message))
+        for kind, reason, message in sorted(news - self._announced):
+            log.info("%s: %s: %s", self._label, reason, message)
+            self._announce(pool, kind, reason, message)
+        self._announced = news
+
+    async def _ask_metaserver(self) -> tuple[Condition, Census | None]:
+        if isinstance(self._metaserver, Condition):
+            return self._metaserver, None
+        # Asked twice, since a Service loses a connection or so when the pod behind it changes.
+        for pause in (0, PASS_SECONDS):
+            await asyncio.sleep(pause)
+            if census := await take_census(self._session, self._metaserver):
+                return Condition("True", Reason.SERVING, "The metaserver serves."), census
+        message = (
+            f"The operator gets no answer from Service {self._pool.metaserver_name}. If that lasts, allow TCP port "
+            f"{names.METASERVER_ADMIN_PORT} from the operator's pod in your NetworkPolicies."
+        )
+        return Condition("False", Reason.METASERVER_UNREACHABLE, message), None
+
+
+def _starting(deployment: Json) -> Condition:
+    name = deployment["metadata"]["labels"][names.INSTANCE_LABEL]
+    message = (
+        "The metaserver's pod is not ready. If that lasts, see: "
+        f"kubectl describe replicasets,pods -l {names.NAME_LABEL}={names.METASERVER},{names.INSTANCE_LABEL}={name}"
+    )
+    return Condition("False", Reason.METASERVER_STARTING, message)

@@ -1,0 +1,30 @@
+"""Tell the pods that are here to stay from those on their way out, whose faults need no cure."""
+
+from kvpool_operator.model import Pod
+
+_LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io"
+_REVISION_LABELS = (f"{_LEADER_WORKER_SET}/template-revision-hash", "pod-template-hash", "controller-revision-hash")
+
+
+def running(pods: list[Pod]) -> list[Pod]:
+    return [
+        pod for pod in pods if not pod.metadata.deletion_timestamp and pod.status.phase not in ("Succeeded", "Failed")
+    ]
+
+
+def superseded(pods: list[Pod]) -> set[str]:
+    """Name the pods whose workload has since made a pod from another template."""
+    newest = {_workload(pod): _revision(pod) for pod in sorted(pods, key=lambda pod: pod.metadata.created)}
+    return {pod.metadata.name for pod in pods if _revision(pod) != newest[_workload(pod)]}
+
+
+def _revision(pod: Pod) -> str:
+    return next((pod.metadata.labels[label] for label in _REVISION_LABELS if label in pod.metadata.labels), "")
+
+
+def _workload(pod: Pod) -> tuple[str, str]:
+    if name := pod.metadata.labels.get(f"{_LEADER_WORKER_SET}/name"):
+        return "LeaderWorkerSet", name
+    for owner in pod.metadata.owner_references:
+        return owner.kind, owner.name.removesuffix(f"-{_revision(pod)}")  # a ReplicaSet is DEPLOYMENT-REVISION
+    return "Pod", pod.metadata.name

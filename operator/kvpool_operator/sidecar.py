@@ -1,0 +1,120 @@
+"""The two containers, and their volumes, that a pod gains."""
+
+from kvpool_operator import containers, names
+from kvpool_operator.containers import MOUNT_ROOT, mount
+from kvpool_operator.membership import Membership
+from kvpool_operator.model import Image, Json, Pod, Resources, amount
+
+SOCKET = f"{MOUNT_ROOT}/run/kvpool.sock"
+PYTHON_FOLDER = f"{MOUNT_ROOT}/python"
+IMAGE_USER = 65532
+_MEMORY_FOLDER = f"{MOUNT_ROOT}/memory"
+_MIB = 1 << 20
+
+
+def volumes(member: Membership) -> list[Json]:
+    page = member.pool.spec.huge_page_size
+    return [
+        {"name": "kvpool-python", "emptyDir": {}},
+        {"name": "kvpool-run", "emptyDir": {}},
+        {"name": "kvpool-tmp", "emptyDir": {}},
+        {"name": "kvpool-memory", "emptyDir": {"medium": f"HugePages-{page}" if page else "Memory"}},
+        containers.token_volume(member.pool, optional=True),  # a pod must start even if its pool is gone
+    ]
+
+
+def sidecar(pod: Pod, member: Membership, image: Image, metaserver_ip: str | None) -> Json:
+    """It has no probe: a sidecar that is not ready would take a healthy engine out of its Service."""
+    pool = member.pool
+    admin, grpc, *nixl = pool.spec.sidecar.ports
+    metaservers = [metaserver_ip] if metaserver_ip else []
+    metaservers.append(f"{pool.metaserver_name}.{pool.metadata.namespace}.svc")
+    env: list[Json] = [
+        {"name": "KVPOOL_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        {"name": "KVPOOL_ADVERTISE", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        {"name": "UCX_TCP_PORT_RANGE", "value": f"{nixl[0]}-{nixl[-1]}"},
+        {"name": "TMPDIR", "value": f"{MOUNT_ROOT}/tmp"},
+        *pool.spec.sidecar.env,
+    ]
+    return {
+        "name": names.SIDECAR,
+        **_image(member, image),
+        "restartPolicy": "Always",
+        "args": [
+            "sidecar",
+            f"--size={member.size}",
+            f"--pool-dir={_MEMORY_FOLDER}",
+            f"--socket={SOCKET}",
+            *containers.daemon_flags(admin=admin, grpc=grpc),
+            "--metaserver=" + ",".join(f"{host}:{names.METASERVER_GRPC_PORT}" for host in metaservers),
+            *([f"--role={member.role}"] if member.role else []),
+            "--keep-trying",
+        ],
+        "env": list({variable["name"]: variable for variable in env}.values()),
+        # On the host's network a declared port is a host port, which could leave the pod with no node to run on.
+        "ports": [] if pod.spec.host_network else containers.daemon_ports(admin=admin, grpc=grpc),
+        "resources": resources(pod, member),
+        "securityContext": _security_context(pod, pool.spec.sidecar.security_context),
+        "volumeMounts": [mount("run"), mount("tmp"), mount("memory"), mount("token", read_only=True)],
+    }
+
+
+def installer(pod: Pod, member: Membership, image: Image, *, opens_memory: bool) -> Json:
+    """An ordinary init container, so the plugin is in place before any engine starts."""
+    container: Json = {
+        "name": names.INSTALLER,
+        **_image(member, image),
+        "command": ["python", "-m", "kvpool_operator.install", PYTHON_FOLDER],
+        "resources": {
+            side: {name: value for name, value in amounts.items() if name == "cpu"} | {"memory": "128Mi"}
+            for side, amounts in resources(pod, member).items()
+        },
+        "securityContext": _security_context(pod, {}),
+        "volumeMounts": [mount("python")],
+    }
+    if opens_memory:
+        container["command"].append(_MEMORY_FOLDER)
+        container["securityContext"] |= {"runAsUser": 0, "runAsNonRoot": False}
+        container["volumeMounts"].append(mount("memory"))
+    return container
+
+
+def resources(pod: Pod, member: Membership) -> Json:
+    # 200 MB for the daemon and NIXL; then the index (64 bytes a block) and both processes' page tables.
+    beside_pool = 384 * _MIB + member.size // 128
+    page = member.pool.spec.huge_page_size
+    memory = (
+        {"memory": beside_pool, f"hugepages-{page}": member.size} if page else {"memory": beside_pool + member.size}
+    )
+    limits: Json = {name: f"{-(-count // _MIB)}Mi" for name, count in memory.items()}
+    theirs = member.pool.spec.sidecar.resources
+    merged = containers.overridden(Resources(requests=limits | {"cpu": "100m"}, limits=limits), theirs)
+    if _is_guaranteed(pod):
+        # A CPU limit throttles lookups and fetches, so it is set only here, where the pod's class depends on it.
+        kept = {"cpu": (theirs.requests | theirs.limits).get("cpu", "1"), "memory": merged["limits"]["memory"]}
+        return {side: amounts | kept for side, amounts in merged.items()}
+    return merged
+
+
+def _is_guaranteed(pod: Pod) -> bool:
+    return all(
+        name in limits and amount(requests.get(name, limits[name])) == amount(limits[name])
+        for requests, limits in ((c.resources.requests, c.resources.limits) for c in pod.spec.all_containers)
+        for name in ("cpu", "memory")
+    )
+
+
+def _image(member: Membership, image: Image) -> Json:
+    return {"image": member.pool.spec.sidecar.image or image.name, "imagePullPolicy": image.pull_policy}
+
+
+def _security_context(pod: Pod, theirs: Json) -> Json:
+    """Ours gives way wherever Kubernetes would refuse it beside the user's."""
+    context = containers.restricted()
+    if pod.spec.security_context.run_as_user == 0:
+        context["runAsUser"] = IMAGE_USER
+    if theirs.get("runAsUser") == 0:
+        context["runAsNonRoot"] = False
+    if theirs.get("privileged") or "CAP_SYS_ADMIN" in theirs.get("capabilities", {}).get("add", []):
+        del context["allowPrivilegeEscalation"]
+    return context | theirs | {"capabilities": context["capabilities"] | theirs.get("capabilities", {})}

@@ -1,0 +1,75 @@
+"""A pool's `status`. No I/O and no clock."""
+
+from collections import deque
+from datetime import UTC, datetime
+
+from kvpool_operator.conditions import Condition
+from kvpool_operator.members import Census, Member
+from kvpool_operator.model import Json, KVPool, Pod
+
+WINDOW_SECONDS = 300
+FIGURES = ("blocks", "hitRate", "redundancy")
+
+
+class HitRate:
+    """The hit rate of the last five minutes, from counters that start again whenever a daemon does."""
+
+    def __init__(self) -> None:
+        self._counters: dict[str, tuple[int, int]] = {}
+        self._gains: deque[tuple[float, int, int]] = deque()
+
+    def observe(self, pods: list[Pod], members: list[Member], now: float) -> float | None:
+        created = {pod.metadata.name: pod.metadata.created for pod in pods}
+        # Kept while the pod lives, since its sidecar is out of sight whenever the metaserver restarts.
+        self._counters = {name: counters for name, counters in self._counters.items() if name in created}
+        hits = misses = 0
+        for member in members:
+            if member.name not in created:
+                continue
+            current = member.stats.local_hits + member.stats.peer_hits, member.stats.misses
+            # At first sight of an old pod, there is no telling when its counts arose.
+            before = self._counters.get(member.name, (0, 0) if now - created[member.name] < WINDOW_SECONDS else current)
+            if current[0] < before[0] or current[1] < before[1]:
+                before = 0, 0
+            hits, misses = hits + current[0] - before[0], misses + current[1] - before[1]
+            self._counters[member.name] = current
+        self._gains.append((now, hits, hits + misses))
+        while self._gains[0][0] <= now - WINDOW_SECONDS:
+            self._gains.popleft()
+        asked = sum(asked for _, _, asked in self._gains)
+        return round(sum(hits for _, hits, _ in self._gains) / asked, 2) if asked else None
+
+
+def status_of(
+    pool: KVPool, conditions: dict[str, Condition], census: Census | None, hit_rate: float | None, now: float
+) -> Json:
+    """Equal to the pool's present status unless something has changed. What is not known is left out."""
+    status: Json = {
+        "observedGeneration": pool.metadata.generation,
+        "conditions": [_written(pool, kind, condition, now) for kind, condition in conditions.items()],
+    }
+    if census:
+        status["members"] = len(census.members)
+        status["blocks"] = {
+            "retained": sum(member.classes.retained.blocks for member in census.members),
+            "reclaimable": sum(member.classes.reclaimable.blocks for member in census.members),
+        }
+        status["redundancy"] = round(census.redundancy, 2)
+    if hit_rate is not None:
+        status["hitRate"] = hit_rate
+    return status
+
+
+def _written(pool: KVPool, kind: str, condition: Condition, now: float) -> Json:
+    changed = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    for before in pool.status.get("conditions", []):
+        if (before["type"], before["status"]) == (kind, condition.status):
+            changed = before["lastTransitionTime"]
+    return {
+        "type": kind,
+        "status": condition.status,
+        "reason": condition.reason.value,
+        "message": condition.message,
+        "observedGeneration": pool.metadata.generation,
+        "lastTransitionTime": changed,
+    }

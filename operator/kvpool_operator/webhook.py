@@ -1,0 +1,61 @@
+"""Decide on one pod that is being created. The answer is never a refusal: at worst, the pod as it is and a warning."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from kvpool_operator import names, owned
+from kvpool_operator.api import Api, ApiError
+from kvpool_operator.inject import injected, lacks_cluster_dns
+from kvpool_operator.membership import CannotJoin, has_sidecar
+from kvpool_operator.model import Image, Json, Pod
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+# A pool and its pods are often applied together, in any order. Two such waits fit in the webhook's timeout.
+_TRIES = 10
+_PAUSE_SECONDS = 0.25
+
+
+class Admission(NamedTuple):
+    pod: Json
+    warning: str = ""
+
+
+async def admit(manifest: Json, api: Api, image: Image) -> Admission:
+    try:
+        return Admission(await _with_sidecar(manifest, api, image))
+    except CannotJoin as obstacle:
+        cause = str(obstacle)
+    except Exception as error:  # kopf would turn it into a refusal
+        log.error("A pod was admitted with no sidecar: %s", error, exc_info=not isinstance(error, ApiError))
+        cause = "The operator's log says why. Create the pod again."
+    return Admission(manifest, f"kvpool added no sidecar. {cause}")
+
+
+async def _with_sidecar(manifest: Json, api: Api, image: Image) -> Json:
+    pod = msgspec.convert(manifest, Pod)
+    if has_sidecar(pod):
+        return manifest
+    namespace, name = pod.metadata.namespace, pod.metadata.labels.get(names.POOL_LABEL, "")
+    # Read afresh: a watch could still hold the salt from before the `kubectl apply` that also made this pod.
+    pool = await _awaited(lambda: api.pool(namespace, name)) if name else None
+    if pool is None:
+        raise CannotJoin(f"Namespace {namespace} has no KVPool named {name!r}. Create it, and then the pod again.")
+    service = None
+    if lacks_cluster_dns(pod.spec):
+        wanted = owned.metaserver_service(pool)
+        service = await _awaited(lambda: api.existing(wanted))
+    return injected(manifest, pool, image, service["spec"]["clusterIP"] if service else None)
+
+
+async def _awaited(read: Callable[[], Awaitable[T | None]]) -> T | None:
+    for _ in range(_TRIES):
+        if (found := await read()) is not None:
+            return found
+        await asyncio.sleep(_PAUSE_SECONDS)
+    return None
