@@ -1,0 +1,149 @@
+"""A study's results as tables, sentences and JSON. No I/O."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.table import Table
+
+from kvpool_cli.replay.cases import Bound, Case, Study
+from kvpool_cli.replay.sizing import NEAR, best_buy, spec_size
+from kvpool_common.policy import Policy
+
+Record = dict[str, Any]
+
+
+class _Row(NamedTuple):
+    title: str
+    pattern: str
+    value: Callable[[Record], float | None]
+
+
+_ROWS = [
+    _Row("Hit rate", "{:.1%}", lambda r: r["hitRate"]),
+    _Row("Final average redundancy", "{:.4f}", lambda r: r["redundancy"]["final"]),
+    _Row("Mean redundancy, whole run", "{:.4f}", lambda r: r["redundancy"]["mean"]),
+    _Row("Mean redundancy, last 20%", "{:.4f}", lambda r: r["redundancy"]["tail"]),
+    _Row("Final blocks with 4 or more owners", "{:,}", lambda r: r["redundancy"]["byOwners"]["4+"]),
+    _Row("Final owner records", "{:,}", lambda r: r["redundancy"]["ownerRecords"]),
+    _Row("Evicted blocks", "{:,}", lambda r: r["evicted"]),
+    _Row("Blocks fetched from peers", "{:,}", lambda r: r["fetched"]),
+    _Row("Bytes fetched from peers", "{:,.2f} GB", lambda r: r["fetchedBytes"] / 1e9 if "fetchedBytes" in r else None),
+    _Row("Missed blocks", "{:,}", lambda r: r["missed"]),
+]
+
+
+def short(amount: int) -> str:
+    """Write an amount as --tokens takes it, with no digit lost that matters: 4M, 11.008M, 512k."""
+    scale, suffix = next(unit for unit in ((10**9, "G"), (10**6, "M"), (10**3, "k"), (1, "")) if amount >= unit[0])
+    return f"{amount / scale:.10g}{suffix}"
+
+
+def records(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> list[Record]:
+    return [_record(study, case, bytes_per_token) for case in cases]
+
+
+def heading(study: Study, *, bytes_per_token: int | None) -> Iterator[str]:
+    workload = study.workload
+    yield f"{workload.name}: {len(workload.requests):,} requests on {study.topology}, {study.routing} routing"
+    yield f"Corpus SHA-256: {workload.sha256}"
+    if workload.counted_tokens != workload.block_tokens:
+        yield (
+            f"Blocks are coarse: each has {workload.block_tokens} tokens, and counts below as "
+            f"{workload.block_tokens // workload.counted_tokens} blocks of {workload.counted_tokens}."
+        )
+    else:
+        yield f"Blocks have {workload.block_tokens} tokens."
+    if len(study.sizes) == 1 and (per_token := bytes_per_token or workload.bytes_per_token):
+        yield f"Bytes fetched are those of a model with {per_token:,} bytes a token."
+
+
+def table(results: list[Record]) -> Table:
+    """One size gets every figure, a policy a column. Several sizes get the main figures, a case a line."""
+    return _by_size(results) if len({result["tokens"] for result in results}) > 1 else _in_full(results)
+
+
+def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> Iterator[str]:
+    best = study.workload.best_hit_rate
+    yield f"Unlimited memory would hit {best:.1%}."
+    if len(study.sizes) > 1 and (pick := best_buy(cases)):
+        size = f"{short(pick.tokens)} tokens"
+        if bytes_per_token:
+            size += (
+                f" (spec.size: {spec_size(pick.tokens, nodes=study.topology.nodes, bytes_per_token=bytes_per_token)})"
+            )
+        yield f"Cheapest within a point of the best run: {pick.policy} with {size}."
+        if max(case.outcome.hit_rate for case in cases if isinstance(case.policy, Policy)) < best - NEAR:
+            yield "More memory than you tried would hit more."
+    if bounds := [str(policy) for policy in study.policies if isinstance(policy, Bound)]:
+        yield f"For comparison only, one cache with the memory of all nodes: {', '.join(bounds)}."
+
+
+def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
+    workload, outcome = study.workload, case.outcome
+    scale = workload.block_tokens // workload.counted_tokens
+    hits, missed, fetched, evicted = (count * scale for count in outcome.counters)
+    record: Record = {
+        "policy": str(case.policy),
+        "tokens": case.tokens,
+        "blockTokens": workload.counted_tokens,
+        "blocks": hits + missed,
+        "missed": missed,
+        "fetched": fetched,
+        "evicted": evicted,
+        "hitRate": outcome.hit_rate,
+        "redundancy": {
+            "final": outcome.final.average,
+            "tail": outcome.tail_redundancy,
+            "mean": outcome.mean_redundancy,
+            "ownerRecords": outcome.final.owner_records * scale,
+            "byOwners": {owners: blocks * scale for owners, blocks in outcome.final.by_owners.items()},
+        },
+        "corpusSha256": workload.sha256,
+    }
+    if per_token := bytes_per_token or workload.bytes_per_token:
+        record["fetchedBytes"] = fetched * workload.counted_tokens * per_token
+    if bytes_per_token:
+        record["specSize"] = spec_size(case.tokens, nodes=study.topology.nodes, bytes_per_token=bytes_per_token)
+    return record
+
+
+def _in_full(results: list[Record]) -> Table:
+    layout = _empty_table(f"With {short(results[0]['tokens'])} tokens", *(result["policy"] for result in results))
+    baseline = next((result for result in results if result["policy"] == Policy.LRU), None)
+    for title, pattern, value_of in _ROWS:
+        if value_of(results[0]) is None:
+            continue
+        before = value_of(baseline) if baseline and title != "Hit rate" else None
+        cells = []
+        for result in results:
+            value = value_of(result) or 0
+            compared = before and result is not baseline and result["policy"] in set(Policy)
+            cells.append(pattern.format(value) + (f" ({value / before - 1:+.1%})" if before and compared else ""))
+        layout.add_row(title, *cells)
+    if "specSize" in results[0]:
+        layout.add_row("spec.size", *(result["specSize"] for result in results))
+    return layout
+
+
+def _by_size(results: list[Record]) -> Table:
+    sized = ["spec.size"] if "specSize" in results[0] else []
+    layout = _empty_table("Tokens", *sized, "Policy", "Hit rate", "Missed", "Fetched", "Evicted", "Redundancy")
+    for earlier, result in zip([None, *results], results, strict=False):
+        size = [short(result["tokens"]), *(result["specSize"] for _ in sized)]
+        if earlier and earlier["tokens"] == result["tokens"]:
+            size = [""] * len(size)
+        else:
+            layout.add_section()
+        counts = (f"{result[name]:,}" for name in ("missed", "fetched", "evicted"))
+        redundancy = f"{result['redundancy']['tail']:.2f}"
+        layout.add_row(*size, result["policy"], f"{result['hitRate']:.1%}", *counts, redundancy)
+    return layout
+
+
+def _empty_table(first: str, *others: str) -> Table:
+    layout = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    layout.add_column(first, overflow="fold")
+    for title in others:
+        layout.add_column(title, justify="left" if title == "Policy" else "right", overflow="fold")
+    return layout

@@ -1,0 +1,92 @@
+"""The daemons' own pool and directory classes, joined by plain calls in place of sockets. No bytes move."""
+
+from kvpool._keys import Indices, Keys
+from kvpool._layout import SlotTable
+from kvpool_cli.replay.dict_index import DictIndex
+from kvpool_cli.replay.driver import Counters
+from kvpool_cli.replay.workload import Workload
+from kvpool_common.policy import Policy, Role
+from kvpool_metaserver.directory import Directory, Redundancy, decode_share
+from kvpool_sidecar.pool import BlockPool
+from kvpool_sidecar.routes import next_leg, strike
+
+
+class SimulatedCluster:
+    def __init__(self, workload: Workload, roles: list[Role], *, slots: int, policy: Policy) -> None:
+        self._keys = workload.keys
+        self._directory = Directory(policy, index_type=DictIndex)
+        self._pools = {
+            self._directory.join(): BlockPool(SlotTable.in_memory(slots), policy=policy, index_type=DictIndex)
+            for _ in roles
+        }
+        self._share = decode_share((role, slots) for role in roles) if policy is Policy.KEEPER else None
+        self._unreported = dict.fromkeys(self._pools)  # a set, in the order of the changes
+        self._lookups = self._hits = self._missed = 0
+        for pool in self._pools.values():
+            pool.journal.open()
+
+    def load(self, node: int, blocks: Indices) -> None:
+        pool, keys = self._pools[node], self._keys.take(blocks, 0)
+        absent = (~pool.has(keys)).nonzero()[0]
+        served = self._serve(keys.take(absent, 0), to=node) if len(absent) else 0
+        prefix = keys[: absent[served]] if served < len(absent) else keys
+        if served:
+            hits = pool.commit(pool.reserve(prefix, fetched=True))
+            self._unreported[node] = None
+        else:
+            hits = len(prefix) and _read(pool, prefix)
+        self._lookups += 1
+        self._hits += hits
+        self._missed += len(keys) - hits
+
+    def save(self, node: int, blocks: Indices) -> Indices:
+        pool = self._pools[node]
+        write = pool.reserve(self._keys.take(blocks, 0))
+        pool.commit(write)
+        self._unreported[node] = None
+        return blocks.take(write.new)
+
+    def demote(self, node: int, blocks: Indices) -> None:
+        self._pools[node].demote(self._keys.take(blocks, 0))
+
+    def decode_share(self, node: int) -> float | None:
+        return self._share
+
+    def settle(self) -> None:
+        if not self._unreported:
+            return
+        for node in self._unreported:
+            pool = self._pools[node]
+            while pool.journal.pending:
+                report = pool.journal.take()
+                pool.apply_owner_counts(report, self._directory.apply(node, report))
+        self._unreported.clear()
+        for node, pool in self._pools.items():
+            for hint in self._directory.take_hints(node):
+                pool.apply_hint(hint)
+
+    def redundancy(self) -> Redundancy:
+        return self._directory.redundancy()
+
+    def counters(self) -> Counters:
+        counts = [pool.counts for pool in self._pools.values()]
+        return Counters(
+            self._hits, self._missed, sum(c.fetched for c in counts), sum(c.evicted.total() for c in counts)
+        )
+
+    def _serve(self, keys: Keys, *, to: int) -> int:
+        """Return how many leading keys the peers supply."""
+        owners = self._directory.owners(keys, asker=to)
+        served = 0
+        while served < len(keys) and (leg := next_leg(owners[served:], first=self._lookups % len(self._pools))):
+            count = _read(self._pools[leg.member], keys[served : served + leg.length])
+            served += count
+            if count < leg.length:  # evicted, and not reported yet
+                strike(owners, leg.member, among=slice(served, served + 1))
+        return served
+
+
+def _read(pool: BlockPool, keys: Keys) -> int:
+    slots = pool.pin(keys)
+    pool.release(slots)
+    return len(slots)

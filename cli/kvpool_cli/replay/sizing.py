@@ -1,0 +1,34 @@
+"""From a study's results to what a user writes in a KVPool."""
+
+from kvpool._layout import size_for
+from kvpool_cli.replay.cases import Case
+from kvpool_cli.replay.workload import ENGINE_BLOCK_TOKENS
+from kvpool_common.policy import Policy
+
+NEAR = 0.01  # hit rates that differ by less are not worth memory or traffic
+
+_MI, _GI = 1 << 20, 1 << 30
+_SMALLEST_SPEC_SIZE = 16 * _MI
+
+
+def spec_size(tokens: int, *, nodes: int, bytes_per_token: int) -> str:
+    """Return the size of one pod's pool, rounded up to whole huge pages: of either kind from 1Gi on."""
+    slots = -(-tokens // (nodes * ENGINE_BLOCK_TOKENS))
+    size = max(size_for(slots, ENGINE_BLOCK_TOKENS * bytes_per_token), _SMALLEST_SPEC_SIZE)
+    return f"{-(-size // _GI)}Gi" if size > _GI else f"{-(-size // (2 * _MI)) * 2}Mi"
+
+
+def best_buy(cases: list[Case]) -> Case | None:
+    """Of the real policies near the best hit rate: the least memory, then the least peer traffic, then the default."""
+    real = [case for case in cases if isinstance(case.policy, Policy)]
+    enough = max((case.outcome.hit_rate for case in real), default=0) - NEAR
+    return min(
+        (case for case in real if case.outcome.hit_rate >= enough),
+        key=lambda case: (case.tokens, _fetched_points(case), case.policy is not Policy.TWO_CLASS),
+        default=None,
+    )
+
+
+def _fetched_points(case: Case) -> int:
+    counters = case.outcome.counters
+    return round(100 * counters.fetched / (counters.hits + counters.missed))

@@ -1,0 +1,76 @@
+"""The nodes of a run, and which of them each request goes to."""
+
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from kvpool._keys import leading
+from kvpool_cli.replay.workload import Workload
+from kvpool_common.policy import MAX_MEMBERS, Role
+
+_AFFINE_IMBALANCE = 16  # in requests, over the least used node
+
+
+class Routing(StrEnum):
+    ROUND_ROBIN = "round-robin"
+    AFFINE = "affine"
+
+
+class Route(NamedTuple):
+    front: int
+    decode: int | None
+
+
+class Topology(NamedTuple):
+    """The `front` nodes take the prompts, and are numbered first. With no decode nodes they are mixed replicas."""
+
+    front: int
+    decode: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Topology":
+        shape = re.fullmatch(r"([1-9][0-9]{0,8})(?:p([1-9][0-9]{0,8})d|mixed)", "".join(text.lower().split()))
+        if shape is None:
+            raise ValueError(
+                f"{text!r} is not a topology. Write prefill and decode nodes as 2P6D, or replicas as 4mixed."
+            )
+        topology = cls(int(shape[1]), int(shape[2] or 0))
+        if topology.nodes > MAX_MEMBERS:
+            raise ValueError(f"{topology} has {topology.nodes} nodes, and a pool has at most {MAX_MEMBERS}.")
+        return topology
+
+    def __str__(self) -> str:
+        return f"{self.front}P{self.decode}D" if self.decode else f"{self.front}mixed"
+
+    @property
+    def nodes(self) -> int:
+        return self.front + self.decode
+
+    @property
+    def roles(self) -> list[Role]:
+        return [Role.PREFILL if self.decode else Role.MIXED] * self.front + [Role.DECODE] * self.decode
+
+
+def route(workload: Workload, topology: Topology, routing: Routing) -> list[Route]:
+    """Decode nodes always take turns."""
+    turns = (number % topology.front for number in range(len(workload.requests)))
+    fronts = _by_longest_prefix(workload, topology.front) if routing is Routing.AFFINE else turns
+    return [
+        Route(front, topology.front + number % topology.decode if topology.decode else None)
+        for number, front in enumerate(fronts)
+    ]
+
+
+def _by_longest_prefix(workload: Workload, nodes: int) -> Iterator[int]:
+    """Like a router that remembers what it sent where, and knows nothing of evictions."""
+    sent = np.zeros((nodes, workload.block_count), bool)
+    load = [0] * nodes
+    for request in workload.requests:
+        limit = min(load) + _AFFINE_IMBALANCE
+        _, _, node = min((-leading(sent[n].take(request.prompt)), load[n], n) for n in range(nodes) if load[n] < limit)
+        sent[node, request.prompt] = True
+        load[node] += 1
+        yield node
