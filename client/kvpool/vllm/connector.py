@@ -1,0 +1,223 @@
+"""The connector. vLLM's OffloadingConnector handles cache groups, preemption and ranks; the pool is its storage.
+
+One instance lives in the scheduler and one in each rank. At start-up the ranks report their pages, and the scheduler
+then names the engine's blocks and attaches. No hook raises or waits because of the sidecar.
+"""
+
+import copy
+import dataclasses
+import threading
+import uuid
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingSpec, OffloadKey
+from vllm.v1.kv_offload.factory import OffloadingSpecFactory
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvpool._session import Session
+from kvpool.vllm import fingerprint, weights
+from kvpool.vllm.checkpoints import DecodeCheckpoints
+from kvpool.vllm.handover import Handover
+from kvpool.vllm.manager import PoolManager
+from kvpool.vllm.pages import RankReport, plan_share
+from kvpool.vllm.plugin import Unsupported, describe, logger, stand_down
+from kvpool.vllm.refusals import check_engine
+from kvpool.vllm.settings import FROM_PLUGIN, Settings
+from kvpool.vllm.worker import IdleWorker, PoolWorker, retire_when_weights_change
+
+CALL_SECONDS = 0.25  # for a call to the sidecar. After one is missed, none is made until it answers again.
+
+_START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
+_MAX_AWAITED_PULLS = 4096  # an aborted request is never pulled, and nothing says so
+_RETIRED = -1  # among `ready_ranks`, the one field of the ranks' reports that vLLM merges and then ignores
+
+
+class PoolSpec(OffloadingSpec):
+    caches: CanonicalKVCaches
+
+    def get_manager(self) -> PoolManager:
+        return PoolManager()
+
+    def get_worker(self, kv_caches: CanonicalKVCaches) -> IdleWorker:
+        """The connector puts the real one in its place, if these caches can use the pool."""
+        self.caches = kv_caches
+        return IdleWorker()
+
+
+class KVPoolConnector(OffloadingConnector):
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        transfer = vllm_config.kv_transfer_config
+        self._settings = Settings.read(transfer.kv_connector_extra_config)
+        if self._settings.by_hand:
+            check_engine(vllm_config, self._settings)
+            if self._settings.loads:
+                transfer.kv_load_failure_policy = "recompute"  # the default turns a lost block into a failed request
+        super().__init__(_as_offloading(vllm_config, loads=self._settings.loads), role, kv_cache_config)
+        self._offloading = build_offloading_config(self._vllm_config, kv_cache_config)
+        if role is KVConnectorRole.WORKER:
+            # Not the engine id, which a user may fix: the name must be new at each start.
+            name = get_pp_group().broadcast_object(get_tp_group().broadcast_object(uuid.uuid4().hex))
+            self._report = RankReport(name, self._offloading.parallel.rank)
+            return
+        self._manager: PoolManager = self.scheduler.manager
+        self._checkpoints = self._manager.checkpoints = DecodeCheckpoints(self._settings, self.scheduler.config)
+        self._awaiting_pull: dict[str, Handover] = {}
+        self._stamp = transfer.get_from_extra_config(FROM_PLUGIN, {}).get("stamp") or weights.stamp(vllm_config)
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: VllmConfig, *more: Any) -> Any:
+        return super().build_prom_metrics(_as_offloading(vllm_config, loads=True), *more)
+
+    # In each rank
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        try:
+            super().register_kv_caches(kv_caches)
+            self.connector_worker.worker = self._make_worker(self.connector_worker.spec.caches, kv_caches)
+        except Exception as error:
+            if self._settings.by_hand:
+                raise
+            self.connector_worker.worker = IdleWorker()
+            self._report.refusal = describe(error)
+
+    def get_handshake_metadata(self) -> RankReport:
+        return self._report
+
+    def on_kv_cache_ready(self) -> None:
+        self.connector_worker.worker.allow_pinning()
+
+    def build_connector_worker_meta(self) -> OffloadingWorkerMetadata | None:
+        meta = super().build_connector_worker_meta()
+        if meta and self.connector_worker.worker.retired:
+            meta.ready_ranks.add(_RETIRED)
+        return meta
+
+    def _make_worker(self, caches: CanonicalKVCaches, layers: dict[str, torch.Tensor]) -> PoolWorker:
+        config, model = self._offloading, self._vllm_config.model_config
+        kv_heads = 1 if model.use_mla else max(1, model.get_total_num_kv_heads())
+        groups = zip(config.groups, caches.group_data_refs, strict=True)
+        self._report.shares = [plan_share(config, group, refs, layers, kv_heads) for group, refs in groups]
+        self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
+        worker = PoolWorker(self._settings.socket, self._report, config.parallel.world_size, caches)
+        retire_when_weights_change(worker)
+        return worker
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankReport]) -> None:
+        ranks = sorted(metadata.values(), key=lambda report: report.rank)
+        attaching = threading.Thread(target=self._attach, args=(ranks,), name="kvpool-identify", daemon=True)
+        attaching.start()
+        attaching.join(_START_UP_WAIT_SECONDS)
+
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._checkpoints.block_pool = kv_cache_manager.block_pool
+
+    def on_new_request(self, request: Request) -> None:
+        super().on_new_request(request)
+        # vLLM's hashes name an adapter by its path, where other weights may lie on another pod, or later.
+        if request.lora_request is not None:
+            return
+        handover = Handover(request.kv_transfer_params)
+        self._manager.track(self.scheduler._req_status[request.request_id], handover)
+        if handover.prefill_side and self._settings.loads:
+            self._awaiting_pull[request.request_id] = handover
+            if len(self._awaiting_pull) > _MAX_AWAITED_PULLS:
+                del self._awaiting_pull[next(iter(self._awaiting_pull))]
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        status, ask_vllm = self.scheduler._req_status[request.request_id], super().get_num_new_matched_tokens
+
+        def match(present: Collection[OffloadKey]) -> int:
+            search = self._manager.search_of(request.request_id)
+            assert search is not None
+            status.num_locally_computed_tokens = num_computed_tokens
+            local, search.present = search.present, present
+            hit = self.scheduler._lookup(status, self._max_loadable_tokens(request, num_computed_tokens))
+            search.present = local
+            return int(hit or 0)
+
+        may_load = self._settings.loads and not (request.skip_reading_external_kv or status.load_failed)
+        if may_load and not self._manager.search(request.request_id, num_computed_tokens, match):
+            return None, False
+        return ask_vllm(request, num_computed_tokens)  # type: ignore[no-any-return]
+
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+        self._manager.end_search(request.request_id, num_external_tokens)
+        self._checkpoints.admit(request)
+
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
+        """Every load is from host memory. vLLM would ask key by key, which costs as much as the lookup."""
+        return {CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
+        with self._checkpoints.offered(scheduler_output):
+            return super().build_connector_meta(scheduler_output)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        meta = connector_output.kv_connector_worker_meta
+        if meta and _RETIRED in meta.ready_ranks and not self._manager.retired:
+            self._manager.retired = True
+            stand_down(self._settings.socket, "The weights were replaced in the running engine. Restart it.")
+        super().update_connector_output(connector_output)
+        for request_id in connector_output.finished_sending or ():  # NIXL's: this connector reports none
+            if handover := self._awaiting_pull.pop(request_id, None):
+                handover.pulled = True
+                self._manager.demote(handover)
+
+    def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> Any:
+        self._checkpoints.finish(request, block_ids)
+        return super().request_finished_all_groups(request, block_ids)
+
+    def _attach(self, ranks: list[RankReport]) -> None:
+        config, settings = self._vllm_config, self._settings
+        try:
+            if refusal := next((rank.refusal for rank in ranks if rank.refusal), None):
+                raise Unsupported(refusal)
+            expected = [(ranks[0].engine, rank) for rank in range(self._offloading.parallel.world_size)]
+            if [(rank.engine, rank.rank) for rank in ranks] != expected:
+                raise Unsupported("Not all of the engine's ranks reported their pages.")
+            names = weights.identify(config, stamp_before_loading=self._stamp)
+            identity = fingerprint.identify(config, self._offloading, ranks, settings, names)
+            session = Session(
+                settings.socket, engine=ranks[0].engine, identity=identity, deadline=CALL_SECONDS, on_mapping=None
+            )
+        except Exception as error:
+            stand_down(settings.socket, error)
+            return
+        self._manager.open(session, identity)
+        logger.info("kvpool: blocks have %d bytes and the fingerprint %s.", identity.block_bytes, identity.fingerprint)
+
+
+def _as_offloading(config: VllmConfig, *, loads: bool) -> VllmConfig:
+    """Return `config` with the settings that the parent class reads, in place of the user's."""
+    extra = {
+        "spec_name": PoolSpec.__name__,
+        "offload_prompt_only": False,
+        "access_mode": "readwrite" if loads else "write",
+    }
+    config = copy.copy(config)
+    config.kv_transfer_config = dataclasses.replace(config.kv_transfer_config, kv_connector_extra_config=extra)
+    return config
+
+
+# MultiConnector finds the class of a child's statistics by its registered name only.
+KVConnectorFactory.register_connector(KVPoolConnector.__name__, __name__, KVPoolConnector.__name__)
+OffloadingSpecFactory.register_spec(PoolSpec.__name__, __name__, PoolSpec.__name__)

@@ -1,0 +1,82 @@
+"""The entry point by which an engine joins the pool with no flag: `KVPOOL_SOCKET` is enough.
+
+An engine that starts without kvpool must start with it. vLLM does not catch what a plugin raises, and images pin old
+releases, so this module uses the standard library alone, in syntax that any Python of theirs can read.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+from kvpool import _notices
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+SUPPORTED_VLLM = "0.35"
+
+logger = logging.getLogger("vllm.kvpool")  # below vLLM's logger, to get its format and level
+
+
+class Unsupported(Exception):
+    """The engine cannot use the pool. The message gives the cause, and the cure if there is one."""
+
+
+def register() -> None:
+    """vLLM calls this once in each of its processes."""
+    socket_path = os.environ.get("KVPOOL_SOCKET")
+    if not socket_path:
+        return
+    try:
+        import vllm
+
+        if vllm.__version__.split(".")[:2] != SUPPORTED_VLLM.split("."):
+            raise Unsupported(f"This is vLLM {vllm.__version__}. Use an image with vLLM {SUPPORTED_VLLM}.")
+        from vllm.engine.arg_utils import EngineArgs
+
+        EngineArgs.create_engine_config = _with_pool(EngineArgs.create_engine_config, socket_path)
+    except Exception as error:
+        stand_down(socket_path, error)
+
+
+def stand_down(socket_path: str, cause: Exception | str) -> None:
+    """Say why this engine runs without the pool, in its log and to the sidecar."""
+    reason = cause if isinstance(cause, str) else describe(cause)
+    logger.warning("kvpool is off. %s", reason)
+    _notices.leave_notice(socket_path, _notices.STOOD_DOWN, reason)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    # The first line of a pydantic error says only that there is one.
+    text = error.errors()[0]["msg"] if hasattr(error, "errors") else f"{type(error).__name__}: {error}"
+    return " ".join(text.split())
+
+
+def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., Any]:
+    """Every way to start vLLM goes through `create`. Editing its result instead would skip vLLM's own checks."""
+
+    @functools.wraps(create)
+    def create_engine_config(args: Any, *more: Any, **named: Any) -> Any:
+        given, environment = dict(vars(args)), set(os.environ)
+        try:
+            from kvpool.vllm.injection import build_config
+
+            config = build_config(args, lambda: create(args, *more, **named))
+        except Exception as error:
+            # vLLM writes what it resolves into both, and may resolve otherwise without a connector.
+            vars(args).update(given)
+            for name in set(os.environ) - environment:
+                del os.environ[name]
+            config = create(args, *more, **named)  # if this raises too, the fault is not kvpool's
+            stand_down(socket_path, error)
+        else:
+            args.kv_transfer_config = given["kv_transfer_config"]
+            _notices.clear_notice(socket_path, _notices.STOOD_DOWN)
+        return config
+
+    return create_engine_config

@@ -1,0 +1,42 @@
+"""What a user can set: keys of the connector's `kv_connector_extra_config`, or else `KVPOOL_*` variables."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvpool._attachment import check_socket_path
+from kvpool.vllm.plugin import Unsupported
+
+ROLES = ("prefill", "decode", "mixed")
+FROM_PLUGIN = "_plugin"  # the key under which the plugin leaves what it saw before the weights were loaded
+
+_KEYS = ("socket", "role", "salt", "decode_checkpoints")
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: str
+    role: str
+    salt: str
+    decode_checkpoints: int
+    by_hand: bool  # what cannot work is then an error, where the plugin would stand down
+
+    @classmethod
+    def read(cls, extra: Mapping[str, Any], *, default_role: str = "mixed") -> "Settings":
+        if unknown := sorted(extra.keys() - {*_KEYS, FROM_PLUGIN}):
+            raise Unsupported(f"KVPoolConnector has no setting {unknown[0]!r}. It has {', '.join(_KEYS)}.")
+        socket, role, salt, keep = (str(extra.get(key, os.environ.get(f"KVPOOL_{key.upper()}", ""))) for key in _KEYS)
+        role, keep = role.strip() or default_role, keep.strip() or "0"
+        if not socket:
+            raise Unsupported("KVPoolConnector needs the sidecar's socket. Set KVPOOL_SOCKET.")
+        check_socket_path(socket)
+        if role not in ROLES:
+            raise Unsupported(f"The role is {role!r}. Set KVPOOL_ROLE to one of {', '.join(ROLES)}.")
+        if not keep.isdecimal():
+            raise Unsupported(f"{keep!r} is not a number of checkpoints. Set KVPOOL_DECODE_CHECKPOINTS to 0 or more.")
+        return cls(socket, role, salt, int(keep), by_hand=FROM_PLUGIN not in extra)
+
+    @property
+    def loads(self) -> bool:
+        return self.role != "decode"
