@@ -1,0 +1,12 @@
+ENGINE := tests/rigs/engine/engine
+
+.PHONY: engine-rig test-engine bench-prefill-decode
+
+engine-rig:
+	$(ENGINE) install
+	$(ENGINE) models
+
+# Real vLLM on the CPU. The device copy is tested where torch is: in the rig.
+test-engine: $(VENV)/installed-dev engine-rig
+	PYTHONPATH=client $(ENGINE) exec pytest --noconftest -p no:cacheprovider tests/gpu
+	$(BIN)/pytest --timeout 900 tests/engine

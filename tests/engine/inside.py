@@ -1,0 +1,186 @@
+"""Runs under the rig: imports vLLM once, and forks a process for each connection. See `harness`.
+
+Each process calls the functions that its connection names, and steps its engine in between, as a server would.
+"""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import uuid
+from multiprocessing.connection import Listener
+
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import registry
+
+llm = None
+stepping = True
+_answers = {}
+_SLOW_IMPORTS = (
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector",
+    "vllm.entrypoints.cli.serve",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.model_executor.models.transformers",
+    "vllm.v1.engine.core",
+    "vllm.v1.worker.cpu_worker",
+)
+
+
+def start(model, **options):
+    global llm
+    llm = LLM(model, **options)
+
+
+def serve(*arguments):
+    """Never returns."""
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv = ["vllm", "serve", *arguments]
+    main()
+
+
+def core():
+    return llm.llm_engine.engine_core.engine_core
+
+
+def submit(tokens, count=16, *, transfer=None, salt=None, lora=None, **sampling):
+    name = uuid.uuid4().hex
+    extra = {"kv_transfer_params": transfer} if transfer else None
+    greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
+    params = SamplingParams(max_tokens=count, extra_args=extra, **greedy | sampling)
+    prompt = {"prompt_token_ids": list(tokens)} | ({"cache_salt": salt} if salt else {})
+    llm.llm_engine.add_request(name, prompt, params, lora_request=lora and LoRARequest(**lora))
+    return name
+
+
+def step():
+    if llm.llm_engine.has_unfinished_requests():
+        _answers.update((output.request_id, output) for output in llm.llm_engine.step() if output.finished)
+    else:
+        llm.llm_engine.engine_core.get_output()
+
+
+def step_until(condition):
+    while not condition():
+        step()
+        if not core().scheduler.running:
+            time.sleep(0.001)
+
+
+def collect(name):
+    """Wait for the answer, and for the saves that follow it."""
+    step_until(lambda: name in _answers)
+    step_until(lambda: llm.llm_engine.has_unfinished_requests() or not any(saving()))
+    output = _answers.pop(name)
+    (completion,) = output.outputs
+    return {
+        "tokens": list(completion.token_ids),
+        "logprobs": [
+            each[token].logprob for each, token in zip(completion.logprobs, completion.token_ids, strict=True)
+        ],
+        "cached": output.num_cached_tokens,
+        "reason": completion.finish_reason,
+        "transfer": output.kv_transfer_params,
+    }
+
+
+def connector():
+    """Return kvpool's connector in the scheduler, or None."""
+    outer = core().scheduler.connector
+    return next((c for c in getattr(outer, "sub_connectors", [outer]) if type(c).__name__ == "KVPoolConnector"), None)
+
+
+def saving():
+    if pool := connector():
+        yield core().scheduler.finished_req_ids
+        yield pool.has_pending_push_work()
+
+
+def attached():
+    pool = connector()._manager._pool
+    return bool(pool and pool.session.attachment.link)
+
+
+def sharing():
+    return attached() and connector()._manager._pool.session.terms.sharing
+
+
+def settle():
+    """Wait until the sidecar has handled this engine's calls, and the directory its changes."""
+    if (pool := connector()) and pool._manager._pool:
+        pool._manager._pool.session.barrier()
+        if sharing():
+            pool._manager._pool.session.flush()
+
+
+def set_stepping(on):
+    global stepping
+    stepping = on
+
+
+def reset_prefix_cache(**options):
+    return llm.reset_prefix_cache(**options)
+
+
+def _obey(connection):
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    environment, log = connection.recv()
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    connection.send(os.getpid())
+    while True:
+        while stepping and llm and core().scheduler.has_requests() and not connection.poll(0.001):
+            step()
+        module, function, args, named = connection.recv()
+        try:
+            connection.send((getattr(importlib.import_module(module), function)(*args, **named), None))
+        except Exception:
+            connection.send((None, traceback.format_exc()))
+
+
+def _end_with_the_tests(children):
+    sys.stdin.read()
+    for child in children:
+        if os.path.exists(f"/proc/{child}") and os.getpgid(child) == child:
+            os.killpg(child, signal.SIGKILL)
+    os._exit(0)
+
+
+def main(address):
+    for module in _SLOW_IMPORTS:
+        importlib.import_module(module)
+    # Each of these saves a cold start of Python: per architecture, and per rank.
+    registry._run_in_subprocess = lambda function: function()
+    fork = multiprocessing.get_context("fork")
+    multiprocessing.get_context = lambda method=None: fork
+    get_checkpoint_conversion_mapping("llama")  # builds a table, once
+    gc.freeze()  # vLLM collects garbage several times as it starts
+    children = []  # never reaped, so that their ids stay theirs
+    with Listener(address) as listener:
+        print("ready", flush=True)
+        threading.Thread(target=_end_with_the_tests, args=(children,), daemon=True).start()
+        while True:
+            connection = listener.accept()
+            if child := os.fork():
+                children.append(child)
+                connection.close()
+                continue
+            try:
+                sys.stdin = open(os.devnull)  # noqa: SIM115 (the thread above held the old one's lock)
+                _obey(connection)
+            except (EOFError, ConnectionError):
+                pass
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,63 @@
+"""A prompt that one engine computed is a hit on another, with another sidecar. Their own prefix caches are off."""
+
+import pytest
+
+from tests.engine.harness import BLOCK, Answer, prompt
+
+TEXT = prompt(200, seed=1)
+MLA_BLOCK = 16
+MLA_PAGE_BYTES = MLA_BLOCK * (512 + 64) * 2  # the latent vector and its positional part, in bfloat16
+
+
+def two_pods(fleet, engines, model, **options):
+    fleet.metaserver()
+    sidecars = fleet.sidecar(), fleet.sidecar()
+    pair = [engines.engine(model, each, enable_prefix_caching=False, wait=False, **options) for each in sidecars]
+    fleet.wait_ready()
+    for engine in pair:
+        engine.end()
+        engine.wait_attached(sharing=True)
+    return sidecars, pair
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("dense", 1), ("dense", 2), ("window", 1)])
+def test_a_second_engine_loads_the_first_ones_prompt(fleet, engines, model, ranks):
+    (here, there), (first, second) = two_pods(fleet, engines, model, tensor_parallel_size=ranks)
+
+    cold, from_peer, from_own_pool = first.generate(TEXT), second.generate(TEXT), second.generate(TEXT)
+
+    assert (cold.cached, from_peer.cached, from_own_pool.cached) == (0, 192, 192)
+    assert from_peer.matches(cold)
+    assert from_own_pool.matches(cold)
+    assert not first.generate([7, *TEXT[1:]]).matches(cold), "the output must depend on the loaded blocks"
+
+    stats, classes = there.get("/v1/stats"), there.get("/v1/classes")
+    loaded = {"dense": 6, "window": 6 + 2}[model]  # of a window of 64 tokens, only its last two blocks
+    assert (stats["peerHits"], stats["localHits"], stats["misses"]) == (loaded, loaded, 0)
+    assert stats["fetchedBytes"] == loaded * classes["blockBytes"]
+    assert classes["classes"]["reclaimable"]["blocks"] == loaded
+    assert here.get("/v1/classes")["classes"]["reclaimable"]["blocks"] == 0
+
+
+def test_mla_is_stored_once_for_all_ranks(fleet, engines):
+    (here, _), (first, second) = two_pods(fleet, engines, "mla", tensor_parallel_size=2, block_size=MLA_BLOCK)
+    whole = first.generate(TEXT[:80], 17)
+
+    # One token is left to compute: the CPU's prefill and decode kernels disagree, with or without a load.
+    resumed = second.generate(TEXT[:80] + whole.tokens[:1], 16)
+
+    assert resumed.cached == 80
+    assert resumed.matches(Answer(whole.tokens[1:], whole.logprobs[1:], 0, whole.reason), tolerance=0)
+    assert here.get("/v1/classes")["blockBytes"] == 4 * MLA_PAGE_BYTES
+
+
+def test_a_full_pool_gives_up_the_tail_of_a_chat_before_its_head(fleet, engines):
+    sidecar = fleet.sidecar(size=(10 * 128 + 16) << 10)
+    engine = engines.engine("dense", sidecar, enable_prefix_caching=False, max_num_batched_tokens=64)
+    engine.wait_attached()
+    assert sidecar.get("/v1/classes")["capacityBlocks"] == 10
+    chat = TEXT + engine.generate(TEXT, 57).tokens  # 8 blocks, saved in several steps
+
+    engine.generate(prompt(5 * BLOCK, seed=2), 1)
+
+    assert engine.generate(chat, 1).cached == 5 * BLOCK
