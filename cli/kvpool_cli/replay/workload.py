@@ -80,7 +80,7 @@ def multi_turn() -> Workload:
 
 def demo() -> Workload:
     """A quarter of the clients, with a quarter of the published memory and with far too little."""
-    return chats("demo", conversations=64, clients=8, sizes=(512_000, _PUBLISHED_TOKENS // 4))
+    return chats("demo", conversations=32, clients=8, sizes=(512_000, _PUBLISHED_TOKENS // 4))
 
 
 def chats(name: str, *, conversations: int, clients: int, sizes: tuple[int, ...]) -> Workload:

@@ -43,7 +43,7 @@ def test_json_has_one_object_per_policy_and_size(tmp_path):
 def test_coarse_blocks_are_counted_in_blocks_of_sixteen_tokens():
     (result,) = results("demo", "--tokens", "1G", "--policy", "belady").values()
 
-    assert result["missed"] * result["blockTokens"] == 64 * (8 * 8192 + 7 * 128)
+    assert result["missed"] * result["blockTokens"] == 32 * (8 * 8192 + 7 * 128)
     assert result["blockTokens"] == 16
 
 
