@@ -30,9 +30,15 @@ lint: $(VENV)/installed-dev
 test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
 
-# vLLM's image has Python 3.14. The client runs there with numpy and msgspec alone, against this venv's daemons.
-test-python314: $(VENV)/installed-dev
-	tests/rigs/python314
+# vLLM's image has Python 3.14, so the client's tests run there too. It comes from conda-forge.
+.venv-314/installed: requirements.txt requirements-dev.txt pyproject.toml
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-314 --channel conda-forge python=3.14 pip
+	.venv-314/bin/python -m pip install --quiet --no-deps -r requirements.txt --editable .
+	.venv-314/bin/python -m pip install --quiet -c requirements-dev.txt pytest pytest-timeout
+	touch $@
+
+test-python314: .venv-314/installed
+	.venv-314/bin/pytest tests/live/test_client.py tests/live/test_pool_format.py tests/unit/core/test_keys.py
 
 protos: $(VENV)/installed-dev
 	PATH=$(BIN):$$PATH $(BIN)/python -m grpc_tools.protoc -I common --python_out=common --mypy_out=common \
