@@ -4,7 +4,9 @@ import logging
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 from kvpool._link import Link
 from kvpool._mapping import Mapping
@@ -58,16 +60,13 @@ class Attachment:
         return None if link is None or link.broken or os.getpid() != self._pid else link
 
     def close(self) -> None:
-        """Call this only when no copy into the pool is under way: it tells the sidecar that none can be."""
+        """Open write leases end once this process holds no view of the pool any more."""
         if self._closing.is_set() or os.getpid() != self._pid:
             return
         self._closing.set()
         if link := self.link:
             link.hang_up()
         self._keeper.join(2 * _HANDSHAKE_SECONDS)
-        if self._presence:
-            self._presence.close()
-        self.mapping = None
 
     def _stay_attached(self) -> None:
         while True:
@@ -79,8 +78,15 @@ class Attachment:
                 if not self._closing.is_set():
                     self._note_trouble("The sidecar closed the connection or missed a deadline.")
             if self._closing.wait(_RETRY_SECONDS):
-                return
+                return self._leave()
             self._attach()
+
+    def _leave(self) -> None:
+        mapping, self.mapping = self.mapping, None
+        if self._presence and mapping:  # another thread may be in the middle of a copy
+            weakref.finalize(mapping.memory, self._presence.close).atexit = False
+        elif self._presence:
+            self._presence.close()
 
     def _attach(self) -> None:
         connection = socket.socket(socket.AF_UNIX)
@@ -92,7 +98,8 @@ class Attachment:
         except (OSError, ValueError, ProtocolError) as error:
             reply = Refused(f"No sidecar answers at {self._path}: {error}", for_now=True)
         if isinstance(reply, Refused):
-            connection.close()
+            with connection, suppress(OSError):  # so that a late sidecar knows, even if a forked child holds it open
+                connection.shutdown(socket.SHUT_RDWR)
             self.refusal = None if reply.for_now else reply.reason
             self._note_trouble(reply.reason)
             return

@@ -6,7 +6,6 @@ scheduler and a NIXL agent can outlive its daemon.
 """
 
 import fcntl
-import glob
 import os
 import uuid
 from contextlib import suppress
@@ -22,7 +21,8 @@ def check_socket_path(path: str) -> None:
 class Presence:
     def __init__(self, socket_path: str, writer: str) -> None:
         """`writer` has no dot in it, and is the same for all the processes of one engine."""
-        self._path = f"{socket_path}.{writer}.{uuid.uuid4().hex}.lock"
+        self._path = f"{os.path.realpath(socket_path)}.{writer}.{uuid.uuid4().hex}.lock"
+        self._pid = os.getpid()
         # Locked before it gets its name, or the sidecar could take it for a dead process's and remove it.
         unnamed = self._path + ".new"
         self._fd = os.open(unnamed, os.O_CREAT | os.O_EXCL | os.O_RDWR)
@@ -34,18 +34,23 @@ class Presence:
         return os.path.exists(self._path)
 
     def close(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._path)
+        if os.getpid() == self._pid:  # in a forked child, the file still stands for the parent
+            with suppress(OSError):
+                os.unlink(self._path)
         os.close(self._fd)
 
 
 def living_writers(socket_path: str) -> set[str]:
-    """Return the writers that have a living process, and remove the files of dead ones."""
+    """Return the writers that have a living process, and remove the files of dead ones.
+
+    Raises OSError if the folder cannot be listed, which is no proof of anyone's death.
+    """
+    folder, socket_name = os.path.split(os.path.realpath(socket_path))
     living = set()
-    for path in glob.glob(f"{glob.escape(socket_path)}.*.*.lock"):
-        writer, _, rest = path[len(socket_path) + 1 :].partition(".")
-        if rest.count(".") == 1 and _is_held(path):  # more dots: it belongs to a socket with a longer name
-            living.add(writer)
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        match name.rsplit(".", 3):
+            case [beside, writer, _, "lock"] if beside == socket_name and _is_held(os.path.join(folder, name)):
+                living.add(writer)
     return living
 
 

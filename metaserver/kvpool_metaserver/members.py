@@ -43,7 +43,7 @@ class Members:
 
     def join(self, address: str, status: MemberStatus, *, now: float, hang_up: Callable[[], object]) -> Member:
         if earlier := self._by_address.get(address):
-            self.leave(earlier, "joins again")
+            self._dismiss(earlier, "joins again")
         member = self._by_address[address] = Member(self._directory.join(), address, status, now, hang_up)
         self._changed(member, "joined")
         return member
@@ -64,13 +64,12 @@ class Members:
             member.gone = True
             del self._by_address[member.address]
             self._directory.leave(member.number)
-            member.hang_up()
             self._changed(member, why)
 
     def expire(self, now: float) -> None:
         for member in list(self._by_address.values()):
             if now - member.heard_at > FORGET_AFTER_SECONDS:
-                self.leave(member, "stayed silent and is forgotten")
+                self._dismiss(member, "stayed silent and is forgotten")
             elif now - member.heard_at > HIDE_AFTER_SECONDS and not member.hidden:
                 member.hidden = True
                 self._directory.hide(member.number)
@@ -85,6 +84,10 @@ class Members:
                 nodes[other.status.fingerprint].append((other.status.role, other.status.capacity_blocks))
             self._shares = {fingerprint: decode_share(alike) for fingerprint, alike in nodes.items()}
         return self._shares.get(member.status.fingerprint)
+
+    def _dismiss(self, member: Member, why: str) -> None:
+        self.leave(member, why)
+        member.hang_up()
 
     def _changed(self, member: Member, what: str) -> None:
         self.version += 1

@@ -3,10 +3,12 @@
 import functools
 import logging
 import os
+import select
 import socket
 import stat
 import struct
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,12 +16,14 @@ from kvpool import _wire as wire
 from kvpool_common.errors import StartupError
 from kvpool_common.process import start_vital_thread
 from kvpool_sidecar.engine_calls import EngineCalls, Send
+from kvpool_sidecar.leases import MAX_LEASES
 from kvpool_sidecar.store import Store
 
 MAX_CONNECTIONS = 256
 
 _PATIENCE = struct.pack("ll", 5, 0)  # for a handshake, and for an engine to take a reply
 _FOREVER = struct.pack("ll", 0, 0)
+_ACCEPT_RETRY_SECONDS = 0.1
 
 
 def listen_for_engines(path: str) -> socket.socket:
@@ -52,7 +56,11 @@ class EngineServer:
 
     def serve(self, listener: socket.socket) -> None:
         while True:
-            accepted, _ = listener.accept()
+            try:
+                accepted, _ = listener.accept()
+            except OSError:  # out of descriptors, for now
+                time.sleep(_ACCEPT_RETRY_SECONDS)
+                continue
             connection = _Connection(accepted, self._store, self._calls_for)
             if self._room.acquire(blocking=False):
                 start_vital_thread("engine", functools.partial(self._run, connection))
@@ -110,9 +118,12 @@ class _Connection:
             self._calls.handle(call, request)
 
     def _attach(self, call: int, request: wire.Attach) -> None:
-        if any(len(write.slots) % 8 for write in request.open_writes):
-            raise wire.ProtocolError("An open write's slots are malformed.")
+        if len(request.open_writes) > MAX_LEASES or any(len(write.slots) % 8 for write in request.open_writes):
+            raise wire.ProtocolError(f"The open writes are malformed, or more than {MAX_LEASES}.")
         with self._store.lock:
+            # The engine may have attached since, on a later connection, and hold leases that this list lacks.
+            if self._is_abandoned():
+                raise ConnectionAbortedError
             reply = self._store.attach(request, self._hang_up)
             self._attached = isinstance(reply, wire.Attached)
             if self._attached and request.identity is not None:
@@ -120,6 +131,11 @@ class _Connection:
         socket.send_fds(self._socket, [wire.frame(call, reply)], [self._store.file.fd] if self._attached else [])
         if self._attached:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _FOREVER)
+
+    def _is_abandoned(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLHUP)
+        return bool(poller.poll(0))
 
     def _hang_up(self) -> None:
         """Under the store's lock, so that no call of this connection is handled afterwards."""

@@ -31,6 +31,7 @@ from kvpool_sidecar.transport import Transport
 MAX_ERRANDS = 1024
 PATIENCE_SECONDS = 3.0  # without progress; one last call to a peer still fits within the client's deadline
 
+_FAIR_READ_SECONDS = 1.0  # a source that was given less is not to blame for being late
 _THREADS = 16
 _PIECE_BYTES = 64 << 20
 _PIECE_BLOCKS = 8192
@@ -42,12 +43,18 @@ class Errand:
     keys: Keys
     tell_progress: Callable[[], None]
     wanted: bool = True
+    has_second_source: bool = False  # for the piece at hand
     deadline: float = field(default_factory=lambda: time.monotonic() + PATIENCE_SECONDS)
     pinned: list[Indices] = field(default_factory=list)  # so that the errand never evicts its own blocks
 
     @property
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic() if self.wanted else 0.0
+
+    @property
+    def seconds_for_read(self) -> float:
+        """A stalled source must leave time to try another."""
+        return max(0.0, self.deadline - time.monotonic()) / (2 if self.has_second_source else 1)
 
     def progress(self) -> None:
         self.deadline = time.monotonic() + PATIENCE_SECONDS
@@ -118,7 +125,9 @@ class Fetcher:
             if leg is None:
                 return
             piece, peer = missing[: leg.length], roster.get(leg.member)
-            tried = peer is None or self._fetch_once(errand, piece, peer)
+            errand.has_second_source = bool(np.bitwise_count(masks[piece[0]]).sum() > 1)
+            # The errand that this one waited for may have found the peer wanting.
+            tried = peer is None or peer in self._peers.avoided() or self._fetch_once(errand, piece, peer)
             still_missing = self._pin_present(errand, piece)
             missing = np.concatenate([still_missing, missing[leg.length :]])
             if tried and len(still_missing):
@@ -177,10 +186,13 @@ class Fetcher:
             spans = np.stack([here, there, lengths]).astype(np.uint64) * header.block_bytes
             spans += np.array([[header.data_offset], [lease.slot_zero], [0]], np.uint64)
             reading = self._transport.read(Read(lease.agent, lease.agent_metadata, spans.tobytes()))
+            patience = errand.seconds_for_read
             try:
-                error = reading.result(max(0.0, errand.deadline - time.monotonic()))
+                error = reading.result(patience)
             except TimeoutError:
                 reading.add_done_callback(abort)
+                if patience < _FAIR_READ_SECONDS:
+                    return
                 raise PeerFailed("a READ took too long") from None
         held = self._peers.release(peer, lease.lease)
         if error or not held:

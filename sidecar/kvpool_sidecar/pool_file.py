@@ -21,6 +21,7 @@ from kvpool_sidecar.memory import NotEnoughMemory, Room
 FILE_NAME = "pool"
 
 _ON_THE_MEDIUM = bytes(16)
+_GENERATION_BITS = 44  # those above are the carving's mark, so that a wiped table does not pass for an empty one
 
 
 class PoolFile:
@@ -63,6 +64,8 @@ class PoolFile:
             self.format(f"its size was {header.size} bytes and is now {self.size}")
         elif header.boot_id not in (self._boot_id, _ON_THE_MEDIUM):
             self.format("the machine went down while it was in use")
+        elif (header.table(self.memory).generations >> _GENERATION_BITS != _mark(header)).any():
+            self.format("the generations in its slot table are damaged")
         else:
             self._write(dataclasses.replace(header, boot_id=self._boot_id))
 
@@ -77,6 +80,7 @@ class PoolFile:
         self.format()
         header = Header(secrets.randbits(63), self.size, block_bytes, self._slots_for(block_bytes), self._boot_id)
         self.memory[PAGE_BYTES : header.data_offset] = 0
+        header.table(self.memory).generations[:] = _mark(header) << _GENERATION_BITS
         self._write(header)
         return header.table(self.memory)
 
@@ -92,3 +96,7 @@ class PoolFile:
         header.write(self.memory)
         self._mapped.flush(0, PAGE_BYTES)
         self.header = header
+
+
+def _mark(header: Header) -> int:
+    return header.pool_id >> _GENERATION_BITS | 1

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from kvpool._layout import SlotTable, size_for, slots_in
 from kvpool._presence import living_writers
 from kvpool._wire import PROTOCOL, Attach, Attached, Identity, Refused
+from kvpool_common.errors import StartupError
 from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, Policy
 from kvpool_common.process import StateLog
 from kvpool_sidecar.checkpoints import Checkpoints
@@ -59,7 +60,10 @@ class Store:
         self.counts, self.tallies = Counts(), Tallies()
         self.policy, self._owner_threshold = Policy.TWO_CLASS, DEFAULT_OWNER_THRESHOLD
         self._socket_path = socket_path
-        self._unaccounted = living_writers(socket_path)  # they may hold write leases of an earlier daemon
+        try:
+            self._unaccounted = living_writers(socket_path)  # they may hold write leases of an earlier daemon
+        except OSError as error:
+            raise StartupError(f"Cannot list {error.filename}: {error.strerror}. Choose another --socket.") from error
         self._refusal, self._refused_at = "", -_REFUSAL_SHOWN_SECONDS
         self._memory_log = StateLog()
 
@@ -98,6 +102,12 @@ class Store:
             return self._refuse("The engine and its sidecar run different releases of kvpool. Use the same for both.")
         if not self.allocated:
             return Refused(self.memory_trouble or "The sidecar is allocating the pool.", for_now=True)
+        if request.engine not in self._still_living({request.engine}):
+            return self._refuse(
+                "The sidecar does not see the engine's lock file beside the socket, so it could not tell when the "
+                "engine has stopped writing. Share the socket's whole folder between the two.",
+                for_now=True,
+            )
         if request.identity is not None:
             if earlier := self.engines.pop(request.engine, None):
                 earlier.hang_up()
@@ -115,7 +125,7 @@ class Store:
         """End the leases of readers that took too long and of writers that are dead."""
         absent = (self.leases.writers() - {FETCHER} - self.engines.keys()) if self.leases else set()
         if absent or self._unaccounted:
-            living = living_writers(self._socket_path)
+            living = self._still_living(absent | self._unaccounted)
             self._unaccounted &= living
             absent -= living
         if self.leases:
@@ -124,6 +134,12 @@ class Store:
                 self.leases.forget(writer)
             if not self._unaccounted:
                 self.leases.free_inherited()
+
+    def _still_living(self, writers: set[str]) -> set[str]:
+        try:
+            return writers & living_writers(self._socket_path)
+        except OSError:
+            return writers
 
     def _make_way_for(self, request: Attach, identity: Identity) -> Refused | None:
         if len(repr(identity)) > MAX_IDENTITY_CHARACTERS or request.engine == FETCHER:
@@ -165,11 +181,11 @@ class Store:
             )
         return None
 
-    def _refuse(self, reason: str) -> Refused:
+    def _refuse(self, reason: str, *, for_now: bool = False) -> Refused:
         if reason != self.refusal:
             logging.warning("Refused an engine. %s", reason)
         self._refusal, self._refused_at = reason, time.monotonic()
-        return Refused(reason)
+        return Refused(reason, for_now)
 
     def _open(self, table: SlotTable) -> Leases:
         pool = BlockPool(table, pool_id=self.file.header.pool_id, counts=self.counts)

@@ -31,7 +31,8 @@ STUCK_READ_SECONDS = 15.0
 # In half-second waits, which unlike the clock do not pass while this process is itself frozen.
 _TICK_SECONDS = 0.5
 _SILENT_TICKS = 8
-_STARTING_TICKS = 1200  # registering a large pool with an RDMA device pins every page
+_STARTING_TICKS = 60
+_STARTING_TICKS_PER_GIB = 4  # registering a pool with an RDMA device pins every page
 _PASSED_ON = ("UCX_", "NIXL_", "RDMAV_", "PYTHON", "LD_", "PATH", "TMPDIR")
 
 _UCX_DEFAULTS = {
@@ -126,7 +127,8 @@ class Transport:
                 agent, self._agent, reads, self._reads = self._agent, None, self._reads, {}
         for _, ended in reads.values():
             ended.set_result(f"the NIXL agent was replaced, because {why}")
-        living_writers(self._settings.socket)  # removes the dead agent's file
+        with suppress(OSError):
+            living_writers(self._settings.socket)  # removes the dead agent's file
         return why, agent is not None
 
     def _spawn(self, name: str, channel_fd: int) -> subprocess.Popen[bytes]:
@@ -142,8 +144,8 @@ class Transport:
     def _listen(self, name: str, process: subprocess.Popen[bytes], channel: socket.socket) -> str:
         """Return why this agent must go."""
         frames: FrameReader[FromAgent] = FrameReader(FromAgent)
-        silent = 0
-        while silent < (_SILENT_TICKS if self._agent else _STARTING_TICKS):
+        silent, starting_ticks = 0, _STARTING_TICKS + _STARTING_TICKS_PER_GIB * (self._file.size >> 30)
+        while silent < (_SILENT_TICKS if self._agent else starting_ticks):
             try:
                 if not (data := channel.recv(1 << 16)):
                     return "the last one exited" if self._agent else "its process exited"
@@ -162,7 +164,7 @@ class Transport:
                     self._reads.pop(call)[1].set_result(message.error)
             if any(time.monotonic() - since > STUCK_READ_SECONDS for since, _ in list(self._reads.values())):
                 return "a READ from a stalled peer cannot be cancelled otherwise"
-        return "the last one froze"
+        return "the last one froze" if self._agent else "its process froze"
 
 
 def _device_of(host: str) -> dict[str, str]:
