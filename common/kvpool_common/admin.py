@@ -18,12 +18,16 @@ MAX_CONNECTIONS = 256
 _NO_TELEMETRY: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
-def admin_app(title: str, *, unready: Callable[[], str | None], metrics: Callable[[], Iterable[Metric]]) -> FastAPI:
+def admin_app(daemon: str, *, unready: Callable[[], str | None], metrics: Callable[[], Iterable[Metric]]) -> FastAPI:
     # No /docs: that page loads its scripts from outside.
     app = FastAPI(
-        title=title, version=metadata.version("kvpool"), docs_url=None, redoc_url=None, telemetry=_NO_TELEMETRY
+        title=f"kvpool {daemon}",
+        version=metadata.version("kvpool"),
+        docs_url=None,
+        redoc_url=None,
+        telemetry=_NO_TELEMETRY,
     )
-    page = resources.files("kvpool_common").joinpath("page.html").read_text(encoding="utf-8")
+    page = resources.files("kvpool_common").joinpath("page.html").read_text(encoding="utf-8").replace("$daemon", daemon)
 
     class Metrics(Collector):
         def collect(self) -> Iterable[Metric]:

@@ -29,7 +29,7 @@ def metaserver_app(service: DirectoryService) -> FastAPI:
         with service.lock:
             return sorted((member.status for member in service.members.visible()), key=lambda status: status.name)
 
-    app = admin_app("kvpool metaserver", unready=lambda: None, metrics=lambda: _metrics(redundancy(), members()))
+    app = admin_app("metaserver", unready=lambda: None, metrics=lambda: _metrics(redundancy(), members()))
     app.get("/v1/redundancy", summary="How many copies the pool holds of its blocks")(redundancy)
     app.get("/v1/members", summary="The live sidecars")(members)
     return app

@@ -16,7 +16,7 @@ _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto
 
 
 def sidecar_app(sidecar: Sidecar) -> FastAPI:
-    app = admin_app("kvpool sidecar", unready=sidecar.unready, metrics=lambda: _metrics(sidecar))
+    app = admin_app("sidecar", unready=sidecar.unready, metrics=lambda: _metrics(sidecar))
 
     @app.get("/v1/classes", summary="How full the pool is, by class")
     def classes() -> Occupancy:

@@ -1,0 +1,177 @@
+"""The page in Chromium, served by live daemons."""
+
+import re
+import signal
+from contextlib import closing
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from kvpool._notices import STOOD_DOWN, clear_notice, leave_notice
+from kvpool_cli.fleet import Fleet
+from tests.monitoring.browser import chromium
+from tests.monitoring.engines import attach, load, save, share
+
+MARKUP = '<img src=x onerror="document.title=1"> &amp; <b>é</b>'
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    with closing(browser.new_page()) as page:
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+        yield page
+        assert errors == []
+
+
+@pytest.fixture(scope="class")
+def pool():
+    with Fleet() as fleet:
+        metaserver = fleet.metaserver()
+        a, b = fleet.sidecar("--name", "a", "--role", "decode"), fleet.sidecar("--name", "b", "--role", "prefill")
+        fleet.wait_ready()
+        with attach(a) as saver, attach(b) as loader:
+            share(metaserver, saver, loader)
+            yield SimpleNamespace(metaserver=metaserver, sidecar=b)
+
+
+def expect_table(table, rows):
+    expect(table.locator("th, td")).to_have_text([cell for row in rows for cell in row])
+
+
+class TestPoolAtRest:
+    def test_the_metaserver_shows_classes_redundancy_and_hits(self, page, pool):
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#summary")).to_have_text("2 members · policy two-class")
+        expect_table(
+            page.locator("#rows"),
+            [
+                ("a", "decode", "tcp", "", "640 KiB", "0 B", "63.9 MiB", "100.0%"),
+                ("b", "prefill", "tcp", "", "0 B", "256 KiB", "63.9 MiB", "80.0%"),
+            ],
+        )
+        expect_table(
+            page.locator("#redundancy"),
+            [
+                ("1 owner", "", "6", "60.0%"),
+                ("2 owners", "", "4", "40.0%"),
+                ("3 owners", "", "0", "0.0%"),
+                ("4+ owners", "", "0", "0.0%"),
+            ],
+        )
+        expect_table(
+            page.locator("#hits"), [("Local hits", "3", "37.5%"), ("Peer hits", "4", "50.0%"), ("Misses", "1", "12.5%")]
+        )
+        expect(page.locator(".headline b")).to_have_text(["896 KiB", "1.40", "87.5%"])
+        whole, peer = (page.locator(part).bounding_box()["width"] for part in ("#hits .bar", "#hits .bar .peer"))
+        assert peer == pytest.approx(whole / 2, abs=1)
+        expect(page.locator("#troubles")).to_be_hidden()
+
+    def test_a_sidecar_shows_its_own(self, page, pool):
+        page.goto(f"http://{pool.sidecar.admin}/")
+
+        expect(page.locator("#summary")).to_have_text("b · policy two-class")
+        expect(page.locator(".headline b")).to_have_text(["256 KiB", "80.0%"])
+        expect(page.locator("#pod dd")).to_have_text(["prefill", "1", "tcp", "connected", "64 KiB", "model"])
+        expect(page.locator("#members")).to_be_hidden()
+
+    @pytest.mark.parametrize("daemon", ["metaserver", "sidecar"])
+    def test_under_a_proxys_path_it_asks_for_nothing_else(self, page, pool, daemon):
+        root = f"http://{getattr(pool, daemon).admin}/"
+        proxy, strays = f"{root}api/v1/namespaces/serving/pods/chat:7470/proxy/", []
+
+        def forward(route):
+            if route.request.url.startswith(proxy):
+                route.continue_(url=route.request.url.replace(proxy, root))
+            else:
+                strays.append(route.request.url)
+                route.abort()
+
+        page.route("**", forward)
+        page.goto(proxy)
+
+        expect(page.locator("#hits")).to_be_visible()
+        links = page.locator("a").evaluate_all("links => links.map(link => link.href)")
+        assert (strays, links) == ([], [f"{proxy}metrics", f"{proxy}openapi.json"])
+
+    def test_among_500_members_faults_come_first_and_one_can_be_found(self, page, pool):
+        real = pool.metaserver.get("/v1/members")[0] | {"fingerprintParts": {"model": "llama", "dtype": "bf16"}}
+        members = [real | {"name": f"chat-decode-7c9d5b8f6d-{number:05}"} for number in range(500)]
+        members[300] |= {"fingerprint": "other", "fingerprintParts": {"model": "llama", "dtype": "fp8"}}
+        for member in members[400:]:
+            member["unreachablePeers"] = ["far-away"]
+        page.route("**/v1/members", lambda route: route.fulfill(json=members))
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#rows tr")).to_have_count(500)
+        expect(page.locator("#troubles li")).to_have_text(
+            [re.compile(r"00300Shares nothing .* dtype is fp8, not bf16\."), re.compile("and 96 more.*far-away")]
+        )
+        expect(page.locator("#rows th").first).to_contain_text("00300")
+        expect(page.locator("#hits")).to_be_in_viewport(ratio=1)
+        page.get_by_role("searchbox").fill(" 00123 ")
+        expect(page.locator("#rows th")).to_have_text(["chat-decode-7c9d5b8f6d-00123"])
+
+    def test_it_fits_a_phone(self, page, pool):
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#rows tr")).to_have_count(2)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_it_follows_the_pool_and_says_when_the_daemon_is_silent(page, fleet):
+    metaserver = fleet.metaserver()
+    fleet.wait_ready()
+    page.goto(f"http://{metaserver.admin}/")
+    expect(page.locator("#troubles")).to_contain_text("No sidecar has joined")
+    expect(page.locator("main")).not_to_contain_text(re.compile("NaN|undefined|Infinity"))
+
+    sidecar = fleet.sidecar()
+    fleet.wait_ready()
+    expect(page.locator("#troubles")).to_contain_text("No engine is attached")
+    with attach(sidecar) as engine:
+        save(engine, "prompt", 5)
+        load(engine, "prompt", 10)
+        expect(page.locator(".headline b")).to_have_text(["320 KiB", "1.00", "50.0%"])
+        expect(page.locator("#troubles")).to_be_hidden()
+        expect(page.locator("#history .local:visible")).to_have_count(1)
+
+        psutil.Process(metaserver.pid).send_signal(signal.SIGSTOP)
+        expect(page.get_by_role("alert")).to_contain_text(re.compile("metaserver does not answer.*figures below are"))
+        psutil.Process(metaserver.pid).send_signal(signal.SIGCONT)
+        expect(page.get_by_role("alert")).to_be_hidden()
+
+        metaserver.kill()
+        expect(page.get_by_role("alert")).to_be_visible()
+        page.goto(f"http://{sidecar.admin}/")
+        expect(page.locator("#pod")).to_contain_text("not connected, so local hits only")
+
+
+def test_names_fingerprints_and_notices_stay_text(page, fleet):
+    metaserver, sidecar = fleet.metaserver(), fleet.sidecar("--name", MARKUP)
+    fleet.wait_ready()
+    leave_notice(sidecar.socket, STOOD_DOWN, f"Remove {MARKUP}.")
+
+    for daemon in (metaserver, sidecar):
+        page.goto(f"http://{daemon.admin}/")
+        expect(page.locator("#troubles li > *")).to_have_text([MARKUP, f"Remove {MARKUP}."])
+        expect(page.locator("#rows th")).to_have_text(f"⚠ {MARKUP}")
+        expect(page.locator("img")).to_have_count(0)
+
+    clear_notice(sidecar.socket, STOOD_DOWN)
+    with attach(sidecar, MARKUP):
+        expect(page.locator("#pod dd").last).to_have_text(MARKUP)
+        expect(page.locator("#troubles")).to_be_hidden()
