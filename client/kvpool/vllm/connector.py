@@ -30,7 +30,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvpool._session import Session
-from kvpool.vllm import fingerprint, weights
+from kvpool.vllm import fingerprint
 from kvpool.vllm.checkpoints import DecodeCheckpoints
 from kvpool.vllm.handover import Handover
 from kvpool.vllm.manager import PoolManager
@@ -77,7 +77,7 @@ class KVPoolConnector(OffloadingConnector):
         self._manager: PoolManager = self.scheduler.manager
         self._checkpoints = self._manager.checkpoints = DecodeCheckpoints(self._settings, self.scheduler.config)
         self._awaiting_pull: dict[str, Handover] = {}
-        self._stamp = transfer.get_from_extra_config(FROM_PLUGIN, {}).get("stamp") or weights.stamp(vllm_config)
+        self._snapshot = transfer.get_from_extra_config(FROM_PLUGIN, None) or fingerprint.snapshot(vllm_config)
 
     @classmethod
     def build_prom_metrics(cls, vllm_config: VllmConfig, *more: Any) -> Any:
@@ -194,8 +194,7 @@ class KVPoolConnector(OffloadingConnector):
             expected = [(ranks[0].engine, rank) for rank in range(self._offloading.parallel.world_size)]
             if [(rank.engine, rank.rank) for rank in ranks] != expected:
                 raise Unsupported("Not all of the engine's ranks reported their pages.")
-            names = weights.identify(config, stamp_before_loading=self._stamp)
-            identity = fingerprint.identify(config, self._offloading, ranks, settings, names)
+            identity = fingerprint.identify(config, self._offloading, ranks, settings, self._snapshot)
             session = Session(
                 settings.socket, engine=ranks[0].engine, identity=identity, deadline=CALL_SECONDS, on_mapping=None
             )

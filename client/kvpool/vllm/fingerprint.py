@@ -6,7 +6,7 @@ None of vLLM's own hashes does this: they cover the model's path and the batch s
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import vllm
@@ -16,12 +16,13 @@ from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvpool._wire import Identity
+from kvpool.vllm import weights
 from kvpool.vllm.pages import RankReport, slot_bytes
 from kvpool.vllm.settings import Settings
 
 FORMAT = 1  # of a slot's bytes, as `pages` lays them out
 
-_NOT_THE_MODEL = ("_name_or_path", "transformers_version")
+_NOT_THE_MODEL = ("_name_or_path", "dtype", "transformers_version")
 _CACHE_FIELDS = ("kv_cache_dtype_skip_layers", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "swa_bounded_replay")
 _MULTIMODAL_FIELDS = (
     "media_io_kwargs",
@@ -32,18 +33,27 @@ _MULTIMODAL_FIELDS = (
 )
 
 
+def snapshot(config: VllmConfig) -> dict[str, str]:
+    """Take this before the model is loaded, if possible. Loading edits its configuration, in some processes only."""
+    return {"files": weights.stamp(config), "model": _digest(_model_facts(config.model_config))}
+
+
 def identify(
-    config: VllmConfig, offloading: OffloadingConfig, ranks: Sequence[RankReport], settings: Settings, weights: object
+    config: VllmConfig,
+    offloading: OffloadingConfig,
+    ranks: Sequence[RankReport],
+    settings: Settings,
+    earlier: Mapping[str, str],
 ) -> Identity:
-    """Each part has a short value to show, and the facts behind it."""
+    """`earlier` is a snapshot. Each part has a short value to show, and the facts behind it. May take minutes."""
     model, cache = config.model_config, config.cache_config
     portable = all(share.portable for rank in ranks for share in rank.shares)
     groups = [(g.group_id, g.tokens_per_block, g.sliding_window_size_in_chunks) for g in offloading.groups]
     pages = [[share.description for share in rank.shares] for rank in (ranks[:1] if portable else ranks)]
     backends = sorted({backend for rank in ranks for backend in rank.backends})
     parts: dict[str, tuple[str, Any]] = {
-        "weights": ("", weights),
-        "model": (model.hf_config.model_type, _model_facts(model)),
+        "weights": ("", weights.identify(config, stamp_before_loading=earlier["files"])),
+        "model": (model.hf_config.model_type, earlier["model"]),
         "dtype": (f"{model.dtype}, cache {cache.cache_dtype}".removeprefix("torch."), _cache_facts(config)),
         "layout": (
             f"{config.device_config.device_type} {cache.kv_cache_layout}, block {groups[0][1]}",
@@ -78,7 +88,8 @@ def _model_facts(model: ModelConfig) -> list[Any]:
 def _without_origin(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {str(key): _without_origin(inner) for key, inner in value.items() if key not in _NOT_THE_MODEL}
+    ignored = _NOT_THE_MODEL if "model_type" in value else ()
+    return {str(key): _without_origin(inner) for key, inner in value.items() if key not in ignored}
 
 
 def _cache_facts(config: VllmConfig) -> list[Any]:

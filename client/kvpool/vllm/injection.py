@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
 
-from kvpool.vllm import weights
+from kvpool.vllm import fingerprint
 from kvpool.vllm.connector import KVPoolConnector
 from kvpool.vllm.plugin import Unsupported, logger
 from kvpool.vllm.refusals import check_engine
@@ -34,7 +34,7 @@ def build_config(args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
     args.kv_transfer_config = _with_pool(theirs, children, settings)
     config = create()
     check_engine(config, settings)
-    _own_extra(config.kv_transfer_config)[FROM_PLUGIN] = {"stamp": weights.stamp(config)}
+    _own_extra(config.kv_transfer_config)[FROM_PLUGIN] = fingerprint.snapshot(config)
     _keep_embeddings_closed(config, args, theirs)
     logger.info("kvpool is on, with the role %s and the socket %s.", settings.role, settings.socket)
     return config

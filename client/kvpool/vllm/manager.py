@@ -52,7 +52,7 @@ class Progress:
     handover: Handover
     search: Search | None = None
     reading: Grant | None = None
-    saved: list[list[OffloadKey]] = field(default_factory=list)  # the keys that each save has named
+    saved: list[list[OffloadKey]] = field(default_factory=list)  # the keys that each save named, less checkpoints
     open_jobs: int = 0
     has_claims: bool = False
     finished: bool = False
@@ -65,7 +65,7 @@ class PoolManager(OffloadingManager):
         self.retired = False
         self._pool: Pool | None = None
         self._requests: dict[str, Progress] = {}
-        self._writes: dict[OffloadKey, Write] = {}  # by the first key of the job
+        self._writes: dict[tuple[str, OffloadKey], Write] = {}  # by the job's request and first key
         self._being_written: set[OffloadKey] = set()
         self._cut_off: list[Grant] = []  # writes whose jobs a reset has dropped, and which ranks may still run
 
@@ -130,8 +130,6 @@ class PoolManager(OffloadingManager):
         self._stop_reading(progress, hit=loaded)
         if not loaded:
             pool.session.tally(misses=len(keys))
-        elif hits := self.checkpoints.count_hits(keys, req_context):
-            pool.session.tally(checkpoint_hits=hits)
         self._settle(progress)
 
     def prepare_store(
@@ -142,21 +140,27 @@ class PoolManager(OffloadingManager):
         if progress is None or pool is None or self.retired:
             return nothing
         own = progress.handover.own_part(keys, progress.status, pool.session.terms.decode_share)
-        ordered = head_first([key for key in own if key not in self._being_written], progress.status)
+        if trigger is StoreTrigger.ON_HANDOFF:  # each request must claim a state itself, even one that another writes
+            unwritten = [key for key in own if (req_context.req_id, key) not in self._writes]
+        else:
+            unwritten = [key for key in own if key not in self._being_written]
+        ordered = head_first(unwritten, progress.status)
         if not ordered:
             return nothing
         checkpoint = self.checkpoints.mark(ordered, req_context) if trigger is StoreTrigger.ON_HANDOFF else None
         pool_keys = pool.maker.derive_each(ordered)
         if (grant := pool.session.reserve(pool_keys, checkpoint)) is None:
             return nothing
-        progress.saved.append(ordered)
-        progress.has_claims |= checkpoint is not None
+        if checkpoint is None:
+            progress.saved.append(ordered)
+        else:
+            progress.has_claims = True
         if not len(grant.new):
             pool.session.commit_soon(grant)
             return nothing
         slot_of = {ordered[at]: slot for at, slot in zip(grant.new.tolist(), grant.slots.tolist(), strict=True)}
         new = [key for key in keys if key in slot_of]  # vLLM lists the source blocks in the order that it offered
-        self._writes[new[0]] = Write(grant, pool_keys[grant.new])
+        self._writes[req_context.req_id, new[0]] = Write(grant, pool_keys[grant.new])
         self._being_written.update(new)
         progress.open_jobs += 1
         slots = np.array([slot_of[key] for key in new], np.intp)
@@ -165,7 +169,8 @@ class PoolManager(OffloadingManager):
     def complete_store(
         self, keys: Sequence[OffloadKey], req_context: ReqContext, *, trigger: StoreTrigger, success: bool = True
     ) -> None:
-        progress, write, pool = self._requests[req_context.req_id], self._writes.pop(keys[0]), self._pool
+        progress, pool = self._requests[req_context.req_id], self._pool
+        write = self._writes.pop((req_context.req_id, keys[0]))
         assert pool is not None
         self._being_written.difference_update(keys)
         progress.open_jobs -= 1
@@ -230,5 +235,5 @@ class PoolManager(OffloadingManager):
         """Saves go from head to tail, so the head would be reclaimed first, leaving the rest useless. Reverse that."""
         named = list(dict.fromkeys(key for save in progress.saved for key in save))
         keys = pool.maker.derive_each(head_first(named, progress.status))
-        if grant := pool.session.pin(keys[pool.session.lookup(keys).present]):
+        if grant := pool.session.pin(keys):
             pool.session.release(grant, hit=False)

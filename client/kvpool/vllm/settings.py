@@ -21,6 +21,7 @@ class Settings:
     salt: str
     decode_checkpoints: int
     by_hand: bool  # what cannot work is then an error, where the plugin would stand down
+    checkpoints_by_hand: bool  # and not by the pool's variable, which must never stop an engine
 
     @classmethod
     def read(cls, extra: Mapping[str, Any], *, default_role: str = "mixed") -> "Settings":
@@ -35,7 +36,7 @@ class Settings:
             raise Unsupported(f"The role is {role!r}. Set KVPOOL_ROLE to one of {', '.join(ROLES)}.")
         if not keep.isdecimal():
             raise Unsupported(f"{keep!r} is not a number of checkpoints. Set KVPOOL_DECODE_CHECKPOINTS to 0 or more.")
-        return cls(socket, role, salt, int(keep), by_hand=FROM_PLUGIN not in extra)
+        return cls(socket, role, salt, int(keep), FROM_PLUGIN not in extra, "decode_checkpoints" in extra)
 
     @property
     def loads(self) -> bool:
