@@ -3,6 +3,7 @@
 Each process calls the functions that its connection names, and steps its engine in between, as a server would.
 """
 
+import dataclasses
 import gc
 import importlib
 import multiprocessing
@@ -15,8 +16,11 @@ import traceback
 import uuid
 from multiprocessing.connection import Listener
 
+import vllm
+from safetensors.torch import load_file
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
 
@@ -127,6 +131,28 @@ def set_stepping(on):
 
 def reset_prefix_cache(**options):
     return llm.reset_prefix_cache(**options)
+
+
+def reload_weights(name):
+    """Load the weights again, as a trainer would, with one of them changed."""
+    weights = load_file(f"{llm.llm_engine.model_config.model}/model.safetensors")
+    weights[name] = weights[name].flip(0)
+    llm.collective_rpc("reload_weights", kwargs={"weights_iterator": list(weights.items())})
+
+
+def recomputes_failed_loads():
+    return core().scheduler.recompute_kv_load_failures
+
+
+def transfer_config(model, kv_transfer_config=None, **options):
+    """Build the configuration only."""
+    theirs = kv_transfer_config and KVTransferConfig(**kv_transfer_config)
+    built = EngineArgs(model=model, kv_transfer_config=theirs, **options).create_engine_config().kv_transfer_config
+    return built and dataclasses.asdict(built)
+
+
+def pretend_version(version):
+    vllm.__version__ = version
 
 
 def _obey(connection):

@@ -1,0 +1,144 @@
+"""An engine that starts without kvpool starts with it, and says why where it cannot use the pool."""
+
+import ast
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kvpool._notices import STOOD_DOWN, leave_notice, read_notices
+from tests.engine.harness import MODELS, REPOSITORY, EngineError, engine_options, nixl, prompt
+
+BY_HAND = {"kv_connector": "KVPoolConnector", "kv_connector_module_path": "kvpool.vllm.connector", "kv_role": "kv_both"}
+
+
+def multi(*children):
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": children},
+    }
+
+
+@pytest.fixture
+def socket_path(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("run") / "socket")
+
+
+def configure(engines, socket_path, model="dense", env=None, **options):
+    """Return the transfer configuration that vLLM builds from these arguments."""
+    process = engines.process(socket_path, env)
+    options = engine_options(model, skip_tokenizer_init=True, **options)
+    return process.call("transfer_config", str(MODELS / model), **options)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "env", "role", "on_failure"),
+    [
+        (nixl("kv_producer", engine_id="mine"), {}, "prefill", "recompute"),
+        (nixl("kv_consumer", engine_id="mine"), {}, "decode", "fail"),
+        (nixl("kv_both", engine_id="mine"), {}, "mixed", "recompute"),
+        (multi(nixl("kv_consumer")) | {"engine_id": "mine"}, {"KVPOOL_ROLE": "mixed"}, "mixed", "recompute"),
+    ],
+)
+def test_the_pool_comes_after_nixl_and_takes_its_role(engines, socket_path, theirs, env, role, on_failure):
+    leave_notice(socket_path, STOOD_DOWN, "From an earlier start.")
+
+    built = configure(engines, socket_path, env=env, kv_transfer_config=theirs)
+
+    first, pool = built["kv_connector_extra_config"]["connectors"]
+    assert (first["kv_connector"], pool["kv_connector"]) == ("NixlConnector", "KVPoolConnector")
+    assert pool["kv_connector_extra_config"]["role"] == role
+    assert (built["engine_id"], built["kv_role"]) == ("mine", theirs["kv_role"])
+    assert built["kv_load_failure_policy"] == on_failure
+    assert read_notices(socket_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("cause", "options", "connector"),
+    [
+        (
+            "ExampleConnector",
+            {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
+            "Example",
+        ),
+        (
+            "OffloadingConnector",
+            {
+                "kv_transfer_config": multi(
+                    nixl("kv_both"), {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+                )
+            },
+            "Multi",
+        ),
+        ("--kv-offloading-size", {"kv_offloading_size": 1}, "Offloading"),
+        ("not a decoder that generates", {"runner": "pooling"}, None),
+        ("--enable-prefix-caching", {"model": "mamba2", "enable_prefix_caching": False}, None),
+        ("--weight-transfer-config", {"weight_transfer_config": {"backend": "nccl"}}, None),
+        ("several pods", {"tensor_parallel_size": 2, "nnodes": 2}, None),
+        ("spec.salt", {"model_weights": "s3://bucket/model"}, None),
+        ("KVPOOL_ROLE", {"env": {"KVPOOL_ROLE": "both"}}, None),
+        ("KVPOOL_DECODE_CHECKPOINTS", {"env": {"KVPOOL_DECODE_CHECKPOINTS": "-1"}}, None),
+    ],
+)
+def test_the_plugin_stands_down_and_leaves_the_users_configuration(engines, socket_path, cause, options, connector):
+    built = configure(engines, socket_path, **options)
+
+    assert (built and built["kv_connector"]) == (connector and f"{connector}Connector")
+    assert "KVPool" not in repr(built)
+    assert cause in read_notices(socket_path)[STOOD_DOWN]
+
+
+def test_an_engine_starts_and_answers_under_a_setting_with_which_vllm_refuses_any_connector(engines, socket_path):
+    stock = engines.engine("dense", wait=False)
+    labelled = engines.engine("dense", socket_path, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    stock.end()
+
+    assert labelled.generate(prompt(100, seed=1)).matches(stock.generate(prompt(100, seed=1)))
+    assert "expandable_segments" in read_notices(socket_path)[STOOD_DOWN]
+    assert labelled.log().count("kvpool is off") == 1
+
+
+def test_a_fault_of_the_users_own_is_raised_as_without_kvpool(engines, socket_path):
+    with pytest.raises(EngineError, match="greater than the derived max_model_len"):
+        configure(engines, socket_path, max_model_len=1 << 20)
+
+    assert read_notices(socket_path) == {}
+
+
+def test_on_another_vllm_release_the_configuration_is_left_alone(engines, socket_path):
+    process = engines.process(socket_path)
+    process.call("pretend_version", "0.36.0")
+
+    assert process.call("transfer_config", str(MODELS / "dense"), **engine_options("dense")) is None
+    assert read_notices(socket_path)[STOOD_DOWN] == "This is vLLM 0.36.0. Use an image with vLLM 0.35."
+
+
+def test_the_plugin_stands_down_in_an_old_image_with_none_of_the_clients_dependencies(tmp_path, socket_path):
+    (tmp_path / "vllm.py").write_text("__version__ = '0.8.5.post1'")
+    environment = os.environ | {"PYTHONPATH": f"{REPOSITORY / 'client'}:{tmp_path}", "KVPOOL_SOCKET": socket_path}
+    program = "from kvpool.vllm.plugin import register; register()"
+
+    subprocess.run([sys.executable, "-S", "-c", program], env=environment, check=True)
+
+    assert "vLLM 0.8.5.post1" in read_notices(socket_path)[STOOD_DOWN]
+    for module in ("__init__", "_notices", "vllm/__init__", "vllm/plugin"):
+        ast.parse((REPOSITORY / f"client/kvpool/{module}.py").read_text(), feature_version=(3, 8))
+
+
+def test_a_connector_configured_by_hand_needs_no_plugin(fleet, engines):
+    sidecar = fleet.sidecar()
+    by_hand = BY_HAND | {"kv_connector_extra_config": {"socket": sidecar.socket}}
+    engine = engines.engine("dense", kv_transfer_config=by_hand, enable_prefix_caching=False)
+    engine.wait_attached()
+
+    assert [engine.generate(prompt(100, seed=1)).cached for _ in range(2)] == [0, 96]
+    assert engine.call("recomputes_failed_loads")
+
+
+def test_a_wrong_setting_by_hand_is_an_error(engines, socket_path):
+    by_hand = BY_HAND | {"kv_connector_extra_config": {"sync_load_budget_bytes": 1 << 20}}
+
+    with pytest.raises(EngineError, match="no setting 'sync_load_budget_bytes'"):
+        engines.engine("dense", socket_path, kv_transfer_config=by_hand)
