@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from kvpool._keys import KEY_BYTES, Indices, Keys
+from kvpool._keys import KEY_BYTES, Indices, KeyMaker, Keys
 from kvpool._layout import Bytes, size_for
 from kvpool._mapping import Grant
 from kvpool._session import Session
@@ -27,6 +27,7 @@ BLOCK_BYTES = 512
 MAX_SIDECARS = 64  # each is three processes, and about 200 MB
 METHOD = f"Live daemons and their own counters. A block is {BLOCK_BYTES} real bytes, checked on every load."
 
+_IDENTITY = Identity("replay", BLOCK_BYTES)
 _PATIENCE_SECONDS = 60.0  # a busy machine should slow a replay down, and change no result
 _WORD_SALTS = np.arange(BLOCK_BYTES // 8, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
@@ -62,12 +63,13 @@ def attached(
     workload: Workload, metaserver: Daemon, sidecars: list[Sidecar], *, roles: list[Role], policy: Policy
 ) -> Iterator["LiveCluster"]:
     """Attach to sidecars of equal size, and wait until each has heard of the policy and of all the others."""
-    identity = Identity("replay", BLOCK_BYTES)
     share = decode_share((role, 1) for role in roles) if policy is Policy.KEEPER else None
     with ExitStack() as stack:
         sessions = [
             stack.enter_context(
-                closing(Session(sidecar.socket, engine=uuid.uuid4().hex, identity=identity, deadline=_PATIENCE_SECONDS))
+                closing(
+                    Session(sidecar.socket, engine=uuid.uuid4().hex, identity=_IDENTITY, deadline=_PATIENCE_SECONDS)
+                )
             )
             for sidecar in sidecars
         ]
@@ -80,7 +82,9 @@ class LiveCluster:
     def __init__(
         self, workload: Workload, metaserver: Daemon, sidecars: list[Sidecar], sessions: list[Session]
     ) -> None:
-        self._keys, self._metaserver, self._sidecars, self._sessions = workload.keys, metaserver, sidecars, sessions
+        self._metaserver, self._sidecars, self._sessions = metaserver, sidecars, sessions
+        numbers = np.arange(workload.block_count, dtype="<u8")
+        self._keys = KeyMaker(_IDENTITY.fingerprint, BLOCK_BYTES).derive(numbers.tobytes(), numbers.itemsize)
         self._unreported: dict[int, None] = {}  # a set, in the order of the changes
         self._awaiting_hints: set[int] = set()
         self._asked = 0

@@ -2,8 +2,8 @@
 
 from kvpool._keys import Indices, Keys
 from kvpool._layout import SlotTable
-from kvpool_cli.replay.dict_index import DictIndex
 from kvpool_cli.replay.driver import Counters
+from kvpool_cli.replay.number_index import NumberIndex, numbered_keys
 from kvpool_cli.replay.workload import Workload
 from kvpool_common.policy import Policy, Role
 from kvpool_metaserver.directory import Directory, Redundancy, decode_share
@@ -13,10 +13,10 @@ from kvpool_sidecar.routes import next_leg, strike
 
 class SimulatedCluster:
     def __init__(self, workload: Workload, roles: list[Role], *, slots: int, policy: Policy) -> None:
-        self._keys = workload.keys
-        self._directory = Directory(policy, index_type=DictIndex)
+        self._keys = numbered_keys(workload.block_count)
+        self._directory = Directory(policy, index_type=NumberIndex)
         self._pools = {
-            self._directory.join(): BlockPool(SlotTable.in_memory(slots), policy=policy, index_type=DictIndex)
+            self._directory.join(): BlockPool(SlotTable.in_memory(slots), policy=policy, index_type=NumberIndex)
             for _ in roles
         }
         self._share = decode_share((role, slots) for role in roles) if policy is Policy.KEEPER else None

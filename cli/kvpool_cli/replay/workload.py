@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvpool._keys import Indices, KeyMaker, Keys
+from kvpool._keys import Indices
 
 ENGINE_BLOCK_TOKENS = 16  # vLLM's default
 NO_BLOCKS: Indices = np.empty(0, np.intp)
@@ -45,11 +45,6 @@ class Workload:
     counted_tokens: int  # results are given in blocks of this size, which divides `block_tokens`
     default_sizes: tuple[int, ...]
     bytes_per_token: int | None = None
-
-    @cached_property
-    def keys(self) -> Keys:
-        """Each block's key in the pool."""
-        return KeyMaker("replay", 1).derive(np.arange(self.block_count, dtype="<u8").tobytes(), 8)
 
     @cached_property
     def sha256(self) -> str:
