@@ -3,7 +3,10 @@
 import numpy as np
 
 from kvpool._keys import Indices
-from kvpool._layout import Bytes
+from kvpool._layout import PAGE_BYTES, Bytes
+
+_LARGE_ROW_BYTES = 1 << 20
+_STALLING_BYTES = 32
 
 
 def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
@@ -16,5 +19,34 @@ def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
 
 
 def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices) -> None:
+    """Both arrays are contiguous, and the rows exist."""
+    stalls = _memcpy_stalls(target, source)
+    if target.shape[1] < _LARGE_ROW_BYTES and not stalls:  # one call into numpy then beats one for each run
+        if (stretch := _stretch(source, source_rows)) is not None:
+            target[target_rows] = stretch
+            return
+        if (stretch := _stretch(target, target_rows)) is not None:
+            source.take(source_rows, 0, stretch, mode="clip")  # the default mode copies twice
+            return
     for to, start, length in zip(*(column.tolist() for column in runs(target_rows, source_rows)), strict=True):
-        target[to : to + length] = source[start : start + length]
+        if stalls:
+            np.positive(source[start : start + length], out=target[to : to + length])
+        else:
+            target[to : to + length] = source[start : start + length]
+
+
+def _stretch(array: Bytes, rows: Indices) -> Bytes | None:
+    """Return the rows as one slice, if they count up by one."""
+    first = int(rows[0]) if len(rows) else 0
+    return array[first : first + len(rows)] if (rows == np.arange(first, first + len(rows))).all() else None
+
+
+def _memcpy_stalls(target: Bytes, source: Bytes) -> bool:
+    """On AMD Zen 3, glibc copies such rows at under half speed if the target lies just past the source within a page.
+
+    That is the usual case for a load: slots start a page, and malloc's large buffers start 16 bytes into one.
+    """
+    width = target.shape[1]
+    if width % PAGE_BYTES or width >= _LARGE_ROW_BYTES:
+        return False
+    return 0 < (target.ctypes.data - source.ctypes.data) % PAGE_BYTES < _STALLING_BYTES
