@@ -1,0 +1,158 @@
+"""A real Prometheus scrapes a live pool. The alerts' delays are tested in test_alert_rules.py."""
+
+import json
+import math
+import re
+import subprocess
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from kvpool_cli.fleet import Fleet
+from tests.monitoring.chart import alert_rules, monitoring_objects
+from tests.monitoring.engines import BLOCK_BYTES, attach, load, save, share
+from tests.monitoring.prometheus import NAMESPACE, POOL, engine_targets, metaserver_targets, scraping
+from tests.support import eventually
+
+VARIABLES = {"$namespace": NAMESPACE, "$pool": POOL, "$__rate_interval": "10m"}
+
+
+@pytest.fixture(scope="module")
+def dashboard():
+    (config_map,) = monitoring_objects("dashboard=true")
+    return json.loads(config_map["data"]["kvpool.json"])
+
+
+@pytest.fixture(scope="class")
+def healthy(tmp_path_factory):
+    with Fleet() as fleet, ExitStack() as stack:
+        metaserver, a, b, unstarted = fleet.metaserver(), fleet.sidecar(), fleet.sidecar(), fleet.sidecar(start=False)
+        targets = [
+            *metaserver_targets("metaserver", metaserver),
+            *engine_targets("a", a),
+            *engine_targets("b", b),
+            *engine_targets("downloading", unstarted, phase="Pending"),
+        ]
+        folder = tmp_path_factory.mktemp("prometheus")
+        prometheus = stack.enter_context(scraping(targets, folder=folder, port=fleet.free_port()))
+        fleet.wait_ready()
+        engines = [stack.enter_context(attach(sidecar)) for sidecar in (a, b)]
+        eventually(lambda: len(prometheus.query("kvpool_engines == 1")) == 2, 60)  # a rate needs a sample from before
+        share(metaserver, *engines)
+        yield SimpleNamespace(prometheus=prometheus, daemons=[metaserver, a])
+
+
+def filled(expression):
+    return re.sub(r"\$\w+", lambda variable: VARIABLES[variable[0]], expression)
+
+
+def drawn(prometheus, panel):
+    """Return the latest value of each line of a panel, by its legend. A NaN draws nothing."""
+    return {
+        target.get("legendFormat", "").replace("{{", "{").replace("}}", "}").format(**labels): value
+        for target in panel["targets"]
+        for labels, value in prometheus.query(filled(target["expr"]))
+        if not math.isnan(value)
+    }
+
+
+def alerts(prometheus):
+    """Return the annotations of the alerts that are pending or firing, by name and pod."""
+    found = prometheus.get("alerts")["alerts"]
+    return {(each["labels"]["alertname"], each["labels"].get("pod")): each["annotations"] for each in found}
+
+
+class TestHealthyPool:
+    def test_each_running_daemon_is_scraped_once_and_labelled_with_its_pool(self, healthy):
+        targets = [target["labels"] for target in healthy.prometheus.get("targets")["activeTargets"]]
+
+        assert sorted((each["job"], each["namespace"], each["pool"], each["pod"]) for each in targets) == [
+            ("kvpool-metaserver", NAMESPACE, POOL, "metaserver"),
+            ("kvpool-sidecar", NAMESPACE, POOL, "a"),
+            ("kvpool-sidecar", NAMESPACE, POOL, "b"),
+        ]
+
+    def test_every_dashboard_query_returns_data(self, healthy, dashboard):
+        queries = [filled(target["expr"]) for panel in dashboard["panels"] for target in panel["targets"]]
+
+        assert len(queries) > len(dashboard["panels"]) > 0
+        for query in queries:
+            print(query)
+            eventually(lambda query=query: any(not math.isnan(value) for _, value in healthy.prometheus.query(query)))
+
+    @pytest.mark.parametrize(
+        ("title", "expected"),
+        [
+            ("Members", {"": 2}),
+            ("Memory in use", {"": 14 * BLOCK_BYTES}),
+            ("Copies per block", {"": 1.4}),
+            ("Blocks by owner count", {"1": 6, "2": 4, "3": 0, "4+": 0}),
+            ("Hit rate by pod", {"a": 1, "b": 0.8}),
+            ("Sidecars in trouble", {"down": 0, "no memory": 0, "no engine": 0, "no metaserver": 0, "no transport": 0}),
+        ],
+    )
+    def test_a_panel_shows_what_the_pool_did(self, healthy, dashboard, title, expected):
+        (panel,) = (panel for panel in dashboard["panels"] if panel["title"] == title)
+
+        eventually(lambda: drawn(healthy.prometheus, panel) == pytest.approx(expected))
+
+    def test_the_dashboard_offers_the_pool(self, healthy, dashboard):
+        offered = {}
+        for variable in filter(lambda each: each["type"] == "query", dashboard["templating"]["list"]):
+            series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", filled(variable["query"])).groups()
+            offered[variable["name"]] = healthy.prometheus.get(f"label/{label}/values", **{"match[]": series})
+
+        assert offered == {"namespace": [NAMESPACE], "pool": [POOL]}
+
+    def test_no_alert_is_pending(self, healthy):
+        eventually(lambda: healthy.prometheus.query("rate(kvpool_misses_total[1m]) > 0"))
+        eventually(lambda: not alerts(healthy.prometheus))
+
+        (group,) = healthy.prometheus.get("rules")["groups"]
+        assert {rule["health"] for rule in group["rules"]} == {"ok"}
+
+    def test_the_metrics_follow_the_conventions_of_prometheus(self, healthy):
+        for daemon in healthy.daemons:
+            subprocess.run(["promtool", "check", "metrics"], input=daemon.metrics_text(), text=True, check=True)
+
+
+def test_real_faults_raise_every_alert_and_name_the_right_pod(fleet, tmp_path, monkeypatch):
+    metaserver, good, too_big = fleet.metaserver(), fleet.sidecar(), fleet.sidecar(size="15Ti")
+    with monkeypatch.context() as patch:
+        patch.setenv("UCX_TLS", "none-such")
+        (tmp_path / "token").write_text("a-token-that-its-peers-lack")
+        no_nixl = fleet.sidecar("--token-file", str(tmp_path / "token"))
+    sidecars = {"good": good, "too-big": too_big, "no-nixl": no_nixl}
+    targets = metaserver_targets("metaserver", metaserver)
+    targets += [target for name, sidecar in sidecars.items() for target in engine_targets(name, sidecar)]
+    lasting = {("KVPoolMemoryUnavailable", "too-big"), ("KVPoolTransportDown", "no-nixl")}
+    seen = {}
+
+    def expect(*passing):
+        wanted = lasting | set(passing)
+        print("expecting", wanted)
+        seen.update(eventually(lambda: (found := alerts(prometheus)).keys() == wanted and found, 60))
+
+    with scraping(targets, folder=tmp_path, port=fleet.free_port()) as prometheus:
+        eventually(lambda: good.is_ready() and no_nixl.is_ready(), 120)
+        expect(("KVPoolEngineNotAttached", "good"), ("KVPoolEngineNotAttached", "no-nixl"))
+
+        with attach(good) as loader, attach(no_nixl) as saver:
+            save(saver, "prompt", 4)
+            eventually(lambda: not load(loader, "prompt", 4) and good.get("/v1/status")["unreachablePeers"])
+            lasting |= {("KVPoolPeerFetchesFailing", "good"), ("KVPoolNoHits", None)}
+            expect()
+
+        with attach(good, "one model"), attach(no_nixl, "another model"):
+            expect(("KVPoolFingerprintsDiffer", None))
+
+            metaserver.kill()
+            too_big.kill()
+            lasting.remove(("KVPoolMemoryUnavailable", "too-big"))
+            expect(("KVPoolMetaserverUnreachable", None), ("KVPoolSidecarDown", "too-big"))
+
+    assert {name for name, _ in seen} == {rule["alert"] for rule in alert_rules()}
+    for annotations in seen.values():
+        assert re.search(rf"{NAMESPACE}/({POOL}|{'|'.join(sidecars)})\b", annotations["summary"])
+        assert not re.search(r"  |<|{{", annotations["description"]), "a label is missing, or a template failed"
