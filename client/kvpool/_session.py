@@ -163,8 +163,8 @@ class Session:
         """Say that `request` saves no more checkpoints. Those it has kept stay, under the reclaim policy."""
         self._tell(wire.EndClaims(request))
 
-    def tally(self, *, misses: int = 0, checkpoint_hits: int = 0) -> None:
-        self._tell(wire.Tally(misses, checkpoint_hits))
+    def tally(self, *, misses: int) -> None:
+        self._tell(wire.Tally(misses))
 
     def reset(self) -> None:
         self._tell(wire.Reset())

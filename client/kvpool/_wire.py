@@ -93,7 +93,6 @@ class EndClaims(Message):
 
 class Tally(Message):
     misses: int
-    checkpoint_hits: int
 
 
 class Reset(Message):

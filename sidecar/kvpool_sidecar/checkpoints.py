@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvpool._keys import Indices
 from kvpool._wire import Checkpoint
 from kvpool_common.key_table import reserve_zeros
 from kvpool_sidecar.pool import BlockPool, Write
@@ -53,6 +54,12 @@ class Checkpoints:
         bisect.insort(held, claim)
         while len(held) > checkpoint.keep:
             self._give_up(held.pop(0))
+
+    def note_hits(self, slots: Indices) -> None:
+        """An engine has loaded these slots, or a peer has fetched them. Only here is it known which are checkpoints."""
+        if self._pool.counts.checkpoints_admitted:
+            admitted = self._claimed_generations.take(slots) == self._pool.slots.generations.take(slots)
+            self._pool.counts.checkpoint_hits += int(np.count_nonzero(admitted))
 
     def _give_up(self, claim: _Claim) -> None:
         if self._stands(claim):

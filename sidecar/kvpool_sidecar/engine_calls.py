@@ -90,7 +90,6 @@ class EngineCalls:
                 self._leases.end_claims(self.engine, request.request)
             case wire.Tally():
                 self._store.tallies.misses += max(0, request.misses)
-                self._store.tallies.checkpoint_hits += max(0, request.checkpoint_hits)
             case wire.Reset():
                 self._pool.reset()
 

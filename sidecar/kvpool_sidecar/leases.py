@@ -51,9 +51,11 @@ class Leases:
             self._reads[holder, lease] = _Read(slots, expires)
         return slots
 
-    def release(self, holder: Hashable, lease: Hashable, *, hit: bool = False) -> bool:
+    def release(self, holder: Hashable, lease: Hashable, *, hit: bool = False, served: bool = False) -> bool:
         """Return whether the lease had held until now."""
         if read := self._reads.pop((holder, lease), None):
+            if hit or served:
+                self._checkpoints.note_hits(read.slots)
             self.pool.release(read.slots, hit=hit)
         return read is not None
 

@@ -55,7 +55,7 @@ class PeerService(PeerServicer):
     def Release(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseAnswer:
         require_token(context, self._token, served_on=self._address)
         with self._store.lock:
-            held = self._store.leases is not None and self._store.leases.release(self, request.lease)
+            held = self._store.leases is not None and self._store.leases.release(self, request.lease, served=True)
         # With another agent now, the READ may have reached whichever process took over the old one's port.
         agent = self._transport.agent
         return pb.ReleaseAnswer(held=held and agent is not None and request.lease.startswith(f"{agent.name}/"))

@@ -44,6 +44,7 @@ class Counts:
     promoted: int = 0
     checkpoints_admitted: int = 0
     checkpoints_withdrawn: int = 0
+    checkpoint_hits: int = 0
     evicted: Counter[int] = field(default_factory=Counter)  # by class
     demoted: Counter[Cause] = field(default_factory=Counter)
 

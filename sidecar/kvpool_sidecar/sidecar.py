@@ -119,7 +119,7 @@ class Sidecar:
             lookups=tallies.lookups,
             checkpoints_admitted=counts.checkpoints_admitted,
             checkpoints_withdrawn=counts.checkpoints_withdrawn,
-            checkpoint_hits=tallies.checkpoint_hits,
+            checkpoint_hits=counts.checkpoint_hits,
         )
 
     def _calls_for(self, engine: str, send: Send) -> EngineCalls:

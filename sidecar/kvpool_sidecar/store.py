@@ -42,7 +42,6 @@ class Tallies:
 
     lookups: int = 0
     misses: int = 0
-    checkpoint_hits: int = 0
     fetched_bytes: int = 0
     failed_fetches: int = 0
     protocol_errors: Counter[str] = field(default_factory=Counter)  # by who broke the protocol

@@ -86,6 +86,24 @@ def test_prompt_states_and_fetched_copies_are_never_withdrawn(engine):
     assert engine.resident == {1, 2, 3, 5, 6}
 
 
+def test_only_loads_and_fetches_of_decode_states_count_as_checkpoint_hits(engine):
+    engine.store(1), engine.store(2, request="a"), engine.fetch(3)
+
+    def hits_after(*blocks, **ending):
+        engine.leases.read("reader", 0, keys(*blocks), expires=1)
+        engine.leases.release("reader", 0, **ending)
+        return engine.pool.counts.checkpoint_hits
+
+    assert hits_after(1, 3, hit=True) == 0
+    assert hits_after(2) == 0
+    assert hits_after(1, 2, hit=True) == 1
+    assert hits_after(2, served=True) == 2
+
+    engine.pool.reset()
+    engine.save(*range(8))
+    assert hits_after(*range(8), hit=True) == 2
+
+
 def test_a_claim_on_an_evicted_state_does_not_touch_its_successor(engine):
     engine.store(1, 2, request="a")
     engine.pool.reset()
