@@ -2,9 +2,13 @@
 
 vLLM offers a connector the states of the prompt only. This adds the committed decode states to the same list, so that
 vLLM stores and fences them like its own. The sidecar keeps a request's latest ones and withdraws the others.
+
+Invariant: a block is offered only if decoding crossed its end with accepted tokens. vLLM then leaves exactly that
+state in it, and holds it until the next boundary. A prefill may leave a state from the middle of a block.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,6 +16,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import SchedulerOffloadConfig
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.kv_offload.base import OffloadKey, ReqContext, get_offload_group_idx
 from vllm.v1.request import Request, RequestStatus
 
@@ -23,7 +28,7 @@ from kvpool.vllm.settings import Settings
 State = tuple[int, int, int]  # cache group, device block, tokens covered
 BlockTables = Sequence[Sequence[int]]
 
-_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_REPETITION)
 
 
 def check_engine(config: VllmConfig) -> None:
@@ -32,34 +37,62 @@ def check_engine(config: VllmConfig) -> None:
         raise Unsupported("A model with recurrent state needs the prefix cache. Set --enable-prefix-caching.")
 
 
+def _obstacle(config: SchedulerOffloadConfig) -> str | None:
+    """Return why checkpoints cannot work on this engine, with the cure."""
+    groups = config.kv_group_configs
+    recurrent = next((group for group in groups if group.requires_cow_source), None)
+    turn_off = "Set spec.decodeCheckpoints (KVPOOL_DECODE_CHECKPOINTS, or the connector's decode_checkpoints) to 0."
+    if recurrent is None:
+        return f"The model has no Mamba layers, so it has no state to keep. {turn_off}"
+    if any(issubclass(group.manager_cls, SlidingWindowManager) for group in groups):
+        return f"The model also has sliding windows, which vLLM does not save beside a checkpoint. {turn_off}"
+    if config.retention_interval is None:  # vLLM then also frees an answer's last state before a connector sees it
+        return (
+            "With no retention interval, vLLM asks to keep every state. "
+            f"Set --prefix-cache-retention-interval to 0 or a multiple of {_stride(config)}."
+        )
+    if recurrent.manager_config.params.num_speculative_blocks >= recurrent.tokens_per_block:
+        return (
+            "One step could cross two block boundaries, and only the last has a state. "
+            f"Set num_speculative_tokens in --speculative-config below {recurrent.tokens_per_block}."
+        )
+    return None
+
+
+def _stride(config: SchedulerOffloadConfig) -> int:
+    """A state is of use only where a block of every group ends."""
+    return math.lcm(*(group.tokens_per_block for group in config.kv_group_configs))
+
+
 @dataclass
 class _Decoding:
     request: Request
-    covered: int  # only a boundary past this was crossed by decoding, and so has exactly its state in a block
+    covered: int  # the boundaries up to here were prefilled, or have been offered
 
 
 class DecodeCheckpoints:
     block_pool: BlockPool  # set by the connector once the scheduler has one
 
     def __init__(self, settings: Settings, config: SchedulerOffloadConfig) -> None:
-        self._config = config
+        self._config, self._stride = config, _stride(config)
         self._groups = [group for group in config.kv_group_configs if group.requires_cow_source]
         self._keep = settings.decode_checkpoints
         self._decoding: dict[str, _Decoding] = {}
         self._last_states: dict[str, list[State]] = {}
         _notices.clear_notice(settings.socket, _notices.CHECKPOINTS_OFF)
-        if self._keep and not self._groups:
-            self._refuse(settings, "The model has no Mamba layers. Set decodeCheckpoints to 0.")
+        if self._keep and (reason := _obstacle(config)):
+            self._refuse(settings, reason)
 
     def admit(self, request: Request) -> None:
+        """Also after a preemption, when the answer so far is prefilled again."""
         if self._keep:
             self._decoding[request.request_id] = _Decoding(request, request.num_tokens)
 
     def finish(self, request: Request, tables: BlockTables) -> None:
         """Catch the boundary that the last step completed, and hold its blocks until vLLM has fenced them."""
         decoding = self._decoding.pop(request.request_id, None)
-        if decoding and request.status in _ANSWERED and (states := self._crossed(decoding, lambda: tables)):
-            self._last_states[request.request_id] = states
+        if decoding and request.status in _ANSWERED and (end := self._advance(decoding)):
+            states = self._last_states[request.request_id] = self._states_at(end, tables)
             self.block_pool.touch([self.block_pool.blocks[block] for _, block, _ in states])
 
     @contextmanager
@@ -71,8 +104,9 @@ class DecodeCheckpoints:
             return
         last, self._last_states = self._last_states, {}
         new = {
-            name: self._crossed(self._decoding[name], lambda name=name: blocks.get_block_ids(name))  # type: ignore[misc]
-            for name in blocks.req_ids & self._decoding.keys()
+            name: self._states_at(end, blocks.resolve_block_ids(name))
+            for name, decoding in self._decoding.items()  # under overlap, one that is not in this step moves on too
+            if (end := self._advance(decoding))
         }
         theirs = blocks.boundary_state_offloads
         ours = {name: theirs.get(name, []) + states for name, states in (new | last).items() if states}
@@ -87,28 +121,27 @@ class DecodeCheckpoints:
     def mark(self, keys: Sequence[OffloadKey], context: ReqContext) -> Checkpoint | None:
         """Say whether a handed-off state is a decode checkpoint. Prompt states and periodic ones are not."""
         position, interval = context.get_offload_key_position(keys[0]), self._config.retention_interval
-        periodic = interval is None or (interval and position % interval == 0)
-        if not self._keep or periodic or position <= context.num_prompt_tokens:
+        if not self._keep or position <= context.num_prompt_tokens or (interval and position % interval == 0):
             return None
         return Checkpoint(context.req_id, get_offload_group_idx(keys[0]), position, self._keep)
 
-    def count_hits(self, loaded: Collection[OffloadKey], context: ReqContext) -> int:
-        """Count the recurrent states among the keys of a load that succeeded."""
-        groups = {group.group_idx for group in self._groups}
-        return sum(get_offload_group_idx(key) in groups for key in loaded) if self._keep else 0
-
-    def _crossed(self, decoding: _Decoding, tables: Callable[[], BlockTables]) -> list[State]:
-        request, size = decoding.request, self._groups[0].tokens_per_block
+    def _advance(self, decoding: _Decoding) -> int | None:
+        """Return the last boundary of the committed prefix, once. A draft model's hashes lag behind the tokens."""
+        request = decoding.request
         committed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-        end = committed - committed % size
-        if end <= decoding.covered or end > len(request.block_hashes) * self._config.tokens_per_hash:
-            return []
-        decoding.covered, table = end, tables()
-        states = [(group.group_idx, table[group.group_idx][end // size - 1], end) for group in self._groups]
-        return [state for state in states if state[1]]  # block 0 is the null block
+        end: int = min(committed, len(request.block_hashes) * self._config.tokens_per_hash)
+        end -= end % self._stride
+        if end <= decoding.covered:
+            return None
+        decoding.covered = end
+        return end
+
+    def _states_at(self, end: int, tables: BlockTables) -> list[State]:
+        blocks = {group.group_idx: tables[group.group_idx][end // group.tokens_per_block - 1] for group in self._groups}
+        return [(group, block, end) for group, block in blocks.items() if block]  # block 0 is the null block
 
     def _refuse(self, settings: Settings, reason: str) -> None:
-        if settings.by_hand:
+        if settings.checkpoints_by_hand:
             raise Unsupported(reason)
         self._keep = 0
         logger.warning("kvpool: decode checkpoints are off. %s", reason)
