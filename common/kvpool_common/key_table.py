@@ -21,8 +21,22 @@ _CELLS = 8
 _KEYS_PER_BUCKET = 3  # at this load both buckets are full for less than one key in a hundred million
 _SPLIT_STEP = 512
 _MAP_NORESERVE = 0x4000
-# The two buckets' cells in turn. Taking the first empty one keeps the buckets level.
-_ALTERNATING = np.arange(2 * _CELLS).reshape(2, _CELLS).T.ravel()
+
+# As arrays, since numpy converts a Python number at every use, which costs as much as a small batch's work.
+_CELL_BITS, _CELL_MASK, _PAIR_BITS = np.array(3), np.array(_CELLS - 1), np.array(4)
+_BOTH_TRUE = np.array(0x0101, np.uint16)  # two booleans, read as one number
+_LEAST_TAG = np.array(1, np.uint8)  # 0 marks an empty cell
+
+
+def _choices() -> NDArray[np.uint8]:
+    """For each set of empty cells in two buckets, as 16 bits, the one to take. Alternating keeps the buckets level."""
+    sets, choices = np.arange(1 << 2 * _CELLS, dtype=np.uint16), np.zeros(1 << 2 * _CELLS, np.uint8)
+    for cell in reversed(np.arange(2 * _CELLS).reshape(2, _CELLS).T.ravel().tolist()):
+        choices[sets & (1 << cell) != 0] = cell
+    return choices
+
+
+_CHOICES = _choices()
 
 
 def reserve_zeros(length: int, dtype: type[Scalar]) -> NDArray[Scalar]:
@@ -61,9 +75,9 @@ class KeyTable:
         found = np.empty(len(keys), np.intp)
         found.fill(-1)
         if len(matches):
-            asked = matches >> 4
-            rows = self._rows.take((buckets.take(matches >> 3) << 3) + (matches & 7))
-            equal = (self._column.take(rows, 0) == keys.take(asked, 0)).view(np.uint16).ravel() == 0x0101
+            asked = matches >> _PAIR_BITS
+            rows = self._rows.take(_cells_at(matches, buckets)).astype(np.intp)
+            equal = (self._column.take(rows, 0) == keys.take(asked, 0)).ravel().view(np.uint16) == _BOTH_TRUE
             found[asked[equal]] = rows[equal]
         if self._overflow:
             for position in (found < 0).nonzero()[0]:
@@ -91,8 +105,8 @@ class KeyTable:
         """Return the rows that lost a cell to another row of the batch."""
         keys = self._column.take(rows, 0)
         buckets = self._buckets_of(keys)
-        choice = self._tags_by_bucket.take(buckets).view(np.uint8).take(_ALTERNATING, 1).argmin(1)
-        cells = (buckets.take(np.arange(0, 2 * len(rows), 2) + (choice & 1)) << 3) + (choice >> 1)
+        empty = np.packbits(np.logical_not(self._tags_by_bucket.take(buckets).view(np.uint8)), bitorder="little")
+        cells = _cells_at(np.arange(0, 2 * _CELLS * len(rows), 2 * _CELLS) + _CHOICES.take(empty.view("<u2")), buckets)
         occupied = self._tags.take(cells)
         if np.count_nonzero(occupied):
             self._overflow.update((self._column[row].tobytes(), int(row)) for row in rows[occupied != 0])
@@ -100,32 +114,41 @@ class KeyTable:
             return rows.compress(occupied == 0)
         self._rows[cells] = rows
         self._cell_of[rows] = cells
-        won = self._rows.take(cells) == rows
-        self._tags[cells[won]] = _tags_of(keys).ravel()[won]
-        return rows.compress(~won)
+        lost, tags = self._rows.take(cells) != rows, _tags_of(keys).ravel()
+        if not np.count_nonzero(lost):
+            self._tags[cells] = tags
+            return rows[:0]
+        self._tags[cells[~lost]] = tags[~lost]
+        return rows[lost]
 
     def _buckets_of(self, keys: Keys) -> Indices:
         buckets = keys.view(np.intp) & self._mask
-        buckets -= (buckets >= self._buckets) * self._half  # not split yet
+        buckets -= (buckets > self._last_bucket) * self._half  # not split yet
         return buckets
 
     def _resize(self, buckets: int) -> None:
+        half = 1 << (buckets.bit_length() - 1)
         self._buckets = buckets
-        self._half = 1 << (buckets.bit_length() - 1)
-        self._mask = 2 * self._half - 1
+        self._half, self._mask, self._last_bucket = np.array(half), np.array(2 * half - 1), np.array(buckets - 1)
 
     def _split(self) -> None:
-        half, first = self._half, self._buckets - self._half
+        half = int(self._half)
+        first = self._buckets - half
         count = min(_SPLIT_STEP, half - first, self._most_buckets - self._buckets)
         self._resize(self._buckets + count)
         cells = self._tags[first * _CELLS : (first + count) * _CELLS].nonzero()[0] + first * _CELLS
         homes = self._buckets_of(self._column.take(self._rows[cells], 0))
-        leaving = cells[(homes != (cells >> 3)[:, None]).view(np.uint16).ravel() == 0x0101]
+        leaving = cells[(homes != (cells >> _CELL_BITS)[:, None]).view(np.uint16).ravel() == _BOTH_TRUE]
         arriving = leaving + half * _CELLS
         self._tags[arriving], self._rows[arriving] = self._tags[leaving], self._rows[leaving]
         self._cell_of[self._rows[leaving]] = arriving
         self._tags[leaving] = 0
 
 
+def _cells_at(positions: Indices, buckets: Indices) -> Indices:
+    """Turn positions among the cells of `buckets`, laid end to end, into cells of the table."""
+    return (buckets.take(positions >> _CELL_BITS) << _CELL_BITS) + (positions & _CELL_MASK)
+
+
 def _tags_of(keys: Keys) -> NDArray[np.uint8]:
-    return np.maximum(keys.view(np.uint8)[:, 7:8], 1)  # 0 marks an empty cell
+    return np.maximum(keys.view(np.uint8)[:, 7:8], _LEAST_TAG)

@@ -93,8 +93,9 @@ class Journal:
         slots = self._take_from(self._inserted, NO_SLOTS)
         if not len(slots):
             return NO_SLOTS, NO_SLOTS
-        if merged:
-            slots = np.unique(slots)
+        if merged:  # np.unique takes several times as long
+            slots = np.sort(slots)
+            slots = slots[np.append(slots[:-1] != slots[1:], True)]
         marks = self._reported_in.take(slots)
         self._reported_in[slots[marks >= _UNSENT_FETCH]] = self._number
         return slots[marks == _UNSENT_SAVE], slots[marks == _UNSENT_FETCH]
