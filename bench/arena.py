@@ -1,0 +1,180 @@
+"""Start the contenders of one row on loopback, each set up for speed, and end them all afterwards."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
+
+from bench.results import OURS
+from bench.scale import Scale
+from bench.worker import ContenderFailed, Worker
+from kvpool._layout import size_for
+from kvpool_cli.fleet import Fleet
+
+T = TypeVar("T")
+
+ROOT = Path(__file__).parents[1]
+PEERS_BIN = ROOT / ".venv-peers/bin"
+MOONCAKE, LMCACHE = "Mooncake", "LMCache"
+PEERS = [MOONCAKE, LMCACHE]
+MEMCPY, SOCKET = "memcpy", "socket + copy"
+
+_PATIENCE_SECONDS = 180
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "DO_NOT_TRACK": "1",
+    "LMCACHE_LOG_LEVEL": "WARNING",
+    "MC_STORE_MEMCPY": "1",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+    "MC_STORE_CLIENT_METRIC": "0",
+    "UCX_TLS": "tcp",  # LMCache's NIXL gets the settings of kvpool's
+    "UCX_TCP_TX_SEG_SIZE": "256K",
+    "UCX_TCP_RX_SEG_SIZE": "256K",
+    "GLOG_minloglevel": "2",
+}
+
+
+class Nodes(NamedTuple):
+    """In a local row they are one worker."""
+
+    source: Worker
+    reader: Worker
+
+
+def once_it_works(attempt: Callable[[], T | None], what: str) -> T:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (result := attempt()) is None:
+        if time.monotonic() > deadline:
+            raise ContenderFailed(f"{what} did not work within {_PATIENCE_SECONDS} s.")
+        time.sleep(0.1)
+    return result
+
+
+class Arena:
+    """Workers start side by side: call `wait_ready` before using one."""
+
+    def __init__(self, scale: Scale, *, block_bytes: int, call_bytes: int, pool_bytes: int) -> None:
+        self.fleet = Fleet()
+        self.block_bytes, self.call_bytes, self.pool_bytes = block_bytes, call_bytes, pool_bytes
+        self.absent = {} if scale.peers else dict.fromkeys(PEERS, "left out")
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._starting: list[Worker] = []
+        self._log = self.fleet.folder / "contenders.log"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for process in reversed(self._processes):
+            process.kill()
+            process.wait()
+        if isinstance(error, ContenderFailed):
+            error.add_note(self._log.read_text(errors="replace")[-4000:])
+        for segment in Path("/dev/shm").glob(f"*{self.fleet.folder.name}-*"):  # a killed LMCache leaves its pool
+            segment.unlink()
+        self.fleet.close()
+
+    def wait_ready(self) -> None:
+        while self._starting:
+            self._starting.pop().end()
+
+    def kvpool(self, *, remote: bool) -> Nodes:
+        self.fleet.metaserver()
+        size = size_for(self.pool_bytes // self.block_bytes, self.block_bytes)
+        sidecars = [self.fleet.sidecar(size=size) for _ in range(1 + remote)]
+        self.fleet.wait_ready()
+        workers = [self._worker(OURS, "ours:Kvpool", socket=sidecar.socket) for sidecar in sidecars]
+        return Nodes(workers[0], workers[-1])
+
+    def limit(self, *, remote: bool) -> Nodes:
+        if not remote:
+            return Nodes(*[self._worker(MEMCPY, "limits:Memcpy", pool_bytes=self.pool_bytes)] * 2)
+        options = {"pool_bytes": self.pool_bytes, "port": self.fleet.free_port()}
+        return Nodes(*(self._worker(SOCKET, f"limits:Socket{end}", **options) for end in ("Source", "Reader")))
+
+    def peers(self, *, remote: bool) -> dict[str, Nodes]:
+        starters = {LMCACHE: self.lmcache, MOONCAKE: self.mooncake}
+        return {name: start(remote=remote) for name, start in starters.items() if name not in self.absent}
+
+    def mooncake(self, *, remote: bool) -> Nodes:
+        port = self.fleet.free_port()
+        # The command in bin/ is a Python wrapper, which would hide the master's process.
+        (program,) = PEERS_BIN.parent.glob("lib/*/site-packages/mooncake/mooncake_master")
+        self.mooncake_master = self._spawn(
+            program,
+            *("--rpc_address=127.0.0.1", f"--rpc_port={port}", "--enable_metric_reporting=false"),
+            *("--metrics_host=127.0.0.1", f"--metrics_port={self.fleet.free_port()}"),
+            # It evicts in the background, and never a block that was read lately. So keep room for a whole call.
+            *("--eviction_high_watermark_ratio=0.8", "--default_kv_lease_ttl=2000"),
+        )
+        self._wait_for(port, self.mooncake_master)
+        sizes = [self.pool_bytes, 0][: 1 + remote]  # a reader needs no pool: it receives into the engine's memory
+        master = f"127.0.0.1:{port}"
+        workers = [self._worker(MOONCAKE, "mooncake_store:Mooncake", master=master, pool_bytes=size) for size in sizes]
+        return Nodes(workers[0], workers[-1])
+
+    def lmcache(self, *, remote: bool) -> Nodes:
+        sharing = ["--coordinator-url", self._lmcache_coordinator()] if remote else []
+        workers = [self._lmcache_node(sharing) for _ in range(1 + remote)]
+        return Nodes(workers[0], workers[-1])
+
+    def _lmcache_coordinator(self) -> str:
+        port = self.fleet.free_port()
+        self._spawn(PEERS_BIN / "python", "-m", "lmcache.v1.mp_coordinator", "--host", "127.0.0.1", "--port", port)
+        return f"http://127.0.0.1:{port}"
+
+    def _lmcache_node(self, sharing: list[str]) -> Worker:
+        port, mode = self.fleet.free_port(), os.environ.get("LMMODE", "engine_driven")
+        if sharing:
+            address = f"127.0.0.1:{self.fleet.free_port()}"
+            sharing = [*sharing, "--coordinator-advertise-ip", "127.0.0.1", "--p2p-advertise-url", address]
+        self._spawn(
+            *(PEERS_BIN / "python", "-m", "lmcache.v1.multiprocess.http_server", *sharing),
+            *("--host", "127.0.0.1", "--port", port, "--http-port", self.fleet.free_port()),
+            *("--chunk-size", 16, "--disable-observability", "--supported-transfer-mode", mode),
+            *("--l1-size-gb", self.pool_bytes / 2**30, "--no-l1-use-lazy"),
+            *("--shm-name", f"{self.fleet.folder.name}-{port}"),
+            # It evicts once a second, so it must free enough for a second's calls.
+            *("--eviction-policy", "LRU", "--eviction-trigger-watermark", 0.7, "--eviction-ratio", 0.5),
+        )
+        return self._worker(LMCACHE, "lmcache_store:LMCache", server=f"tcp://127.0.0.1:{port}", mode=mode)
+
+    def _worker(self, name: str, store: str, **options: object) -> Worker:
+        ours, theirs = Pipe()
+        python = PEERS_BIN / "python" if name in PEERS else sys.executable
+        with theirs:
+            self._spawn(python, "-m", "bench.worker", theirs.fileno(), keep=theirs.fileno())
+        options |= {"blocks": self.call_bytes // self.block_bytes, "block_bytes": self.block_bytes}
+        self._starting.append(Worker(name, ours))
+        self._starting[-1].begin(f"bench.stores.{store}", options, self.call_bytes)
+        return self._starting[-1]
+
+    def _spawn(self, *command: object, keep: int | None = None) -> subprocess.Popen[bytes]:
+        with self._log.open("ab") as log:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=ROOT,
+                env=_ENVIRONMENT | os.environ,
+                pass_fds=[keep] if keep else [],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self._processes.append(process)
+        return process
+
+    def _wait_for(self, port: int, server: subprocess.Popen[bytes]) -> None:
+        def listens() -> bool | None:
+            if server.poll() is not None:
+                raise ContenderFailed(f"{server.args!r} exited.")
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0 or None
+
+        once_it_works(listens, f"Connecting to {server.args!r}")

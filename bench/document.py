@@ -1,0 +1,37 @@
+"""Write the table and the chart of docs/performance.md from a run's JSON."""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from bench.arena import ROOT
+from bench.chart import chart
+from bench.report import Run, describe, table
+from bench.results import OURS
+
+START, END = "<!-- `make bench-docs` writes from here -->", "<!-- to here -->"
+
+
+@click.command(help=__doc__)
+@click.argument("samples", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--docs", type=click.Path(exists=True, file_okay=False, path_type=Path), default=ROOT / "docs")
+def main(samples: Path, docs: Path) -> None:
+    try:
+        run = msgspec.json.decode(samples.read_bytes(), type=Run)
+    except msgspec.DecodeError as error:
+        raise click.ClickException(f"{samples} is not what `make bench` writes: {error}.") from error
+    page = docs / "performance.md"
+    before, _, rest = page.read_text(encoding="utf-8").partition(START)
+    _, found, after = rest.partition(END)
+    speeds = [row for row in run.rows if row.unit == "GB/s" and OURS in row.samples]
+    if not found:
+        raise click.ClickException(f"{page} lacks the lines {START} and {END}. Put them back.")
+    if not speeds:
+        raise click.ClickException(f"{samples} has no speeds to chart. Measure the rows `local` too.")
+    (docs / "performance.svg").write_text(chart(speeds), encoding="utf-8")
+    page.write_text(f"{before}{START}\n\n{describe(run)}\n\n{table(run.rows)}\n\n{END}{after}", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

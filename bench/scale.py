@@ -1,0 +1,56 @@
+"""How large a run is. The tiny one checks that every row works; its times mean nothing."""
+
+from dataclasses import dataclass
+
+KIB, MIB = 1 << 10, 1 << 20
+KEYS_PER_CALL = 512
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    rounds: int
+    call_bytes: int
+    pool_bytes: int
+    turnovers: int  # of kvpool's pool, before anything is timed
+    calls_per_round: int  # in the rows that move keys alone
+    sidecar_blocks: tuple[int, int]
+    records: tuple[int, int]
+    memory_records: int
+    idle_seconds: float
+    model: str
+    cold_tokens: int
+    warm_tokens: int
+    peers: bool = True
+
+
+FULL = Scale(
+    name="full",
+    rounds=15,
+    call_bytes=128 * MIB,
+    pool_bytes=1024 * MIB,
+    turnovers=20,
+    calls_per_round=40,
+    sidecar_blocks=(500_000, 5_000_000),
+    records=(1_000_000, 10_000_000),
+    memory_records=2_000_000,
+    idle_seconds=10,
+    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    cold_tokens=128,
+    warm_tokens=2000,
+)
+TINY = Scale(
+    name="tiny",
+    rounds=2,
+    call_bytes=8 * MIB,
+    pool_bytes=64 * MIB,
+    turnovers=2,
+    calls_per_round=2,
+    sidecar_blocks=(5_000, 50_000),
+    records=(40_000, 100_000),
+    memory_records=40_000,
+    idle_seconds=0.5,
+    model="dense",
+    cold_tokens=64,
+    warm_tokens=200,
+)

@@ -1,0 +1,47 @@
+"""kvpool: copies through the public client, and lookups as the connector's scheduler side makes them."""
+
+import uuid
+from itertools import compress
+
+import kvpool
+from bench.stores.base import Chain, Store
+from kvpool._keys import KeyMaker
+from kvpool._session import SLOW_CALL_SECONDS, Session
+from kvpool._wire import Identity
+
+FINGERPRINT = "bench"
+
+_OFFLOAD_KEY_BYTES = 36  # vLLM's: a SHA-256 block hash and the cache group
+
+Call = tuple[list[bytes], memoryview]
+
+
+class Kvpool(Store):
+    def __init__(self, blocks: int, block_bytes: int, *, socket: str) -> None:
+        super().__init__(blocks, block_bytes)
+        self._pool = kvpool.connect(socket, fingerprint=FINGERPRINT, block_bytes=block_bytes)
+        self._maker = KeyMaker(FINGERPRINT, block_bytes)
+        identity = Identity(FINGERPRINT, block_bytes)
+        self._session = Session(
+            socket, engine=uuid.uuid4().hex, identity=identity, deadline=SLOW_CALL_SECONDS, on_mapping=None
+        )
+
+    def prepare(self, chain: Chain) -> Call:
+        return chain.hashes(_OFFLOAD_KEY_BYTES), self.memory[chain.place].data
+
+    def save(self, call: Call) -> int:
+        return self._pool.save(*call)
+
+    def load(self, call: Call) -> int:
+        return self._pool.load(*call)
+
+    def lookup(self, call: Call) -> int:
+        hashes = call[0]
+        keys = self._maker.derive_each(hashes)
+        found = self._session.lookup(keys)
+        if found.sharing and not found.present.all():
+            found = self._session.locate(keys).result()
+        return len(set(compress(hashes, found.present.tolist())))
+
+    def settle(self) -> None:
+        self._session.flush()

@@ -1,0 +1,51 @@
+"""What another process has used."""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import psutil
+
+
+class CpuMeter:
+    """The CPU time of all of a process's threads, from its CPU clock: /proc counts in steps of 10 ms."""
+
+    def __init__(self, pid: int) -> None:
+        clock = ctypes.c_int()
+        if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        self._clock = clock.value
+        self.longest_call = 0.0
+
+    def seconds(self) -> float:
+        return time.clock_gettime(self._clock)
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """All that the process does during one call counts, so `longest_call` bounds its pauses from above."""
+        start = self.seconds()
+        yield
+        self.longest_call = max(self.longest_call, self.seconds() - start)
+
+
+def cpu_seconds(meter: CpuMeter, work: Callable[[], object], *, times: int = 1) -> float:
+    start = meter.seconds()
+    for _ in range(times):
+        work()
+    return meter.seconds() - start
+
+
+def family(pid: int) -> list[psutil.Process]:
+    parent = psutil.Process(pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def bytes_beside_pool(pid: int) -> int:
+    """Resident memory of a process and its descendants, less shared memory. A library counts once for each user."""
+    total = 0
+    for process in family(pid):
+        with open(f"/proc/{process.pid}/status") as status:
+            total += sum(int(line.split()[1]) << 10 for line in status if line.startswith(("RssAnon", "RssFile")))
+    return total

@@ -1,0 +1,23 @@
+PEERS := .venv-peers
+
+.PHONY: bench bench-docs test-bench
+
+# ARGS are options of `python -m bench`, such as ARGS='--rows local,peer'.
+bench: $(VENV)/installed $(PEERS)/installed engine-rig
+	$(ENGINE) exec hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*' --exclude '*.bin'
+	$(BIN)/python -m bench $(ARGS)
+
+bench-docs: $(VENV)/installed
+	$(BIN)/python -m bench.document build/bench.json
+
+# The rows that have peers, at a tiny size. tests/live/test_bench.py checks the rest.
+test-bench: $(VENV)/installed $(PEERS)/installed
+	$(BIN)/python -m bench --tiny --rows local,peer,lookup,metaserver --json build/bench-tiny.json
+
+# --no-deps keeps out the CUDA libraries that LMCache asks for and does not use on a CPU.
+$(PEERS)/installed: bench/requirements-peers.txt
+	PATH=$$PATH:/sbin ldconfig -p | grep -q libibverbs.so.1 && command -v ip >/dev/null \
+		|| { apt-get update -qq && apt-get install -qqy iproute2 libibverbs1 libcurl4 libnuma1; }
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile -r $<
+	touch $@
