@@ -18,6 +18,7 @@ from multiprocessing.connection import Listener
 
 import vllm
 from safetensors.torch import load_file
+from transformers import AutoConfig
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
@@ -142,6 +143,15 @@ def reload_weights(name):
 
 def recomputes_failed_loads():
     return core().scheduler.recompute_kv_load_failures
+
+
+def write_config(folder, model_type, architecture):
+    AutoConfig.for_model(model_type, architectures=[architecture]).save_pretrained(folder)
+
+
+def accepts_raw_embeddings(model, **options):
+    config = EngineArgs(model=model, **options).create_engine_config()
+    return config.kv_transfer_config.kv_connector, config.model_config.multimodal_config.enable_mm_embeds
 
 
 def transfer_config(model, kv_transfer_config=None, **options):

@@ -100,6 +100,21 @@ def test_an_engine_starts_and_answers_under_a_setting_with_which_vllm_refuses_an
     assert labelled.log().count("kvpool is off") == 1
 
 
+def test_a_model_whose_prompt_attends_both_ways_gets_no_pool(engines, socket_path, tmp_path):
+    engines.process().call("write_config", str(tmp_path), "hrm_text", "HrmTextForCausalLM")
+
+    assert configure(engines, socket_path, model=tmp_path, load_format="dummy") is None
+    assert "depend on more than the tokens before them" in read_notices(socket_path)[STOOD_DOWN]
+
+
+def test_the_pool_does_not_open_a_multimodal_engine_to_raw_embeddings(engines, socket_path, tmp_path):
+    process = engines.process(socket_path)
+    process.call("write_config", str(tmp_path), "paligemma", "PaliGemmaForConditionalGeneration")
+    options = engine_options("dense", skip_tokenizer_init=True, load_format="dummy")
+
+    assert process.call("accepts_raw_embeddings", str(tmp_path), **options) == ("KVPoolConnector", False)
+
+
 def test_a_fault_of_the_users_own_is_raised_as_without_kvpool(engines, socket_path):
     with pytest.raises(EngineError, match="greater than the derived max_model_len"):
         configure(engines, socket_path, max_model_len=1 << 20)

@@ -8,7 +8,6 @@ import copy
 import dataclasses
 import threading
 import uuid
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingSpec, OffloadKey
+from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingSpec
 from vllm.v1.kv_offload.factory import OffloadingSpecFactory
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
@@ -38,7 +37,7 @@ from kvpool.vllm.pages import RankReport, plan_share
 from kvpool.vllm.plugin import Unsupported, describe, logger, stand_down
 from kvpool.vllm.refusals import check_engine
 from kvpool.vllm.settings import FROM_PLUGIN, Settings
-from kvpool.vllm.worker import IdleWorker, PoolWorker, retire_when_weights_change
+from kvpool.vllm.worker import IdleWorker, PoolWorker
 
 CALL_SECONDS = 0.25  # for a call to the sidecar. After one is missed, none is made until it answers again.
 
@@ -113,9 +112,7 @@ class KVPoolConnector(OffloadingConnector):
         groups = zip(config.groups, caches.group_data_refs, strict=True)
         self._report.shares = [plan_share(config, group, refs, layers, kv_heads) for group, refs in groups]
         self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
-        worker = PoolWorker(self._settings.socket, self._report, config.parallel.world_size, caches)
-        retire_when_weights_change(worker)
-        return worker
+        return PoolWorker(self._settings.socket, self._report, config.parallel.world_size, caches)
 
     # In the scheduler
 
@@ -142,21 +139,20 @@ class KVPoolConnector(OffloadingConnector):
                 del self._awaiting_pull[next(iter(self._awaiting_pull))]
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        status, ask_vllm = self.scheduler._req_status[request.request_id], super().get_num_new_matched_tokens
+        status = self.scheduler._req_status[request.request_id]
 
-        def match(present: Collection[OffloadKey]) -> int:
-            search = self._manager.search_of(request.request_id)
-            assert search is not None
-            status.num_locally_computed_tokens = num_computed_tokens
-            local, search.present = search.present, present
-            hit = self.scheduler._lookup(status, self._max_loadable_tokens(request, num_computed_tokens))
-            search.present = local
-            return int(hit or 0)
+        def match() -> int:
+            """vLLM would put off its answer while another request loads a part of the same prefix."""
+            scheduler, status.num_locally_computed_tokens = self.scheduler, num_computed_tokens
+            loading, scheduler._chunks_being_loaded = scheduler._chunks_being_loaded, None
+            hit: int = scheduler._lookup(status, self._max_loadable_tokens(request, num_computed_tokens))
+            scheduler._chunks_being_loaded = loading
+            return hit
 
         may_load = self._settings.loads and not (request.skip_reading_external_kv or status.load_failed)
         if may_load and not self._manager.search(request.request_id, num_computed_tokens, match):
             return None, False
-        return ask_vllm(request, num_computed_tokens)  # type: ignore[no-any-return]
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)  # type: ignore[no-any-return]
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         super().update_state_after_alloc(request, blocks, num_external_tokens)

@@ -80,14 +80,13 @@ class PoolManager(OffloadingManager):
     def search(self, request_id: str, start: int, match: Match) -> bool:
         """Return whether `lookup` can now answer for this request."""
         progress, pool = self._requests.get(request_id), self._pool
-        if progress is None or pool is None or self.retired or progress.handover.decode_side:
+        if progress is None or pool is None or progress.handover.decode_side:
+            return True
+        if self.retired:
+            self._drop_search(progress)
             return True
         progress.search = progress.search or Search(pool.session, pool.maker, progress.status)
         return progress.search.advance(start, match)
-
-    def search_of(self, request_id: str) -> Search | None:
-        progress = self._requests.get(request_id)
-        return progress.search if progress else None
 
     def end_search(self, request_id: str, hit_tokens: int) -> None:
         """The request is admitted. If it is preempted later, it searches afresh."""
@@ -105,8 +104,9 @@ class PoolManager(OffloadingManager):
         return RequestOffloadingContext(OffloadPolicy.REQUEST_LEVEL)
 
     def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
-        search = self.search_of(req_context.req_id)
-        return LookupResult.HIT if search and key in search.present else LookupResult.MISS
+        progress = self._requests.get(req_context.req_id)
+        found = progress and progress.search and key in progress.search.present
+        return LookupResult.HIT if found else LookupResult.MISS
 
     def prepare_load(self, keys: Sequence[OffloadKey], req_context: ReqContext) -> Transfer:
         progress, pool = self._requests[req_context.req_id], self._pool

@@ -62,16 +62,13 @@ def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., An
 
     @functools.wraps(create)
     def create_engine_config(args: Any, *more: Any, **named: Any) -> Any:
-        given, environment = dict(vars(args)), set(os.environ)
+        given = dict(vars(args))
         try:
             from kvpool.vllm.injection import build_config
 
             config = build_config(args, lambda: create(args, *more, **named))
         except Exception as error:
-            # vLLM writes what it resolves into both, and may resolve otherwise without a connector.
-            vars(args).update(given)
-            for name in set(os.environ) - environment:
-                del os.environ[name]
+            vars(args).update(given)  # vLLM writes there what it resolves, which may differ without a connector
             config = create(args, *more, **named)  # if this raises too, the fault is not kvpool's
             stand_down(socket_path, error)
         else:

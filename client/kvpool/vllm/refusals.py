@@ -9,6 +9,9 @@ from kvpool.vllm import checkpoints, weights
 from kvpool.vllm.plugin import Unsupported
 from kvpool.vllm.settings import Settings
 
+# vLLM switches its own prefix cache off for these, which a connector cannot tell from a user's choice.
+_NOT_CAUSAL = ("HrmTextForCausalLM", "UnlimitedOCRForCausalLM")
+
 
 def check_engine(config: VllmConfig, settings: Settings) -> None:
     model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
@@ -16,6 +19,9 @@ def check_engine(config: VllmConfig, settings: Settings) -> None:
     refusals = {
         "The model is not a decoder that generates text, so it has no KV cache to share.": (
             model.runner_type != "generate" or model.is_encoder_decoder or config.is_mm_encoder_only
+        ),
+        "This model's blocks depend on more than the tokens before them, so they cannot be shared.": (
+            model.architecture in _NOT_CAUSAL or model.is_diffusion
         ),
         f"kvpool copies from CUDA devices and CPUs, and this engine runs on {device}.": device not in ("cuda", "cpu"),
         "The engine's ranks may be in several pods, or not under vLLM's control. Use one pod and the executor mp.": (

@@ -4,7 +4,7 @@ The scheduler asks at every step until it has an answer. Only the local lookup h
 """
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
@@ -17,13 +17,13 @@ from kvpool._session import Pending, Session, Whereabouts
 LOCATE_SECONDS = 2.0
 FETCH_SECONDS = 15.0  # in all; a fetch that makes no progress ends sooner
 
-# Given the keys that exist, vLLM's own matching says how many tokens every cache group can supply.
-Match = Callable[[Collection[OffloadKey]], int]
+# vLLM's own matching: how many tokens every cache group can supply, from the keys in `Search.present`.
+Match = Callable[[], int]
 
 
 class Search:
     def __init__(self, session: Session, maker: KeyMaker, status: RequestOffloadState) -> None:
-        self.present: Collection[OffloadKey] = ()
+        self.present: set[OffloadKey] = set()
         self._session, self._maker, self._status = session, maker, status
         self._start = -1
         self._candidates: list[OffloadKey] = []
@@ -74,10 +74,12 @@ class Search:
         return False
 
     def _fetch(self, listed: set[OffloadKey], match: Match) -> bool:
-        if listed.issubset(self.present):
+        if listed <= self.present:
             return False
-        needed = self._needed(self._start, self._start + match(listed))
-        if set(needed).issubset(self.present):
+        local, self.present = self.present, listed
+        needed = self._needed(self._start, self._start + match())
+        self.present = local
+        if local.issuperset(needed):
             return False
         self._fetching = self._session.fetch(self._maker.derive_each(head_first(needed, self._status)))
         self._deadline = time.monotonic() + FETCH_SECONDS

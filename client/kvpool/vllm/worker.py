@@ -7,6 +7,7 @@ before it uses it again, and stray NaNs spoil later requests.
 import functools
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -60,6 +61,7 @@ class IdleWorker(OffloadingWorker):
 class PoolWorker(OffloadingWorker):
     def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches) -> None:
         self.retired = False  # once the weights have changed, no block may go in or out
+        _retired_when_weights_change().add(self)
         self._report, self._ranks = report, ranks
         self._layers = [
             [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
@@ -176,17 +178,22 @@ class PoolWorker(OffloadingWorker):
         return move._replace(blocks=move.blocks[start:end], slots=move.slots[start:end])
 
 
-def retire_when_weights_change(worker: PoolWorker) -> None:
+@functools.cache
+def _retired_when_weights_change() -> "weakref.WeakSet[PoolWorker]":
     """vLLM tells no connector that it reloads its weights, and does not even require a reset of the cache."""
-    from vllm.v1.worker.gpu_worker import Worker  # the CPU's worker too
+    from vllm.v1.worker.gpu_worker import Worker  # the base of the CPU's worker too; slow to import
+
+    workers: weakref.WeakSet[PoolWorker] = weakref.WeakSet()
 
     def retiring(change: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(change)
         def change_weights(*args: Any, **named: Any) -> Any:
-            worker.retired = True
+            for worker in workers:
+                worker.retired = True
             return change(*args, **named)
 
         return change_weights
 
     for name in _WEIGHT_CHANGES:
         setattr(Worker, name, retiring(getattr(Worker, name)))
+    return workers
