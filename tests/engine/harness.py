@@ -77,14 +77,16 @@ def engine_options(model, **options):
     } | options
 
 
-def complete(port, tokens, count=16, **more):
+def post_completion(port, tokens, count, **more):
     """Ask a server or a proxy for a greedy completion of token ids."""
-    body = {"model": "m", "prompt": tokens, "max_tokens": count, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    body = {"model": "m", "prompt": tokens, "max_tokens": count, "temperature": 0, "ignore_eos": True}
     data = json.dumps(body | {"return_token_ids": True} | more).encode()
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}/v1/completions", data, {"Content-Type": "application/json"}
-    )
-    with urllib.request.urlopen(request, timeout=CALL_SECONDS) as response:
+    url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+    return urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=CALL_SECONDS)
+
+
+def complete(port, tokens, count=16, **more):
+    with post_completion(port, tokens, count, logprobs=0, **more) as response:
         reply = json.load(response)
     (choice,), details = reply["choices"], reply["usage"].get("prompt_tokens_details") or {}
     return Answer(

@@ -1,0 +1,139 @@
+"""Prefill and decode on separate engines, joined by NIXL. Chats are replayed as token ids."""
+
+import itertools
+
+import pytest
+
+from tests.engine.deployment import Deployment
+from tests.engine.harness import BLOCK, complete, nixl, prompt
+from tests.support import eventually, metric
+
+FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+@pytest.fixture(scope="module")
+def plain(nursery):
+    with nursery.engine("dense", enable_prefix_caching=False) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="class")
+def pods(nursery):
+    with Deployment() as deployment:
+        yield deployment.start(nursery, blocks_per_pod=32)
+
+
+class TestTwoPrefillAndTwoDecodeServers:
+    def test_a_chat_hits_what_decode_saved_and_prefills_copies_become_spares(self, pods, plain):
+        pods.begin("two-class")
+        chat, cached = prompt(200, seed=1), []
+        for turn in range(3):
+            answer = complete(pods.port, chat, 57)
+            assert answer.matches(plain.generate(chat, 57))
+            cached.append(answer.cached)
+            chat += answer.tokens
+            eventually(lambda: pods.listed() == (len(chat) - 1) // BLOCK)  # noqa: B023
+            if turn == 0:
+                eventually(lambda: pods.resident(pods.prefill) == (0, 6))
+                assert pods.resident(pods.decode) == (8, 0)
+                assert sum(metric(p, 'kvpool_demotions_total{cause="finished_sending"}') for p in pods.prefill) == 6
+            chat += prompt(40, seed=turn)
+
+        assert cached == [0, 256, 352]  # past the prompts' 192 and 288 tokens, which is all that prefill saved
+        assert pods.total("lookups", pods.decode) == 0
+        assert [status["role"] for status in pods.statuses()] == ["prefill", "prefill", "decode", "decode"]
+
+    def test_keeper_recomputes_less_than_two_class_in_a_pool_that_is_too_small(self, pods):
+        recomputed, outputs = {}, {}
+        for policy in ("two-class", "keeper"):
+            pods.begin(policy)
+            if policy == "keeper":
+                prompt_that_decode_keeps(pods)  # the engines have then heard of the policy
+            chats, recomputed[policy], outputs[policy] = [[] for _ in range(7)], 0, []
+            for turn, (number, chat) in itertools.product(range(4), enumerate(chats)):
+                chat += prompt(4 * BLOCK - 4, seed=100 * number + turn)
+                outputs[policy].append(answer := complete(pods.port, chat, 4))
+                recomputed[policy] += len(chat) - answer.cached
+                chat += answer.tokens
+
+        print("tokens recomputed:", recomputed)
+        assert recomputed["keeper"] < recomputed["two-class"]
+        assert all(ours.matches(theirs) for ours, theirs in zip(*outputs.values(), strict=True))
+
+    def test_with_the_metaserver_down_prefill_saves_its_own_prompts(self, pods):
+        pods.begin("keeper")
+        text = prompt_that_decode_keeps(pods)
+
+        pods.metaserver.kill()
+
+        eventually(lambda: saved_by_each_side(pods, text) == (3, 3), seconds=60)
+
+
+def saved_by_each_side(pods, text):
+    pods.empty()
+    complete(pods.port, text, 4)
+    eventually(lambda: sum(pods.resident()) and not pods.total("leased"))
+    return sum(pods.resident(pods.prefill)), sum(pods.resident(pods.decode))
+
+
+def prompt_that_decode_keeps(pods):
+    """Twice in a row, so that it holds on both prefill engines."""
+    texts = (prompt(100, seed) for seed in range(1000, 1040))
+    text = next(text for text in texts if all(saved_by_each_side(pods, text) == (0, 3) for _ in range(2)))
+    pods.empty()
+    return text
+
+
+class Pair:
+    """One prefill and one decode engine. The test takes the proxy's part."""
+
+    def __init__(self, fleet, engines, model, ranks, roles=("kv_producer", "kv_consumer"), **options):
+        self.metaserver = fleet.metaserver()
+        self.sidecars = fleet.sidecar(), fleet.sidecar()
+        self.prefill, self.decode = (
+            engines.engine(model, sidecar, wait=False, kv_transfer_config=nixl(role), tensor_parallel_size=n, **options)
+            for sidecar, role, n in zip(self.sidecars, roles, ranks, strict=True)
+        )
+        fleet.wait_ready()
+        for engine in (self.prefill, self.decode):
+            engine.end()
+            engine.wait_attached(sharing=True)
+
+    def turn(self, tokens, count):
+        """Return the answer, and how many tokens were a hit on prefill."""
+        first = self.prefill.generate(tokens, 1, transfer=FOR_DECODE)
+        return self.decode.generate(tokens, count, transfer=first.transfer), first.cached
+
+    def fingerprints(self):
+        members = eventually(lambda: (m := self.metaserver.get("/v1/members")) and all(e["engines"] for e in m) and m)
+        return {member["fingerprint"]: member["fingerprintParts"]["shards"] for member in members}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "roles"), [((2, 2), ("kv_both", "kv_both")), ((1, 2), ("kv_producer", "kv_consumer"))]
+)
+def test_prefill_hits_what_decode_saved_under_any_tensor_parallel_sizes(fleet, engines, plain, ranks, roles):
+    pair, chat = Pair(fleet, engines, "dense", ranks, roles, enable_prefix_caching=False), prompt(200, seed=1)
+
+    first, _ = pair.turn(chat, 57)
+    eventually(lambda: pair.sidecars[0].get("/v1/classes")["classes"]["reclaimable"]["blocks"] == 6)
+    longer = chat + first.tokens + prompt(9, seed=2)
+    second, hit = pair.turn(longer, 16)
+
+    assert hit == 256
+    assert first.matches(plain.generate(chat, 57))
+    assert second.matches(plain.generate(longer, 16))
+    assert list(pair.fingerprints().values()) == ["any"]
+    assert pair.sidecars[1].get("/v1/stats")["lookups"] == 0
+
+
+def test_pages_that_are_not_portable_miss_across_tensor_parallel_sizes(fleet, engines):
+    pair, chat = Pair(fleet, engines, "mamba2-grouped", (1, 2), enable_prefix_caching=True), prompt(200, seed=1)
+    on_decode = pair.decode.generate(chat, 16)
+
+    answer, hit = pair.turn(chat, 16)
+
+    assert hit == 0
+    assert answer.matches(on_decode)
+    assert pair.sidecars[1].get("/v1/stats")["saved"] > 0
+    assert sorted(pair.fingerprints().values()) == ["tensor 1, pipeline 1", "tensor 2, pipeline 1"]
