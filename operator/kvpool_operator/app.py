@@ -10,7 +10,7 @@ import os
 import socket
 import ssl
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import kopf
@@ -29,10 +29,16 @@ from kvpool_operator.reconciler import Part, Reconciler
 WATCH_SECONDS = 50
 
 
+class _Running(NamedTuple):
+    uid: str
+    reconciler: Reconciler
+    task: asyncio.Task[None]
+
+
 class Operator:
     def __init__(self, api: Api, session: aiohttp.ClientSession, image: Image) -> None:
         self._api, self._session, self._image = api, session, image
-        self._running: dict[tuple[str, str], tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._running: dict[tuple[str, str], _Running] = {}
 
     def registry(self) -> kopf.OperatorRegistry:
         registry = kopf.OperatorRegistry()
@@ -45,15 +51,20 @@ class Operator:
         kopf.on.cleanup(registry=registry)(self.on_exit)
         return registry
 
-    async def on_pool(self, body: kopf.Body, **_: Any) -> None:
+    async def on_pool(self, body: kopf.Body, type: str | None, **_: Any) -> None:
         pool = msgspec.convert(dict(body), KVPool)
-        key = pool.metadata.namespace, pool.metadata.name
-        if key in self._running and not self._running[key][1].done():
-            self._running[key][0].saw(pool)
-            return
-        self._running = {key: entry for key, entry in self._running.items() if not entry[1].done()}
-        reconciler = Reconciler(pool, self._api, self._session, self._image, _post_event)
-        self._running[key] = reconciler, asyncio.create_task(reconciler.run())
+        key, uid = (pool.metadata.namespace, pool.metadata.name), pool.metadata.uid
+        known = self._running.get(key)
+        if type == "DELETED":
+            if known and known.uid == uid:  # kopf may tell of a new pool before the end of the old one of that name
+                self._running.pop(key).task.cancel()
+        elif known and known.uid == uid:
+            known.reconciler.saw(pool)
+        else:
+            if known:
+                known.task.cancel()
+            reconciler = Reconciler(pool, self._api, self._session, self._image, _post_event)
+            self._running[key] = _Running(uid, reconciler, asyncio.create_task(reconciler.run()))
 
     async def on_pod(self, body: kopf.Body, **_: Any) -> None:
         self._tell(body, names.POOL_LABEL, Part.PODS)
@@ -68,12 +79,12 @@ class Operator:
             warnings.append(admission.warning)
 
     async def on_exit(self, **_: Any) -> None:
-        for _reconciler, task in self._running.values():
-            task.cancel()
+        for running in self._running.values():
+            running.task.cancel()
 
     def _tell(self, body: kopf.Body, pool_label: str, part: Part) -> None:
-        if entry := self._running.get((body.metadata.namespace or "", body.metadata.labels.get(pool_label, ""))):
-            entry[0].changed(part)
+        if running := self._running.get((body.metadata.namespace or "", body.metadata.labels.get(pool_label, ""))):
+            running.reconciler.changed(part)
 
 
 def _post_event(pool: KVPool, kind: str, reason: Reason, message: str) -> None:

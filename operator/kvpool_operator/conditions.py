@@ -21,7 +21,7 @@ class Reason(StrEnum):
     METASERVER_NOT_READY = "MetaserverNotReady"
     SIDECAR_NOT_INJECTED = "SidecarNotInjected"
     INSUFFICIENT_HUGEPAGES = "InsufficientHugepages"
-    POD_UNSCHEDULABLE = "PodUnschedulable"
+    INSUFFICIENT_MEMORY = "InsufficientMemory"
     SIDECAR_NOT_STARTING = "SidecarNotStarting"
     SIDECAR_OUT_OF_MEMORY = "SidecarOutOfMemory"
     RESTART_NEEDED = "RestartNeeded"

@@ -67,7 +67,7 @@ def _of_start(pool: KVPool, pod: Pod) -> Finding | None:
         )
     if scheduled.status == "False" and "Insufficient memory" in scheduled.message:
         return Finding(
-            Reason.POD_UNSCHEDULABLE,
+            Reason.INSUFFICIENT_MEMORY,
             f"Pending, since no node has memory for engine and pool. Add a node; or lower spec.size and {_RESTART}.",
             may_pass=True,
         )

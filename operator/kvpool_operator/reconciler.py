@@ -90,9 +90,9 @@ class Reconciler:
         # Before objects too: their deletion may be the first sign of the pool's.
         if stale & {Part.POOL, Part.OBJECTS}:
             pool = await self._api.pool(self._pool.metadata.namespace, self._pool.metadata.name)
-            if pool is None or pool.metadata.deletion_timestamp:
+            if pool is None or pool.metadata.deletion_timestamp or pool.metadata.uid != self._pool.metadata.uid:
                 return False
-            if (pool.metadata.uid, pool.spec) != (self._pool.metadata.uid, self._pool.spec):
+            if pool.spec != self._pool.spec:
                 stale.add(Part.OBJECTS)
             self._pool = pool
         if Part.OBJECTS in stale:

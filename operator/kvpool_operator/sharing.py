@@ -33,7 +33,7 @@ class Sharing:
         staying = [pod for pod in running if pod.metadata.name not in leaving]
         findings = diagnose(pool, staying, members, now)
         if any(pod.metadata.deletion_timestamp for pod in pods):  # it is about to make room
-            waits = (Reason.INSUFFICIENT_HUGEPAGES, Reason.POD_UNSCHEDULABLE)
+            waits = (Reason.INSUFFICIENT_HUGEPAGES, Reason.INSUFFICIENT_MEMORY)
             findings |= {name: STARTING for name, finding in findings.items() if finding.reason in waits}
         findings = self._lasting(findings, now)
 

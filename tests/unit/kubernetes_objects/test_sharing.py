@@ -30,7 +30,7 @@ PARTS = {"dtype": "bf16", "hashing": "sha256"}
         (pod("odd", sidecar=False), None, "SidecarNotInjected", "rollout restart"),
         (pod("odd", sidecar=False, base=manifest(annotations={"role": "x"})), None, "SidecarNotInjected", "'x'"),
         (pod("odd", status=unscheduled("hugepages-2Mi")), None, "InsufficientHugepages", "lower spec.size"),
-        (pod("odd", status=unscheduled("memory")), None, "PodUnschedulable", "lower spec.size"),
+        (pod("odd", status=unscheduled("memory")), None, "InsufficientMemory", "lower spec.size"),
         (pod("odd", status=NO_IMAGE), None, "SidecarNotStarting", "imagePullSecrets"),
         (pod("odd", pool(salt="old", size="2Gi")), {}, "RestartNeeded", "change of size, salt."),
         (pod("odd"), None, "SidecarNotJoined", "7471 to chat-metaserver"),

@@ -1,0 +1,16 @@
+.PHONY: test-cluster bench-operator
+
+CLUSTER := tests/rigs/cluster/cluster
+CLUSTER_TESTS := $(BIN)/pytest tests/cluster --timeout 600 --durations 5
+
+# With IMAGE and VLLM_IMAGE, the tests use the cluster that KUBECONFIG names. Otherwise they start one, as root.
+test-cluster: $(VENV)/installed-dev
+ifeq ($(origin IMAGE),command line)
+	KVPOOL_TEST_IMAGE='$(IMAGE)' KVPOOL_TEST_VLLM_IMAGE='$(VLLM_IMAGE)' $(CLUSTER_TESTS)
+else
+	tests/rigs/cluster/run $(CLUSTER_TESTS)
+endif
+
+bench-operator: $(VENV)/installed-dev
+	trap '$(CLUSTER) down' EXIT && $(CLUSTER) down && $(CLUSTER) up --api-only \
+		&& $(CLUSTER) exec $(BIN)/python -m tests.cluster.benchmark

@@ -1,0 +1,121 @@
+import pytest
+import yaml
+
+from tests.cluster import light
+from tests.cluster.kube import Namespace, run
+from tests.cluster.release import CHART, ROOT, SYSTEM, image_flags
+
+ACCOUNT = f"--as=system:serviceaccount:{SYSTEM}:kvpool-operator"
+
+
+def template(*flags, check=True):
+    return run("helm", "template", "kvpool", CHART, "-n", SYSTEM, "--kube-version=1.30.0", *flags, check=check)
+
+
+def rendered(*flags):
+    return {each["kind"]: each for each in yaml.safe_load_all(template(*image_flags(), *flags).stdout) if each}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ((), "--set image.repository"),
+        (("--set", "image.repository=kvpool:1"), "to image.tag"),
+        ((*image_flags(), "--set", "image.pullPolicy=Sometimes"), "pullPolicy"),
+        ((*image_flags(), "--set", "certmanager.enabled=true"), "certmanager"),
+    ],
+)
+def test_bad_values_are_refused(flags, words):
+    assert words in template(*flags, check=False).stderr
+
+
+def test_values_reach_the_operators_pod(tmp_path):
+    pod = {"nodeSelector": {"a": "b"}, "tolerations": [{"operator": "Exists"}], "imagePullSecrets": [{"name": "s"}]}
+    image = {"repository": "registry.example:5000/kvpool", "tag": 20260101, "pullPolicy": "Never"}
+    (tmp_path / "values").write_text(yaml.dump(pod | {"image": image, "resources": {"limits": {"memory": "1Gi"}}}))
+
+    manifests = yaml.safe_load_all(template("-f", str(tmp_path / "values")).stdout)
+
+    [spec] = [each["spec"]["template"]["spec"] for each in manifests if each and each["kind"] == "Deployment"]
+    [container] = spec["containers"]
+    assert {name: spec[name] for name in pod} == pod
+    assert container["resources"]["limits"] == {"memory": "1Gi"}
+    assert {"--image=registry.example:5000/kvpool:20260101", "--image-pull-policy=Never"} <= set(container["args"])
+
+
+def test_with_cert_manager_the_chart_renders_the_same_twice_and_holds_no_key():
+    objects = rendered("--set", "certManager.enabled=true")
+    assert objects == rendered("--set", "certManager.enabled=true")
+    assert "Secret" not in objects
+    certificate, webhook = objects["Certificate"], objects["MutatingWebhookConfiguration"]
+    [volume] = objects["Deployment"]["spec"]["template"]["spec"]["volumes"]
+    assert volume["secret"]["secretName"] == certificate["spec"]["secretName"]
+    assert certificate["spec"]["dnsNames"] == [f"{objects['Service']['metadata']['name']}.{SYSTEM}.svc"]
+    source = webhook["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
+    assert source == f"{SYSTEM}/{certificate['metadata']['name']}"
+
+
+def test_against_a_cluster_the_chart_renders_the_same_twice(http):
+    assert rendered("--dry-run=server") == rendered("--dry-run=server")
+
+
+def test_the_operator_cannot_read_secrets_or_touch_pods(http):
+    def may(verb, resource):
+        return run("kubectl", "auth", "can-i", "-A", verb, resource, ACCOUNT, check=False).stdout.strip() == "yes"
+
+    assert may("create", "secrets")
+    assert not any(may(verb, "secrets") for verb in ("get", "list", "watch", "patch"))
+    assert not any(may(verb, "pods") for verb in ("create", "patch", "delete"))
+
+
+def test_the_image_is_not_root_and_has_no_torch(http):
+    check = "import importlib.util, os; print(os.getuid(), importlib.util.find_spec('torch'))"
+    answer = Namespace(http, SYSTEM).kubectl("exec", "deployment/kvpool-operator", "--", "python", "-c", check)
+    assert answer.stdout.split() == ["65532", "None"]
+
+
+@pytest.mark.parametrize("example", [("-f", "chat.yaml"), ("-f", "rdma.yaml"), ("-k", "prefill-decode")])
+def test_the_api_server_accepts_the_example(http, example):
+    applied = run("kubectl", "apply", "-n", SYSTEM, "--dry-run=server", example[0], str(ROOT / "examples" / example[1]))
+    assert "kvpool.kvpool.io/" in applied.stdout
+    assert not applied.stderr
+
+
+@pytest.mark.parametrize(
+    ("spec", "field", "cure"),
+    [
+        ({"size": None}, "spec.size", "such as 64Gi"),
+        *[({"size": size}, "spec.size", "like 512Mi or 64Gi") for size in ("64GB", "64 Gi", "64m", "-1Gi", "1Ei", 64)],
+        ({"size": "1G", "hugePageSize": "2Mi"}, "spec.size", "multiple of hugePageSize"),
+        ({"size": "1.5Gi", "hugePageSize": "1Gi"}, "spec.size", "multiple of hugePageSize"),
+        ({"hugePageSize": "2M"}, "spec.hugePageSize", '"2Mi", "1Gi"'),
+        ({"reclaim": {"policy": "LRU"}}, "spec.reclaim.policy", '"two-class", "lru", "keeper"'),
+        ({"reclaim": {"ownerThreshold": 1}}, "spec.reclaim.ownerThreshold", "from 2"),
+        ({"decodeCheckpoints": -1}, "spec.decodeCheckpoints", "write 2"),
+        ({"salt": "a\n"}, "spec.salt", "remove line breaks"),
+        ({"sidecar": {"port": 65530}}, "spec.sidecar.port", "leave it out"),
+        ({"sidecar": {"image": "kvpool "}}, "spec.sidecar.image", "no spaces"),
+        ({"sidecar": {"resources": {"limits": {"memory": "4GB"}}}}, "spec.sidecar.resources.limits", "like 500m"),
+        ({"sidecar": {"env": [{"name": "A", "value": "", "valueFrom": {}}]}}, "spec.sidecar.env[0]", "remove one"),
+        (
+            {"metaserver": {"resources": {"requests": {"cpu": 2}, "limits": {"cpu": "500m"}}}},
+            "spec.metaserver.resources",
+            "raise the limit",
+        ),
+    ],
+)
+def test_an_invalid_pool_is_refused_with_the_field_and_the_cure(http, spec, field, cure):
+    causes = Namespace(http, SYSTEM).post(light.pool(**spec), dryRun="All").json()["details"]["causes"]
+    assert any(cause.get("field", "").startswith(field) and cure in cause["message"] for cause in causes), causes
+
+
+@pytest.mark.parametrize("name", ["7b", "llama-3.1", "x" * 53])
+def test_a_name_that_no_service_could_have_is_refused(http, name):
+    assert "start it with a letter" in Namespace(http, SYSTEM).post(light.pool(name), dryRun="All").text
+
+
+@pytest.mark.parametrize("size", ["1.5Gi", "16Ti", 1 << 30])
+def test_a_size_may_be_written_in_any_of_kubernetes_ways(http, size):
+    manifest = light.pool() | {"spec": {"size": size, "hugePageSize": "2Mi"}}
+    spec = Namespace(http, SYSTEM).post(manifest, dryRun="All").json()["spec"]
+    assert (spec["reclaim"], spec["decodeCheckpoints"]) == ({"policy": "two-class", "ownerThreshold": 3}, 0)

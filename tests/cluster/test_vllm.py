@@ -1,0 +1,112 @@
+"""Real vLLM pods, from the examples' own manifests."""
+
+import os
+from pathlib import Path
+
+import yaml
+
+from tests.cluster.kube import is_ready, run, until
+from tests.cluster.release import ROOT
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Paris is the capital of France, and the river Seine flows through it. " * 10
+BLOCK = 32
+START_SECONDS = 500
+
+
+def on_this_cluster(manifests):
+    """Swap in the CPU image. On the rig it needs the engine's folder and the model from the node."""
+    mounts = {"engine": "KVPOOL_TEST_ENGINE_HOME", "models": "KVPOOL_TEST_MODEL_CACHE"}
+    mounts = {name: os.environ[variable] for name, variable in mounts.items() if variable in os.environ}
+    for manifest in manifests:
+        if pod := manifest.get("spec", {}).get("template", {}).get("spec"):
+            [container] = pod["containers"]
+            pod["terminationGracePeriodSeconds"] = 1
+            container["image"] = os.environ["KVPOOL_TEST_VLLM_IMAGE"]
+            container["readinessProbe"] |= {"periodSeconds": 2, "timeoutSeconds": 30}
+            for name, path in mounts.items():
+                pod["volumes"].append({"name": name, "hostPath": {"path": path}})
+                container["volumeMounts"].append({"name": name, "mountPath": f"/{name}"})
+    return manifests
+
+
+def ready_pods(space, selector, count):
+    def ready():
+        pods = space.all("pods", selector)
+        assert not any(each["restartCount"] for pod in pods for each in pod["status"].get("containerStatuses", []))
+        return len(pods) == count and all(map(is_ready, pods)) and [pod["metadata"]["name"] for pod in pods]
+
+    return until(ready, START_SECONDS)
+
+
+def complete(space, target, prompt, tokens=8):
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    answer = space.ask(f"{target}:8000", "/v1/completions", body | {"return_token_ids": True})
+    return answer["choices"][0], (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+
+
+def blocks(space, pod, kind):
+    return space.sidecar(pod, "/v1/classes")["classes"][kind]["blocks"]
+
+
+def listed(space, pool):
+    return space.ask(f"services/{pool}-metaserver:kvpool-admin", "/v1/redundancy")["blocks"]
+
+
+def test_a_prompt_that_one_pod_computed_is_a_hit_on_the_other(space):
+    pool, deployment, service = yaml.safe_load_all((ROOT / "examples/chat.yaml").read_text())
+    pool["spec"] = {"size": "128Mi", "hugePageSize": "2Mi"}
+    [container] = deployment["spec"]["template"]["spec"]["containers"]
+    del container["resources"]
+    container["command"] = [
+        *("vllm", "serve", MODEL, "--dtype=float32", "--enforce-eager", "--max-model-len=1024"),
+        *(f"--block-size={BLOCK}", f"--kv-cache-memory-bytes={128 << 20}", "--enable-prompt-tokens-details"),
+    ]
+    space.apply(*on_this_cluster([deployment, pool, service]))
+    first, second = ready_pods(space, "app=chat", 2)
+    space.wait_sharing(first, second)
+
+    cold, cached = complete(space, f"pods/{first}", PROMPT)
+    assert cached == 0
+    prompt_blocks = len(cold["prompt_token_ids"]) // BLOCK
+    until(lambda: listed(space, "chat") >= prompt_blocks)
+    warm, cached = complete(space, f"pods/{second}", PROMPT)
+
+    assert cached == prompt_blocks * BLOCK > 0
+    assert warm["text"] == cold["text"]
+    assert (blocks(space, first, "retained") >= prompt_blocks, blocks(space, first, "reclaimable")) == (True, 0)
+    assert blocks(space, second, "reclaimable") == prompt_blocks
+    until(lambda: space.status().get("hitRate") and space.condition("Sharing")["status"] == "True")
+    table = dict(zip(*map(str.split, space.kubectl("get", "kvpools").stdout.splitlines()), strict=True))
+    assert (table["READY"], table["SHARING"], table["MEMBERS"]) == ("True", "True", "2")
+    assert float(table["HIT-RATE"]) > 0
+    assert float(table["REDUNDANCY"]) > 1
+
+    space.delete("kvpools", "chat")
+    owned = "app.kubernetes.io/name=kvpool-metaserver"
+    until(lambda: not space.kubectl("get", "all,secrets", "-l", owned, "-o", "name").stdout)
+    answers = [complete(space, f"pods/{pod}", "Rome is")[0]["text"] for pod in (first, second)]
+    assert answers[0] == answers[1] != ""
+
+
+def test_the_prefill_decode_example_serves_and_prefill_hits_what_decode_saved(space):
+    overlay = run("kubectl", "kustomize", str(Path(__file__).with_name("cpu-overlay"))).stdout
+    space.apply(*on_this_cluster(list(yaml.safe_load_all(overlay))))
+    ready_pods(space, "app=pd", 3)
+    space.wait_sharing("prefill-0", "decode-0", pool="pd")
+    until(lambda: space.ask("services/pd-proxy:8000", "/v1/models"))
+    assert {name: each["role"] for name, each in space.members("pd").items()} == {
+        "prefill-0": "prefill",
+        "decode-0": "decode",
+    }
+
+    turn, _ = complete(space, "services/pd-proxy", PROMPT, tokens=2 * BLOCK)
+    history = turn["prompt_token_ids"] + turn["token_ids"]
+    prompt_blocks, all_blocks = len(turn["prompt_token_ids"]) // BLOCK, (len(history) - 1) // BLOCK
+    until(lambda: blocks(space, "prefill-0", "reclaimable") == prompt_blocks)
+    until(lambda: listed(space, "pd") == all_blocks)
+    _, cached = complete(space, "services/pd-proxy", [*history, 30, 31])
+
+    assert cached == all_blocks * BLOCK
+    until(lambda: space.sidecar("prefill-0", "/v1/stats")["peerHits"] == all_blocks - prompt_blocks)
+    space.wait_for("AllPodsSharing", "pd")
