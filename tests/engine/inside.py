@@ -79,10 +79,10 @@ def step_until(condition):
             time.sleep(0.001)
 
 
-def collect(name):
+def collect(name, *, saved=True):
     """Wait for the answer, and for the saves that follow it."""
     step_until(lambda: name in _answers)
-    step_until(lambda: llm.llm_engine.has_unfinished_requests() or not any(saving()))
+    step_until(lambda: not saved or llm.llm_engine.has_unfinished_requests() or not any(saving()))
     output = _answers.pop(name)
     (completion,) = output.outputs
     return {

@@ -1,0 +1,100 @@
+"""Runs in an engine's process: makes things happen at an exact stage of a request."""
+
+import os
+import threading
+
+from kvpool._session import Session
+from kvpool.vllm.device import DirectCopier
+from tests.engine import inside
+
+STAGES = {
+    "lookup": (Session, "lookup"),
+    "locate": (Session, "locate"),
+    "fetch": (Session, "fetch"),
+    "pin": (Session, "pin"),
+    "load": (DirectCopier, "load"),
+    "reserve": (Session, "reserve"),
+    "save": (DirectCopier, "save"),
+    "commit": (Session, "commit_soon"),
+}
+_reached, _go_on = threading.Event(), threading.Event()
+
+
+def signal_at(stage, pid, number):
+    _once_before(stage, lambda: os.kill(pid, number))
+
+
+def hold_at(stage):
+    """For the copies only, which have threads of their own."""
+    _go_on.clear()
+    _once_before(stage, _go_on.wait)
+
+
+def go_on():
+    _go_on.set()
+
+
+def reached():
+    return _reached.is_set()
+
+
+def note(stage):
+    _once_before(stage, lambda: None)
+
+
+def step_until_reached():
+    inside.step_until(reached)
+
+
+def awaits_pull():
+    return bool(inside.connector()._awaiting_pull)
+
+
+def abort(name):
+    inside.llm.llm_engine.abort_request([name])
+
+
+def preempt_all(*, reset_pool):
+    """Return whether vLLM could: it refuses while a load is under way."""
+    try:
+        return inside.llm.reset_prefix_cache(reset_running_requests=True, reset_connector=reset_pool)
+    except RuntimeError:
+        return False
+
+
+def count_preemptions():
+    scheduler, counted = inside.core().scheduler, []
+    preempt = scheduler._preempt_request
+    scheduler._preempt_request = lambda *args, **named: (counted.append(1), preempt(*args, **named))[1]
+    scheduler.preemptions = counted
+
+
+def preemptions():
+    return len(inside.core().scheduler.preemptions)
+
+
+def leftovers():
+    """Step until the engine is idle, and return what it still holds."""
+    scheduler, manager = inside.core().scheduler, inside.connector()._manager
+    inside.step_until(lambda: not scheduler.has_requests())
+    blocks = scheduler.kv_cache_manager.block_pool
+    held = {
+        "device blocks": blocks.num_gpu_blocks - 1 - blocks.get_num_free_blocks(),
+        "requests": len(manager._requests),
+        "writes": len(manager._being_written) + len(manager._pool.session._open_writes),
+    }
+    return {name: count for name, count in held.items() if count}
+
+
+def _once_before(stage, action):
+    owner, name = STAGES[stage]
+    original = getattr(owner, name)
+
+    def once(*args, **named):
+        setattr(owner, name, original)
+        _reached.set()
+        action()
+        return original(*args, **named)
+
+    _reached.clear()
+    setattr(owner, name, once)
