@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from kvpool_cli import daemons
+from kvpool_cli import daemons, operator_command
 
 REFERENCE = (Path(__file__).parents[3] / "docs" / "reference.md").read_text()
 
 
-@pytest.mark.parametrize("command", [daemons.metaserver, daemons.sidecar], ids=lambda command: command.name)
+@pytest.mark.parametrize(
+    "command", [daemons.metaserver, daemons.sidecar, operator_command.command], ids=lambda command: command.name
+)
 def test_the_reference_lists_each_flag_with_its_default(command):
     section = REFERENCE.split(f"## `kvpool {command.name}`")[1].split("\n## ")[0]
 
