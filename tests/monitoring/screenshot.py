@@ -13,8 +13,8 @@ from tests.monitoring.browser import chromium
 from tests.monitoring.engines import BLOCK_BYTES, attach
 from tests.support import hashes_of
 
-PREFILLS, DECODES, CONVERSATIONS, TURNS = 2, 4, 40, 12
-COLUMNS = 60  # the page's whole history
+PREFILLS, DECODES, CONVERSATIONS, TURNS = 2, 2, 20, 10
+COLUMNS = 45  # the page's whole history
 
 
 @dataclass
@@ -47,7 +47,7 @@ def main(path):
     with Fleet() as fleet, chromium() as browser, ExitStack() as stack:
         metaserver = fleet.metaserver()
         sides = [
-            [fleet.sidecar("--role", role, "--name", f"{role}-{number}", size="256Mi") for number in range(count)]
+            [fleet.sidecar("--role", role, "--name", f"{role}-{number}", size="128Mi") for number in range(count)]
             for role, count in (("prefill", PREFILLS), ("decode", DECODES))
         ]
         fleet.wait_ready()
