@@ -127,6 +127,22 @@ def test_prefill_hits_what_decode_saved_under_any_tensor_parallel_sizes(fleet, e
     assert pair.sidecars[1].get("/v1/stats")["lookups"] == 0
 
 
+def test_a_save_that_ends_after_the_pull_is_demoted_too_but_not_the_blocks_that_were_there(fleet, engines):
+    pair, chat = Pair(fleet, engines, "dense", (1, 1), enable_prefix_caching=False), prompt(200, seed=1)
+    pair.prefill.generate(chat[:70], 1)
+    pair.prefill.call("tests.engine.mishaps:hold_at", "save")
+    first = pair.prefill.call("collect", pair.prefill.submit(chat, 1, transfer=FOR_DECODE), saved=False)
+    pair.decode.generate(chat, 1, transfer=first["transfer"])
+    eventually(lambda: not pair.prefill.call("tests.engine.mishaps:awaits_pull"))
+    assert pair.sidecars[0].get("/v1/stats")["saved"] == 2
+
+    pair.prefill.call("tests.engine.mishaps:go_on")
+
+    eventually(lambda: metric(pair.sidecars[0], 'kvpool_demotions_total{cause="finished_sending"}') == 4)
+    classes = pair.sidecars[0].get("/v1/classes")["classes"]
+    assert (classes["retained"]["blocks"], classes["reclaimable"]["blocks"]) == (2, 4)
+
+
 def test_pages_that_are_not_portable_miss_across_tensor_parallel_sizes(fleet, engines):
     pair, chat = Pair(fleet, engines, "mamba2-grouped", (1, 2), enable_prefix_caching=True), prompt(200, seed=1)
     on_decode = pair.decode.generate(chat, 16)

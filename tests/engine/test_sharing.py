@@ -1,4 +1,4 @@
-"""A prompt that one engine computed is a hit on another, with another sidecar. Their own prefix caches are off."""
+"""A prompt that one engine computed is a hit on another, with another sidecar."""
 
 import pytest
 
@@ -11,8 +11,9 @@ MLA_PAGE_BYTES = MLA_BLOCK * (512 + 64) * 2  # the latent vector and its positio
 
 def two_pods(fleet, engines, model, **options):
     fleet.metaserver()
+    options = {"enable_prefix_caching": False} | options
     sidecars = fleet.sidecar(), fleet.sidecar()
-    pair = [engines.engine(model, each, enable_prefix_caching=False, wait=False, **options) for each in sidecars]
+    pair = [engines.engine(model, each, wait=False, **options) for each in sidecars]
     fleet.wait_ready()
     for engine in pair:
         engine.end()
@@ -37,6 +38,37 @@ def test_a_second_engine_loads_the_first_ones_prompt(fleet, engines, model, rank
     assert stats["fetchedBytes"] == loaded * classes["blockBytes"]
     assert classes["classes"]["reclaimable"]["blocks"] == loaded
     assert here.get("/v1/classes")["classes"]["reclaimable"]["blocks"] == 0
+
+
+def test_pipeline_stages_share_one_slot(fleet, engines):
+    (here, _), (first, second) = two_pods(fleet, engines, "dense", pipeline_parallel_size=2)
+
+    cold, from_peer = first.generate(TEXT), second.generate(TEXT)
+
+    assert from_peer.cached == 192
+    assert from_peer.matches(cold)
+    assert here.get("/v1/status")["fingerprintParts"]["shards"] == "tensor 1, pipeline 2"
+
+
+def test_only_what_the_engines_own_cache_lacks_is_fetched_and_only_once(fleet, engines):
+    (_, there), (first, second) = two_pods(fleet, engines, "dense", enable_prefix_caching=True)
+    cold = first.generate(TEXT)
+    second.generate(TEXT[:70], 1, transfer={"max_load_tokens": 0, "max_offload_tokens": 0})
+    second.call("set_stepping", False)
+
+    answers = [second.collect(request) for request in [second.submit(TEXT) for _ in range(3)]]
+
+    assert all(answer.cached == 192 and answer.matches(cold) for answer in answers)
+    assert there.get("/v1/stats")["fetchedBytes"] == 4 * there.get("/v1/classes")["blockBytes"]
+
+
+def test_a_hit_may_end_inside_a_block(fleet, engines):
+    _, (first, second) = two_pods(fleet, engines, "mamba2", enable_prefix_caching=True, prefix_match_unit=8)
+
+    cold, from_peer = first.generate(TEXT[:180]), second.generate(TEXT[:180])
+
+    assert from_peer.cached == 176
+    assert from_peer.matches(cold)
 
 
 def test_mla_is_stored_once_for_all_ranks(fleet, engines):
