@@ -1,0 +1,48 @@
+"""What the fault tests and the chaos run share: a look into a pool's file, and into the directory."""
+
+from contextlib import closing
+
+import numpy as np
+
+from kvpool._layout import Header
+from kvpool_common.auth import Token
+from kvpool_common.proto import directory_pb2 as pb
+from kvpool_sidecar.directory_stream import DirectoryStream, StreamEnded
+from kvpool_sidecar.slots import RETAINED
+
+_AUDITOR = "auditor.invalid:1"  # it lists no block, so nobody calls it
+
+
+def pool_file(sidecar):
+    """Return the slot table and the slots."""
+    memory = np.memmap(sidecar.pool_dir / "pool", np.uint8, "r")
+    header = Header.read(memory)
+    return header.table(memory), header.blocks(memory)
+
+
+def directory_errors(metaserver, sidecars, *, token_file=None):
+    """Compare the directory with the pools' files, key by key."""
+    errors, held = [], 0
+    stream = DirectoryStream(metaserver.listen, Token(token_file), on_answer=lambda _: None, on_end=lambda: None)
+    with closing(stream):
+        numbers = {}
+        for sidecar in sidecars:
+            table = pool_file(sidecar)[0]
+            keys = table.keys[table.states >= RETAINED]
+            held += len(keys)
+            try:
+                answer = stream.ask(pb.Request(hello=pb.Hello(address=_AUDITOR), query=keys.tobytes()), timeout=30)
+            except StreamEnded as error:
+                return [str(error)]
+            numbers |= {member.address: member.number for member in answer.roster.members}
+            bits = np.unpackbits(np.frombuffer(answer.owner_masks, np.uint8), bitorder="little")
+            listed = (
+                bits.reshape(len(keys), -1)[:, numbers[sidecar.listen]].sum()
+                if sidecar.listen in numbers and len(keys)
+                else 0
+            )
+            if listed != len(keys):
+                errors.append(f"{sidecar.listen} holds {len(keys)} blocks, of which {listed} are listed")
+    if (records := metaserver.get("/v1/redundancy")["ownerRecords"]) != held:
+        errors.append(f"the directory has {records} records for {held} blocks")
+    return errors

@@ -1,0 +1,165 @@
+"""Past a limit comes a refusal that names it, and no malformed input ends a daemon."""
+
+import random
+import socket
+import struct
+from contextlib import ExitStack, closing, suppress
+
+import grpc
+import pytest
+
+from kvpool import _wire as wire
+from kvpool._keys import KEY_BYTES, MAX_KEYS
+from kvpool._presence import Presence
+from kvpool_common.address import Address
+from kvpool_common.proto import directory_pb2, peer_pb2
+from kvpool_common.proto.directory_pb2_grpc import DirectoryStub
+from kvpool_common.proto.peer_pb2_grpc import PeerStub
+from kvpool_common.rpc import MAX_MESSAGE_BYTES, open_channel
+from kvpool_sidecar.engine_server import MAX_CONNECTIONS
+from tests.live.faults.parts import BLOCK, FINGERPRINT, keys_of, leased, raw_connection, replies
+from tests.support import eventually
+
+KEY = bytes(range(KEY_BYTES))
+BAD_KEYS = {
+    "too many": (bytes(KEY_BYTES * (MAX_KEYS + 1)), f"the limit is {MAX_KEYS}"),
+    "ragged": (KEY + b"x", "16 bytes each"),
+    "repeated": (KEY * 2, "twice"),
+}
+HELLO = directory_pb2.Hello(address="127.0.0.1:1")
+
+
+@pytest.fixture
+def hello(sidecar, attach):
+    """A handshake that the sidecar accepts. After the test, the same daemon still serves."""
+    daemon, bystander, keys = sidecar.daemon_pid(), attach(sidecar), keys_of("a", 2)
+    with closing(Presence(sidecar.socket, "raw")):
+        yield wire.frame(1, wire.Attach(wire.PROTOCOL, "raw", wire.Identity(FINGERPRINT, BLOCK), []))
+    eventually(lambda: leased(sidecar) == 0)
+    assert bystander.save(keys) == bystander.load(keys) == 2
+    assert sidecar.daemon_pid() == daemon
+
+
+@pytest.fixture
+def survivors(pair, metaserver, attach):
+    """After the test, the same daemons still share."""
+    daemons = [metaserver, *pair]
+    pids, (source, reader), keys = [d.daemon_pid() for d in daemons], map(attach, pair), keys_of("a", 2)
+    yield daemons
+    source.save(keys)
+    eventually(lambda: reader.load(keys) == 2)
+    assert all(daemon.is_ready() for daemon in daemons)
+    assert [daemon.daemon_pid() for daemon in daemons] == pids
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (struct.pack("<IQ", wire.MAX_FRAME_BYTES + 1, 1), f"the limit is {wire.MAX_FRAME_BYTES}"),
+        (b"GET / HTTP/1.1\r\n\r\n", "the limit is"),
+        (struct.pack("<IQ", 3, 1) + b"\xc1\xc1\xc1", "malformed"),
+        (struct.pack("<IQ", 5000, 1) + b"\x91" * 5000, "malformed"),
+        (wire.frame(1, wire.Lookup(KEY)), "attaches"),
+        (wire.frame(1, wire.Attach(wire.PROTOCOL, "raw", None, [wire.OpenWrite(1, 1, b"odd")])), "malformed"),
+    ],
+    ids=["too long", "http", "not messagepack", "deeply nested", "before the handshake", "ragged slots"],
+)
+def test_a_malformed_frame_is_refused_and_closes_only_its_connection(sidecar, hello, data, cause):
+    with raw_connection(sidecar) as connection:
+        connection.sendall(data)
+        (refusal,) = replies(connection)
+
+    assert cause in refusal.reason
+
+
+@pytest.mark.parametrize("bad", BAD_KEYS)
+def test_bad_keys_on_the_socket_are_refused_and_the_connection_goes_on(sidecar, hello, bad):
+    keys, cause = BAD_KEYS[bad]
+    with raw_connection(sidecar) as connection:
+        connection.sendall(hello + wire.frame(2, wire.Reserve(keys, None)) + wire.frame(3, wire.Lookup(KEY)))
+        _, refusal, found = (reply for _, reply in zip(range(3), replies(connection), strict=False))
+
+    assert cause in refusal.reason
+    assert found.present == b"\0"
+
+
+def test_mangled_calls_end_no_daemon_and_leak_nothing(sidecar, hello):
+    chance, keys = random.Random(1), keys_of("mangled", 2).tobytes()
+    calls = [
+        *(wire.Reserve(keys, None), wire.Reserve(KEY, wire.Checkpoint("request", 0, 16, 1)), wire.Reserve(b"", None)),
+        *(wire.Commit(2), wire.Commit(3), wire.Abort(4), wire.Release(2, True), wire.Release(-1, False)),
+        *(wire.Load(keys, True), wire.Load(b"", False), wire.Lookup(b""), wire.Locate(keys), wire.Demote(keys)),
+        *(wire.EndClaims("request"), wire.Tally(2**63), wire.Tally(-1), wire.Flush(), wire.GetTerms(), wire.Reset()),
+    ]
+    for _ in range(300):
+        data = bytearray(hello + b"".join(wire.frame(chance.randrange(5), c) for c in chance.choices(calls, k=10)))
+        data[chance.randrange(len(data))] = chance.randrange(256)
+        with raw_connection(sidecar) as connection:
+            connection.sendall(data)
+            connection.shutdown(socket.SHUT_WR)
+            list(replies(connection))
+
+    assert sidecar.metrics_text()
+    assert "Traceback" not in sidecar.log()
+
+
+def test_a_connection_past_the_limit_is_refused_at_once(sidecar, hello):
+    rank = wire.frame(1, wire.Attach(wire.PROTOCOL, "raw", None, []))
+    with ExitStack() as stack:
+        for _ in range(MAX_CONNECTIONS):  # the bystander has one
+            connection = stack.enter_context(raw_connection(sidecar))
+            with suppress(BrokenPipeError):
+                connection.sendall(rank)
+            reply = next(replies(connection))
+
+    assert f"{MAX_CONNECTIONS} connections" in reply.reason
+
+
+@pytest.mark.parametrize("bad", BAD_KEYS)
+def test_bad_keys_over_grpc_are_refused_with_the_cause(survivors, bad):
+    (metaserver, sidecar, _), (keys, cause) = survivors, BAD_KEYS[bad]
+
+    with open_channel(sidecar.listen) as channel, pytest.raises(grpc.RpcError, match=f"(?s)INVALID_ARGUMENT.*{cause}"):
+        PeerStub(channel).Lease(peer_pb2.LeaseRequest(keys=keys, block_bytes=BLOCK), timeout=30)
+    with pytest.raises(grpc.RpcError, match=f"(?s)INVALID_ARGUMENT.*{cause}"):
+        _join(metaserver, directory_pb2.Request(hello=HELLO, report={"number": 1, "saved": keys}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({}, "not HOST:PORT"),
+        ({"hello": {"address": "0.0.0.0:7471"}}, "--advertise"),
+        ({"hello": HELLO, "status": "{"}, "malformed"),
+        ({"hello": HELLO, "status": " " * 100_000}, "the limit is"),
+        ({"hello": HELLO, "report": {"number": 2}}, "Open a new stream"),
+    ],
+    ids=["no hello", "wildcard", "bad status", "long status", "gap"],
+)
+def test_a_member_that_breaks_the_protocol_is_told_why(survivors, fields, cause):
+    with pytest.raises(grpc.RpcError, match=f"(?s)INVALID_ARGUMENT.*{cause}"):
+        _join(survivors[0], directory_pb2.Request(**fields))
+
+
+def test_a_grpc_message_that_is_malformed_or_too_large_is_refused(survivors):
+    metaserver, sidecar, _ = survivors
+    for daemon, method in ((metaserver, "/kvpool.v1.Directory/Join"), (sidecar, "/kvpool.v1.Peer/Lease")):
+        with grpc.insecure_channel(daemon.listen, options=[("grpc.enable_http_proxy", 0)]) as channel:
+            for message, code in ((b"\xff" * 9, "INTERNAL"), (bytes(MAX_MESSAGE_BYTES + 1), "RESOURCE_EXHAUSTED")):
+                with pytest.raises(grpc.RpcError, match=code):
+                    list(channel.stream_stream(method)(iter([message]), timeout=60))
+
+
+def test_garbage_on_the_grpc_and_http_ports_ends_no_daemon(survivors):
+    noise = random.Random(1).randbytes(1 << 17)
+    openings = (b"", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"GET / HTTP/1.1\r\nX: ", b"POST /v1/reset HTTP/1.1\r\n")
+    for address in (address for daemon in survivors[:2] for address in (daemon.listen, daemon.admin)):
+        for opening in openings:
+            with socket.create_connection(Address.parse(address), 30) as connection, suppress(ConnectionError):
+                connection.sendall(opening + noise)
+                assert not connection.recv(1 << 16).startswith(b"HTTP/1.1 2")
+
+
+def _join(metaserver, request):
+    with open_channel(metaserver.listen) as channel:
+        return list(DirectoryStub(channel).Join(iter([request]), timeout=30))
