@@ -127,4 +127,4 @@ def test_exactly_one_side_saves_a_prompt_and_both_do_without_a_share():
 
     assert sides(2**63, 0.75) == [False, True]
     assert sides(2**63, 0.25) == [True, False]
-    assert sides(2**63, None) == [True, True]
+    assert sides(2**63, None) == sides(2**63, 0.0) == [True, True]
