@@ -63,12 +63,26 @@ def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool) -> None
     output.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
         click.echo(f"Measuring {name}...", err=True)
-        run.groups[name] = _measure(name, scale)
+        try:
+            run.groups[name] = _measure(name, scale)
+        except (WrongResult, ContenderFailed) as error:
+            click.echo("\n".join([*getattr(error, "__notes__", []), f"{name}: {error}"]), err=True)
+            run.groups.pop(name, None)
         run.groups = {name: run.groups[name] for name in GROUPS if name in run.groups}
         output.write_bytes(msgspec.json.encode(run))
+    if run.groups:
+        _show(run)
+        click.echo(f"The samples are in {output}.", err=True)
+    if failed := [name for name in names if name not in run.groups]:
+        raise click.ClickException(f"These rows failed, as said above: {', '.join(failed)}.")
+
+
+def _show(run: Run) -> None:
     text, console = f"{table(run.rows)}\n\n{describe(run)}", Console()
-    console.print(Markdown(text)) if console.is_terminal else click.echo(text)
-    click.echo(f"The samples are in {output}.", err=True)
+    if console.is_terminal:
+        console.print(Markdown(text))
+    else:
+        click.echo(text)
 
 
 def _start_again_without_network() -> None:
@@ -81,10 +95,7 @@ def _start_again_without_network() -> None:
 def _measure(name: str, scale: Scale) -> Group:
     start = time.monotonic()
     others = _busy_cores()
-    try:
-        rows = list(pkgutil.resolve_name(f"bench.rows.{GROUPS[name]}")(scale))
-    except (WrongResult, ContenderFailed) as error:
-        raise click.ClickException("\n".join([*getattr(error, "__notes__", []), f"{name}: {error}"])) from error
+    rows = list(pkgutil.resolve_name(f"bench.rows.{GROUPS[name]}")(scale))
     return Group(rows, time.monotonic() - start, others)
 
 

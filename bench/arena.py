@@ -27,16 +27,17 @@ MEMCPY, SOCKET = "memcpy", "socket + copy"
 _PATIENCE_SECONDS = 180
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # the peers are installed uncompiled
     "LMCACHE_TRACK_USAGE": "false",
     "DO_NOT_TRACK": "1",
     "LMCACHE_LOG_LEVEL": "WARNING",
     "MC_STORE_MEMCPY": "1",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_SLICE_SIZE": str(2 << 20),
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # room for a whole call
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "MC_STORE_CLIENT_METRIC": "0",
-    "UCX_TLS": "tcp",  # LMCache's NIXL gets the settings of kvpool's
-    "UCX_TCP_TX_SEG_SIZE": "256K",
-    "UCX_TCP_RX_SEG_SIZE": "256K",
     "GLOG_minloglevel": "2",
 }
 
@@ -127,7 +128,8 @@ class Arena:
 
     def _lmcache_coordinator(self) -> str:
         port = self.fleet.free_port()
-        self._spawn(PEERS_BIN / "python", "-m", "lmcache.v1.mp_coordinator", "--host", "127.0.0.1", "--port", port)
+        options = "--host", "127.0.0.1", "--port", port, "--chunk-size", 16
+        self._spawn(PEERS_BIN / "python", "-m", "lmcache.v1.mp_coordinator", *options)
         return f"http://127.0.0.1:{port}"
 
     def _lmcache_node(self, sharing: list[str]) -> Worker:
@@ -135,6 +137,8 @@ class Arena:
         if sharing:
             address = f"127.0.0.1:{self.fleet.free_port()}"
             sharing = [*sharing, "--coordinator-advertise-ip", "127.0.0.1", "--p2p-advertise-url", address]
+            # Under its other engine, NIXL, each server spins on a core, which slows all contenders.
+            sharing += ["--p2p-transfer-engine", "mooncake_te", "--coordinator-heartbeat-interval", "1"]
         self._spawn(
             *(PEERS_BIN / "python", "-m", "lmcache.v1.multiprocess.http_server", *sharing),
             *("--host", "127.0.0.1", "--port", port, "--http-port", self.fleet.free_port()),
@@ -161,7 +165,7 @@ class Arena:
             process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=ROOT,
-                env=_ENVIRONMENT | os.environ,
+                env=os.environ | _ENVIRONMENT,
                 pass_fds=[keep] if keep else [],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

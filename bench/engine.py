@@ -55,13 +55,13 @@ class Engine:
     def settle(self) -> None:
         self._store.settle()
 
-    def churn(self, blocks: int, pool_blocks: int) -> None:
+    def churn(self, blocks: int, pool_blocks: int, seed: int) -> None:
         """Save prompts of mixed lengths, and read parts of recent ones again, which shuffles the order of eviction."""
-        choose = random.Random(0)
+        choose = random.Random(seed)
         saved: list[Chain] = []
         longest = max(2, pool_blocks // 32)
         while blocks > 0:
-            saved.append(Chain(_CHURN_PROMPTS + len(saved), choose.randint(1, longest)))
+            saved.append(Chain((seed + 1) * _CHURN_PROMPTS + len(saved), choose.randint(1, longest)))
             self._timed(self._store.save, saved[-1:])
             blocks -= saved[-1].length
             earlier = choose.choice(saved[-pool_blocks // longest :])

@@ -56,8 +56,8 @@ def _start(arena: Arena, scale: Scale, limit: str, *, remote: bool) -> dict[str,
     # The peers' pools are only filled, which spares them the shuffling.
     pool_blocks = arena.pool_bytes // arena.block_bytes
     churning = dict.fromkeys(contenders[OURS], scale.turnovers) | {nodes.source: 1 for nodes in peers.values()}
-    for worker, turnovers in churning.items():
-        worker.begin("churn", turnovers * pool_blocks, pool_blocks)
+    for seed, (worker, turnovers) in enumerate(churning.items()):
+        worker.begin("churn", turnovers * pool_blocks, pool_blocks, seed)
     for worker in churning:
         worker.end()
     return contenders
