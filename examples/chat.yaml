@@ -16,6 +16,8 @@ metadata:
   name: chat
 spec:
   replicas: 2
+  strategy:
+    rollingUpdate: {maxUnavailable: 1} # so that a restart needs no third GPU
   selector:
     matchLabels: {app: chat}
   template:

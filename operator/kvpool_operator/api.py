@@ -3,6 +3,7 @@
 They use the `kubernetes` client's transport without its generated models, which cost 30 MB and an object per field.
 """
 
+import asyncio
 from http import HTTPStatus
 from typing import Any
 
@@ -30,6 +31,8 @@ class _PodList(View, frozen=True):
 class Api:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
+        # Reconcilers take turns, so that many pools at once leave the API server time for the webhook's calls.
+        self.turn = asyncio.Semaphore(2)
 
     async def check(self) -> None:
         await self._call("GET", f"{_POOLS}/kvpools", limit="1")
@@ -38,11 +41,13 @@ class Api:
         found = await self._get(f"{_POOLS}/namespaces/{namespace}/kvpools/{name}")
         return msgspec.convert(found, KVPool) if found else None
 
-    async def pods(self, pool: KVPool) -> list[Pod]:
+    async def pods(self, pool: KVPool, *, not_older_than: int) -> list[Pod]:
+        """Naming a version lets the API server answer from its cache, instead of decoding the namespace's pods."""
         body = await self._call(
             "GET",
             f"/api/v1/namespaces/{pool.metadata.namespace}/pods",
             labelSelector=f"{names.POOL_LABEL}={pool.metadata.name}",
+            resourceVersion=str(not_older_than),
         )
         return msgspec.json.decode(body, type=_PodList).items or []
 
@@ -60,8 +65,10 @@ class Api:
         return msgspec.json.decode(body, type=Json)
 
     async def create_if_absent(self, manifest: Json) -> None:
+        collection = _path(manifest).rpartition("/")[0]
         try:
-            await self._call("POST", _path(manifest).rpartition("/")[0], manifest)
+            await self._call("POST", collection, manifest, dryRun="All")  # a real try uses up quota even if it fails
+            await self._call("POST", collection, manifest)
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise

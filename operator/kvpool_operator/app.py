@@ -23,7 +23,7 @@ from kvpool_operator import names, webhook
 from kvpool_operator.api import Api, ApiError
 from kvpool_operator.conditions import Reason
 from kvpool_operator.model import Image, KVPool
-from kvpool_operator.reconciler import Part, Reconciler
+from kvpool_operator.reconciler import Reconciler
 
 # The API server ends each watch after this long, and kopf starts the next. One that stays open but silent is cut.
 WATCH_SECONDS = 50
@@ -67,10 +67,12 @@ class Operator:
             self._running[key] = _Running(uid, reconciler, asyncio.create_task(reconciler.run()))
 
     async def on_pod(self, body: kopf.Body, **_: Any) -> None:
-        self._tell(body, names.POOL_LABEL, Part.PODS)
+        if reconciler := self._reconciler_of(body, names.POOL_LABEL):
+            reconciler.pods_changed(int(body.metadata["resourceVersion"]))
 
     async def on_owned(self, body: kopf.Body, **_: Any) -> None:
-        self._tell(body, names.INSTANCE_LABEL, Part.OBJECTS)
+        if reconciler := self._reconciler_of(body, names.INSTANCE_LABEL):
+            reconciler.objects_changed()
 
     async def on_admission(self, body: kopf.Body, patch: kopf.Patch, warnings: list[str], **_: Any) -> None:
         admission = await webhook.admit(dict(body), self._api, self._image)
@@ -82,9 +84,9 @@ class Operator:
         for running in self._running.values():
             running.task.cancel()
 
-    def _tell(self, body: kopf.Body, pool_label: str, part: Part) -> None:
-        if running := self._running.get((body.metadata.namespace or "", body.metadata.labels.get(pool_label, ""))):
-            running.reconciler.changed(part)
+    def _reconciler_of(self, body: kopf.Body, pool_label: str) -> Reconciler | None:
+        running = self._running.get((body.metadata.namespace or "", body.metadata.labels.get(pool_label, "")))
+        return running.reconciler if running else None
 
 
 def _post_event(pool: KVPool, kind: str, reason: Reason, message: str) -> None:
@@ -117,7 +119,8 @@ def settings(listen: Address, tls_dir: Path) -> kopf.OperatorSettings:
 
 
 async def run(*, image: Image, listen: Address, tls_dir: Path) -> None:
-    logging.getLogger("kopf").setLevel(logging.WARNING)  # or it logs a line for each event that it handles
+    for chatty in ("kopf", "aiohttp.access"):  # a line for each event, and for each pod admitted
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     _check_webhook(listen, tls_dir)
     try:
         if "KUBERNETES_SERVICE_HOST" in os.environ:  # the same order as kopf's login

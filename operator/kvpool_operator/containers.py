@@ -4,7 +4,7 @@ from kvpool_operator import names
 from kvpool_operator.model import Json, KVPool, Resources, amount
 
 MOUNT_ROOT = "/kvpool"
-TOKEN_FLAG = f"--token-file={MOUNT_ROOT}/token/token"
+_TOKEN_FLAG = f"--token-file={MOUNT_ROOT}/token/token"
 
 
 def restricted() -> Json:
@@ -28,7 +28,7 @@ def token_volume(pool: KVPool, *, optional: bool) -> Json:
 
 
 def daemon_flags(*, admin: int, grpc: int) -> list[str]:
-    return [f"--admin=0.0.0.0:{admin}", f"--listen=0.0.0.0:{grpc}", TOKEN_FLAG]
+    return [f"--admin=0.0.0.0:{admin}", f"--listen=0.0.0.0:{grpc}", _TOKEN_FLAG]
 
 
 def daemon_ports(*, admin: int, grpc: int) -> list[Json]:

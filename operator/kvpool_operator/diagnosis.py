@@ -25,11 +25,11 @@ class Finding(NamedTuple):
     """`text` gives cause and cure without the pod's name, so that pods with one fault are reported together."""
 
     reason: Reason
-    text: str = ""
+    text: str
     may_pass: bool = False  # also seen for a moment when something restarts, so it counts only if it lasts
 
 
-STARTING = Finding(Reason.PODS_STARTING)
+STARTING = Finding(Reason.PODS_STARTING, "not sharing yet.")
 
 
 def diagnose(pool: KVPool, pods: list[Pod], members: list[Member] | None, now: float) -> dict[str, Finding]:
@@ -57,20 +57,8 @@ def _of_start(pool: KVPool, pod: Pod) -> Finding | None:
             "no sidecar was injected, which happens if a pod is created before its label, its pool or the operator is "
             f"there. Put the label in the pod template, and {_RESTART}.",
         )
-    scheduled = pod.condition("PodScheduled")
-    if lacking := re.search(r"Insufficient (hugepages-\w+)", scheduled.message):
-        return Finding(
-            Reason.INSUFFICIENT_HUGEPAGES,
-            f"Pending, since no node has enough {lacking[1]} free. Reserve more on the nodes; or lower spec.size, or "
-            f"remove spec.hugePageSize, and {_RESTART}.",
-            may_pass=True,
-        )
-    if scheduled.status == "False" and "Insufficient memory" in scheduled.message:
-        return Finding(
-            Reason.INSUFFICIENT_MEMORY,
-            f"Pending, since no node has memory for engine and pool. Add a node; or lower spec.size and {_RESTART}.",
-            may_pass=True,
-        )
+    if (scheduled := pod.condition("PodScheduled")).status == "False":
+        return _of_scheduling(scheduled.message)
     for container in pod.status.init_container_statuses:
         if container.name in (names.INSTALLER, names.SIDECAR) and container.state.waiting.reason.startswith(_STUCK):
             return Finding(
@@ -79,6 +67,28 @@ def _of_start(pool: KVPool, pod: Pod) -> Finding | None:
                 f"imagePullSecrets, env and securityContext of spec.sidecar, and {_RESTART}.",
             )
     return None
+
+
+def _of_scheduling(message: str) -> Finding:
+    """The scheduler counts the nodes that lack each resource. The pool is to blame only if none is scarcer than its."""
+    lacking = {name: int(nodes) for nodes, name in re.findall(r"(\d+) Insufficient ([\w./-]*\w)", message)}
+    scarcest = sorted(name for name, nodes in lacking.items() if nodes == max(lacking.values()))
+    for name in scarcest:
+        if name.startswith("hugepages-"):
+            return Finding(
+                Reason.INSUFFICIENT_HUGEPAGES,
+                f"Pending, for lack of free {name} on {lacking[name]} node(s). Reserve more there; or lower spec.size, "
+                f"or remove spec.hugePageSize, and {_RESTART}.",
+                may_pass=True,
+            )
+    if "memory" in scarcest:
+        return Finding(
+            Reason.INSUFFICIENT_MEMORY,
+            f"Pending, for lack of memory for engine and pool on {lacking['memory']} node(s). Add a node; or lower "
+            f"spec.size and {_RESTART}.",
+            may_pass=True,
+        )
+    return Finding(Reason.PODS_STARTING, f"Pending. The scheduler says: {message}")
 
 
 def _of_memory(member: Member | None) -> Finding | None:
@@ -123,13 +133,17 @@ def _of_engine(pool: KVPool, pod: Pod, member: Member | None, now: float) -> Fin
 
 
 def _not_joined(pool: KVPool, pod: Pod) -> Finding:
-    ports = " On the host's network, pods of one node need pools with different spec.sidecar.port."
-    return Finding(
-        Reason.SIDECAR_NOT_JOINED,
+    text = (
         f"the metaserver does not hear from the sidecar; kubectl logs -c {names.SIDECAR} says why. Allow TCP port "
-        f"{names.METASERVER_GRPC_PORT} to {pool.metaserver_name}." + (ports if pod.spec.host_network else ""),
-        may_pass=True,
+        f"{names.METASERVER_GRPC_PORT} to {pool.metaserver_name}."
     )
+    if pod.spec.lacks_cluster_dns:
+        text += (
+            f" Without cluster DNS a pod keeps that Service's first IP address: if the Service is newer, {_RESTART}."
+        )
+    if pod.spec.host_network:
+        text += " On the host's network, pods of one node need pools with different spec.sidecar.port."
+    return Finding(Reason.SIDECAR_NOT_JOINED, text, may_pass=True)
 
 
 def _disagreeing(members: list[Member]) -> dict[str, Finding]:

@@ -10,6 +10,9 @@ from kvpool_operator.containers import mount
 from kvpool_operator.membership import Membership, has_sidecar, membership
 from kvpool_operator.model import Image, Json, KVPool, Pod, PodSpec
 
+# Any other emptyDir keeps the cluster autoscaler from ever removing the pod's node.
+_EVICTABLE_VOLUMES = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+
 
 def injected(manifest: Json, pool: KVPool, image: Image, metaserver_ip: str | None = None) -> Json:
     """Return the pod as it should run, or raise CannotJoin. A pod that has the sidecar is returned as it is."""
@@ -34,29 +37,30 @@ def injected(manifest: Json, pool: KVPool, image: Image, metaserver_ip: str | No
             sidecar.sidecar(pod, member, image, metaserver_ip),
         ]
     )
-    spec.setdefault("volumes", []).extend(sidecar.volumes(member))
+    volumes = sidecar.volumes(member)
+    spec.setdefault("volumes", []).extend(volumes)
+    scratch = [volume["name"] for volume in volumes if "emptyDir" in volume]
     for secret in pool.spec.sidecar.image_pull_secrets:
         if secret not in spec.setdefault("imagePullSecrets", []):
             spec["imagePullSecrets"].append(secret)
-    _grow_pod_resources(spec.get("resources", {}), sidecar.resources(pod, member)["requests"])
+    _grow_pod_resources(spec.get("resources", {}), sidecar.resources(pod, member))
     for container in spec["containers"]:
         if container["name"] in member.engines:
             _connect_engine(container, member)
-    manifest["metadata"].setdefault("annotations", {})[names.INJECTED_ANNOTATION] = member.stamp()
+    annotations = manifest["metadata"].setdefault("annotations", {})
+    annotations[names.INJECTED_ANNOTATION] = member.stamp()
+    annotations[_EVICTABLE_VOLUMES] = ",".join(filter(None, [annotations.get(_EVICTABLE_VOLUMES), *scratch]))
     return manifest
-
-
-def lacks_cluster_dns(spec: PodSpec) -> bool:
-    return spec.dns_policy != "ClusterFirstWithHostNet" and (spec.host_network or spec.dns_policy != "ClusterFirst")
 
 
 def _is_non_root(spec: PodSpec) -> bool:
     return spec.security_context.non_root or all(each.security_context.non_root for each in spec.containers)
 
 
-def _grow_pod_resources(pod_resources: Json, added: Json) -> None:
+def _grow_pod_resources(pod_resources: Json, ours: Json) -> None:
     """A pod with a budget of its own is refused if its containers ask for more."""
-    for amounts in (pod_resources.get("requests", {}), pod_resources.get("limits", {})):
+    for side in ("requests", "limits"):
+        amounts, added = pod_resources.get(side, {}), ours["requests"] | ours[side]
         for name in amounts.keys() & added.keys():
             amounts[name] = f"{parse_quantity(amounts[name]) + parse_quantity(added[name]):f}"
 
@@ -68,7 +72,12 @@ def _connect_engine(container: Json, member: Membership) -> None:
         # What envFrom holds is unseen here. The kubelet fills it in, or else leaves a path that does not exist.
         unseen = ":$(PYTHONPATH)" if container.get("envFrom") else ""
         env.append({"name": "PYTHONPATH", "value": sidecar.PYTHON_FOLDER + unseen})
-    _extend(env, "VLLM_PLUGINS", "kvpool", separator=",")  # an allowlist: to create it would turn other plugins off
+    # An allowlist: to create it, or to extend one that may turn out to be unset, would turn other plugins off.
+    sources = [
+        source for each in env if each["name"] == "VLLM_PLUGINS" for source in each.get("valueFrom", {}).values()
+    ]
+    if not any(source.get("optional") for source in sources):
+        _extend(env, "VLLM_PLUGINS", "kvpool", separator=",")
 
     spec = member.pool.spec
     settings = {

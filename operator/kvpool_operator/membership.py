@@ -12,7 +12,7 @@ from kvpool_operator import names
 from kvpool_operator.containers import MOUNT_ROOT
 from kvpool_operator.model import Container, KVPool, Pod, amount
 
-MIN_SIZE, MAX_SIZE = "16Mi", "16Ti"  # as in the CRD
+_MIN_SIZE, _MAX_SIZE = "16Mi", "16Ti"  # as in the CRD
 _ROLES = ("prefill", "decode", "mixed")
 _VOLUMES = {f"kvpool-{folder}" for folder in ("python", "run", "memory", "token", "tmp")}
 
@@ -56,7 +56,8 @@ def membership(pod: Pod, pool: KVPool) -> Membership:
     annotations = {name: value.strip() for name, value in pod.metadata.annotations.items()}
     engines = _engines(pod, annotations.get(names.CONTAINERS_ANNOTATION, ""))
     if not has_sidecar(pod):
-        _check_for_clashes(pod, pool, engines)
+        _check_containers(pod, pool, engines)
+        _check_volumes(pod, pool)
     return Membership(
         pool,
         engines=[engine.name for engine in engines],
@@ -84,8 +85,8 @@ def _size(pool: KVPool, annotation: str) -> int:
         size = int(amount(annotation))
     except (ValueError, ArithmeticError):
         size = 0
-    if not amount(MIN_SIZE) <= size <= amount(MAX_SIZE):
-        raise CannotJoin(f"{said}. Write a quantity from {MIN_SIZE} to {MAX_SIZE}, such as 64Gi.")
+    if not amount(_MIN_SIZE) <= size <= amount(_MAX_SIZE):
+        raise CannotJoin(f"{said}. Write a quantity from {_MIN_SIZE} to {_MAX_SIZE}, such as 64Gi.")
     if (page := pool.spec.huge_page_size) and size % amount(page):
         raise CannotJoin(f"{said}. Write a multiple of the pool's hugePageSize, {page}.")
     return size
@@ -99,7 +100,7 @@ def _role(annotation: str) -> str:
     return annotation.lower()
 
 
-def _check_for_clashes(pod: Pod, pool: KVPool, engines: list[Container]) -> None:
+def _check_containers(pod: Pod, pool: KVPool, engines: list[Container]) -> None:
     """Injecting despite a clash would get the pod refused, or take a port from its engine."""
     ours = pool.spec.sidecar.ports
     for container in pod.spec.all_containers:
@@ -111,9 +112,21 @@ def _check_for_clashes(pod: Pod, pool: KVPool, engines: list[Container]) -> None
                     f"Container {container.name} uses port {port.container_port}, and the sidecar needs {ours[0]} to "
                     f"{ours[-1]}. Set the pool's spec.sidecar.port to the first of ten free ports."
                 )
-    for volume in pod.spec.volumes:
-        if volume.name in _VOLUMES:
-            raise CannotJoin(f"The pod has a volume of its own named {volume.name}. Rename it.")
     for engine in engines:
         if any(f"{mount.mount_path}/".startswith(f"{MOUNT_ROOT}/") for mount in engine.volume_mounts):
             raise CannotJoin(f"Container {engine.name} mounts a volume at or under {MOUNT_ROOT}. Move it.")
+
+
+def _check_volumes(pod: Pod, pool: KVPool) -> None:
+    page = pool.spec.huge_page_size
+    theirs = {
+        name for each in pod.spec.all_containers for name in each.resources.limits if name.startswith("hugepages-")
+    }
+    for volume in pod.spec.volumes:
+        if volume.name in _VOLUMES:
+            raise CannotJoin(f"The pod has a volume of its own named {volume.name}. Rename it.")
+        if page and volume.empty_dir.medium == "HugePages" and theirs - {f"hugepages-{page}"}:
+            raise CannotJoin(
+                f"Volume {volume.name} names no page size, and the pool's {page} pages would be the pod's second. "
+                "Write its medium as HugePages-SIZE."
+            )

@@ -131,8 +131,13 @@ class Mount(View, frozen=True):
     mount_path: str
 
 
+class EmptyDir(View, frozen=True):
+    medium: str = ""
+
+
 class Volume(View, frozen=True):
     name: str
+    empty_dir: EmptyDir = EmptyDir()
 
 
 class Probe(View, frozen=True):
@@ -160,6 +165,10 @@ class PodSpec(View, frozen=True):
     @property
     def all_containers(self) -> list[Container]:
         return self.init_containers + self.containers
+
+    @property
+    def lacks_cluster_dns(self) -> bool:
+        return self.dns_policy != "ClusterFirstWithHostNet" and (self.host_network or self.dns_policy != "ClusterFirst")
 
 
 class PodCondition(View, frozen=True):

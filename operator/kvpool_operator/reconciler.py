@@ -20,7 +20,7 @@ from kvpool_operator import names, owned
 from kvpool_operator.api import Api, ApiError
 from kvpool_operator.conditions import Condition, Reason
 from kvpool_operator.members import Census, take_census
-from kvpool_operator.model import Image, Json, KVPool, Pod
+from kvpool_operator.model import Image, KVPool, Pod
 from kvpool_operator.sharing import Sharing
 from kvpool_operator.status import FIGURES, HitRate, status_of
 
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 Announce = Callable[[KVPool, str, Reason, str], None]  # posts an Event: its pool, type, reason and message
 
 
-class Part(Enum):
+class _Part(Enum):
     POOL = auto()
     OBJECTS = auto()
     PODS = auto()
@@ -44,21 +44,27 @@ class Reconciler:
         self, pool: KVPool, api: Api, session: aiohttp.ClientSession, image: Image, announce: Announce
     ) -> None:
         self._pool, self._api, self._session, self._image, self._announce = pool, api, session, image, announce
-        self._stale: set[Part] = set()
+        self._stale: set[_Part] = set()
         self._woken = asyncio.Event()
         self._resync_at = self._figures_at = 0.0
+        self._retry_seconds = RETRY_SECONDS
         self._pods: list[Pod] = []
+        self._pods_version = 0
         self._metaserver: str | Condition = ""  # its address, or why there is none
         self._sharing, self._hit_rate = Sharing(), HitRate()
         self._announced: set[tuple[str, Reason, str]] = set()
 
-    def changed(self, part: Part) -> None:
-        self._stale.add(part)
+    def objects_changed(self) -> None:
+        self._stale.add(_Part.OBJECTS)
+
+    def pods_changed(self, version: int) -> None:
+        self._stale.add(_Part.PODS)
+        self._pods_version = max(self._pods_version, version)
 
     def saw(self, pool: KVPool) -> None:
         """Take note of a watch event, which is most often the echo of our own status."""
         if pool != self._pool:
-            self._stale.add(Part.POOL)
+            self._stale.add(_Part.POOL)
         if pool.metadata.generation != self._pool.metadata.generation:
             self._woken.set()
 
@@ -68,8 +74,9 @@ class Reconciler:
         while True:
             self._woken.clear()
             try:
-                if not await self._refresh():
-                    return
+                async with self._api.turn:
+                    if not await self._refresh():
+                        return
                 await self._report()
                 failure = ""
             except Exception as error:  # the next pass tries again, and no pool may stop another's
@@ -86,21 +93,24 @@ class Reconciler:
     async def _refresh(self) -> bool:
         stale, self._stale = self._stale, set()
         if time.monotonic() >= self._resync_at:
-            stale, self._resync_at = set(Part), time.monotonic() + RESYNC_SECONDS
+            stale, self._resync_at = set(_Part), time.monotonic() + RESYNC_SECONDS
         # Before objects too: their deletion may be the first sign of the pool's.
-        if stale & {Part.POOL, Part.OBJECTS}:
+        if stale & {_Part.POOL, _Part.OBJECTS}:
             pool = await self._api.pool(self._pool.metadata.namespace, self._pool.metadata.name)
             if pool is None or pool.metadata.deletion_timestamp or pool.metadata.uid != self._pool.metadata.uid:
                 return False
             if pool.spec != self._pool.spec:
-                stale.add(Part.OBJECTS)
+                stale.add(_Part.OBJECTS)
             self._pool = pool
-        if Part.OBJECTS in stale:
+        if _Part.OBJECTS in stale:
             self._metaserver = await self._apply()
             if isinstance(self._metaserver, Condition):  # no watch tells of a new token, or of a quota that was raised
-                self._resync_at = min(self._resync_at, time.monotonic() + RETRY_SECONDS)
-        if Part.PODS in stale:
-            self._pods = await self._api.pods(self._pool)
+                self._resync_at = min(self._resync_at, time.monotonic() + self._retry_seconds)
+                self._retry_seconds = min(2 * self._retry_seconds, RESYNC_SECONDS)
+            else:
+                self._retry_seconds = RETRY_SECONDS
+        if _Part.PODS in stale:
+            self._pods = await self._api.pods(self._pool, not_older_than=self._pods_version)
         return True
 
     async def _apply(self) -> str | Condition:
@@ -113,16 +123,21 @@ class Reconciler:
                         f"A {manifest['kind']} named {pool.metaserver_name} is not kvpool's. Rename it or the pool."
                     )
                     return Condition("False", Reason.APPLY_FAILED, message)
-            await self._api.create_if_absent(owned.token_secret(pool, secrets.token_urlsafe(32)))
+            no_token = await self._ensure_token()
             service, deployment = [await self._api.apply(manifest) for manifest in manifests]
         except ApiError as error:
-            if error.status is None:
-                raise
-            message = f"The metaserver's objects were refused: {textwrap.shorten(str(error), 600)}"
-            return Condition(
-                "False", Reason.APPLY_FAILED, f"{message}. Check spec.metaserver and the namespace's quota."
-            )
-        return service["spec"]["clusterIP"] if deployment["status"].get("readyReplicas") else _starting(deployment)
+            return _refused(error)
+        if deployment["status"].get("readyReplicas"):
+            return str(service["spec"]["clusterIP"])
+        return no_token or _starting(pool)
+
+    async def _ensure_token(self) -> Condition | None:
+        """A refusal may mean nothing: a quota that is full refuses a Secret even if it is already there."""
+        try:
+            await self._api.create_if_absent(owned.token_secret(self._pool, secrets.token_urlsafe(32)))
+        except ApiError as error:
+            return _refused(error)
+        return None
 
     async def _report(self) -> None:
         ready, census = await self._ask_metaserver()
@@ -161,8 +176,15 @@ class Reconciler:
         return Condition("False", Reason.METASERVER_UNREACHABLE, message), None
 
 
-def _starting(deployment: Json) -> Condition:
-    name = deployment["metadata"]["labels"][names.INSTANCE_LABEL]
+def _refused(error: ApiError) -> Condition:
+    if error.status is None:  # no answer at all, which is not the pool's fault
+        raise error
+    message = f"The metaserver's objects were refused: {textwrap.shorten(str(error), 600)}."
+    return Condition("False", Reason.APPLY_FAILED, f"{message} Check spec.metaserver and the namespace's quota.")
+
+
+def _starting(pool: KVPool) -> Condition:
+    name = pool.metadata.name
     message = (
         "The metaserver's pod is not ready. If that lasts, see: "
         f"kubectl describe replicasets,pods -l {names.NAME_LABEL}={names.METASERVER},{names.INSTANCE_LABEL}={name}"

@@ -13,8 +13,12 @@ def running(pods: list[Pod]) -> list[Pod]:
 
 
 def superseded(pods: list[Pod]) -> set[str]:
-    """Name the pods whose workload has since made a pod from another template."""
-    newest = {_workload(pod): _revision(pod) for pod in sorted(pods, key=lambda pod: pod.metadata.created)}
+    """Name the pods whose workload has since begun to use another template.
+
+    A template is as old as its oldest pod: in a rollout that is stuck, the old one still replaces pods that are lost.
+    """
+    by_age = sorted(pods, key=lambda pod: pod.metadata.created)
+    newest = dict(dict.fromkeys((_workload(pod), _revision(pod)) for pod in by_age).keys())
     return {pod.metadata.name for pod in pods if _revision(pod) != newest[_workload(pod)]}
 
 

@@ -37,14 +37,15 @@ class Sharing:
             findings |= {name: STARTING for name, finding in findings.items() if finding.reason in waits}
         findings = self._lasting(findings, now)
 
-        causes = _causes({name: finding for name, finding in findings.items() if finding != STARTING})
+        starting = {name: finding for name, finding in findings.items() if finding.reason is Reason.PODS_STARTING}
+        causes = _causes({name: finding for name, finding in findings.items() if name not in starting})
         if members is None and not causes:
             message = "Pods use only their own blocks until the metaserver serves; the Ready condition says more."
             condition = Condition("Unknown", Reason.METASERVER_NOT_READY, message)
         elif causes:
-            condition = _faulty(causes)
+            condition = Condition("False", causes[0][0], _told(causes))
         else:
-            condition = _sound(pool, len(running), starting=list(findings), leaving=list(leaving))
+            condition = _sound(pool, len(running), starting=starting, leaving=list(leaving))
         remarks = _causes(
             {
                 member.name: Finding(Reason.CHECKPOINTS_OFF, member.notices["checkpointsOff"])
@@ -68,18 +69,19 @@ def _causes(findings: dict[str, Finding]) -> list[tuple[Reason, str]]:
     return [(each.reason, f"{_named(pods[each])}: {textwrap.shorten(each.text, _MAX_TEXT)}") for each in ranked]
 
 
-def _faulty(causes: list[tuple[Reason, str]]) -> Condition:
+def _told(causes: list[tuple[Reason, str]]) -> str:
     lines = [message for _, message in causes[:_MAX_CAUSES]]
     if untold := causes[_MAX_CAUSES:]:
-        lines.append(f"{len(untold)} more causes; kubectl describe kvpool shows one of each kind.")
-    return Condition("False", causes[0][0], " ".join(lines))
+        lines.append(f"{len(untold)} more causes will show once these are gone.")
+    return " ".join(lines)
 
 
-def _sound(pool: KVPool, pods: int, *, starting: list[str], leaving: list[str]) -> Condition:
+def _sound(pool: KVPool, pods: int, *, starting: dict[str, Finding], leaving: list[str]) -> Condition:
     if leaving:
-        return Condition("Unknown", Reason.ROLLOUT_IN_PROGRESS, f"{_named(leaving)}: to be replaced by a rollout.")
+        message = f"{_named(leaving)}: to be replaced by a rollout. {_told(_causes(starting))}"
+        return Condition("Unknown", Reason.ROLLOUT_IN_PROGRESS, message.strip())
     if starting:
-        return Condition("Unknown", Reason.PODS_STARTING, f"{_named(starting)}: not sharing yet.")
+        return Condition("Unknown", Reason.PODS_STARTING, _told(_causes(starting)))
     if not pods:
         message = f"No pod has the label {names.POOL_LABEL}={pool.metadata.name}. Add it to your engines' pod template."
         return Condition("Unknown", Reason.NO_PODS, message)

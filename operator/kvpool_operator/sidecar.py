@@ -92,7 +92,8 @@ def resources(pod: Pod, member: Membership) -> Json:
     merged = containers.overridden(Resources(requests=limits | {"cpu": "100m"}, limits=limits), theirs)
     if _is_guaranteed(pod):
         # A CPU limit throttles lookups and fetches, so it is set only here, where the pod's class depends on it.
-        kept = {"cpu": (theirs.requests | theirs.limits).get("cpu", "1"), "memory": merged["limits"]["memory"]}
+        # Not a whole CPU: a static CPU manager would pin that to one hyperthread, or reject the pod for half a core.
+        kept = {"cpu": (theirs.requests | theirs.limits).get("cpu", "999m"), "memory": merged["limits"]["memory"]}
         return {side: amounts | kept for side, amounts in merged.items()}
     return merged
 

@@ -9,7 +9,7 @@ import msgspec
 
 from kvpool_operator import names, owned
 from kvpool_operator.api import Api, ApiError
-from kvpool_operator.inject import injected, lacks_cluster_dns
+from kvpool_operator.inject import injected
 from kvpool_operator.membership import CannotJoin, has_sidecar
 from kvpool_operator.model import Image, Json, Pod
 
@@ -47,7 +47,7 @@ async def _with_sidecar(manifest: Json, api: Api, image: Image) -> Json:
     if pool is None:
         raise CannotJoin(f"Namespace {namespace} has no KVPool named {name!r}. Create it, and then the pod again.")
     service = None
-    if lacks_cluster_dns(pod.spec):
+    if pod.spec.lacks_cluster_dns:
         wanted = owned.metaserver_service(pool)
         service = await _awaited(lambda: api.existing(wanted))
     return injected(manifest, pool, image, service["spec"]["clusterIP"] if service else None)

@@ -4,6 +4,7 @@ Run it with `make bench-operator`. The peer is the same pod without the label, c
 """
 
 import base64
+import os
 import statistics
 import tempfile
 import time
@@ -61,7 +62,7 @@ def main():
         until(lambda: all("status" in pool for pool in space.all("kvpools")))
         labelled, plain = create_pods(space)
         time.sleep(SETTLE_SECONDS)
-        print(f"{POOLS} pools, {PODS} labelled pods")
+        print(f"{POOLS} pools, {PODS} labelled pods; load average {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
         print(f"operator's peak memory: {peak_megabytes(operator.pid):.0f} MB")
         for name, times in (("with the label", labelled), ("without", plain)):
             slow = statistics.quantiles(times, n=100)[-1]

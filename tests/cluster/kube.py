@@ -18,8 +18,8 @@ def until(predicate, seconds=PATIENCE):
     return eventually(lambda: predicate() or time.sleep(0.3), seconds)
 
 
-def run(*command, stdin=None, check=True):
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=300)
+def run(*command, stdin=None, check=True, seconds=300):
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=seconds)
     assert not (check and done.returncode), f"{' '.join(command)}: {done.stdout}{done.stderr}"
     return done
 

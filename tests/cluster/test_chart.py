@@ -6,6 +6,7 @@ from tests.cluster.kube import Namespace, run
 from tests.cluster.release import CHART, ROOT, SYSTEM, image_flags
 
 ACCOUNT = f"--as=system:serviceaccount:{SYSTEM}:kvpool-operator"
+POD_NAME = {"fieldRef": {"fieldPath": "metadata.name"}}
 
 
 def template(*flags, check=True):
@@ -21,6 +22,7 @@ def rendered(*flags):
     [
         ((), "--set image.repository"),
         (("--set", "image.repository=kvpool:1"), "to image.tag"),
+        ((*image_flags()[:2], "--set-json", "image.tag=1.0"), "Put it in quotes"),
         ((*image_flags(), "--set", "image.pullPolicy=Sometimes"), "pullPolicy"),
         ((*image_flags(), "--set", "certmanager.enabled=true"), "certmanager"),
     ],
@@ -96,7 +98,28 @@ def test_the_api_server_accepts_the_example(http, example):
         ({"sidecar": {"port": 65530}}, "spec.sidecar.port", "leave it out"),
         ({"sidecar": {"image": "kvpool "}}, "spec.sidecar.image", "no spaces"),
         ({"sidecar": {"resources": {"limits": {"memory": "4GB"}}}}, "spec.sidecar.resources.limits", "like 500m"),
-        ({"sidecar": {"env": [{"name": "A", "value": "", "valueFrom": {}}]}}, "spec.sidecar.env[0]", "remove one"),
+        ({"sidecar": {"resources": {"limits": {"mem": "4Gi"}}}}, "spec.sidecar.resources.limits", "write cpu, memory"),
+        ({"sidecar": {"resources": {"limits": {"cpu": 0.5}}}}, "spec.sidecar.resources.limits.cpu", "integer,string"),
+        (
+            {"sidecar": {"env": [{"name": "A", "value": "", "valueFrom": POD_NAME}]}},
+            "spec.sidecar.env[0]",
+            "remove one",
+        ),
+        (
+            {"sidecar": {"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "s"}}}]}},
+            "spec.sidecar.env[0].valueFrom.secretKeyRef.key",
+            "Required",
+        ),
+        (
+            {"sidecar": {"securityContext": {"seccompProfile": "RuntimeDefault"}}},
+            "spec.sidecar.securityContext.seccompProfile",
+            "must be of type object",
+        ),
+        (
+            {"sidecar": {"securityContext": {"privileged": True, "allowPrivilegeEscalation": False}}},
+            "spec.sidecar.securityContext",
+            "remove one",
+        ),
         (
             {"metaserver": {"resources": {"requests": {"cpu": 2}, "limits": {"cpu": "500m"}}}},
             "spec.metaserver.resources",

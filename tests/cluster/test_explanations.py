@@ -24,7 +24,7 @@ def not_injected(space, pool, pod):
 
 def hugepages(space, pool, pod):
     space.create(light.pool(pool, size="1Ti", hugePageSize="2Mi"), pod())
-    yield "InsufficientHugepages", "enough hugepages-2Mi free", "lower spec.size"
+    yield "InsufficientHugepages", "lack of free hugepages-2Mi", "lower spec.size"
     space.patch("kvpools", pool, {"spec": {"size": "16Mi"}})
     space.replace_pod(pod())
 

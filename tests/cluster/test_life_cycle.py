@@ -73,7 +73,7 @@ def test_a_changed_certificate_is_picked_up_with_no_restart(http, system):
     certificate, [operator] = system.get("secrets", SECRET)["data"], system.all("pods", OPERATOR)
     system.delete("secrets", SECRET)
 
-    run("helm", "upgrade", "kvpool", release.CHART, "-n", release.SYSTEM, "--reuse-values")
+    run("helm", "upgrade", "kvpool", release.CHART, "-n", release.SYSTEM, "--reset-then-reuse-values")
 
     assert system.get("secrets", SECRET)["data"]["ca.crt"] != certificate["ca.crt"]
     release.wait_for_webhook(http)

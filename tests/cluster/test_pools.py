@@ -30,6 +30,17 @@ def test_drift_is_repaired_and_a_lost_token_is_replaced(space):
     expect_sharing(space, "a", "b", "after")
 
 
+def test_a_quota_on_secrets_that_the_token_fills_does_not_break_the_pool(space):
+    space.create({"kind": "ResourceQuota", "metadata": {"name": "quota"}, "spec": {"hard": {"secrets": "0"}}})
+    until(lambda: space.get("resourcequotas", "quota")["status"].get("used"))
+    space.create(light.pool())
+    assert "exceeded quota" in space.wait_for("ApplyFailed", kind="Ready")["message"]
+
+    space.patch("resourcequotas", "quota", {"spec": {"hard": {"secrets": "1"}}})
+    space.patch("kvpools", "chat", {"spec": {"reclaim": {"policy": "lru"}}})
+    space.wait_for("Serving", kind="Ready")
+
+
 def test_an_object_of_the_users_with_the_same_name_is_left_alone(space):
     theirs = {"kind": "Service", "metadata": {"name": "chat-metaserver"}, "spec": {"ports": [{"port": 80}]}}
     theirs = space.create(theirs)

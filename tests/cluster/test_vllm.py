@@ -1,6 +1,9 @@
 """Real vLLM pods, from the examples' own manifests."""
 
+import json
 import os
+import re
+import shutil
 from pathlib import Path
 
 import yaml
@@ -53,7 +56,19 @@ def listed(space, pool):
     return space.ask(f"services/{pool}-metaserver:kvpool-admin", "/v1/redundancy")["blocks"]
 
 
-def test_a_prompt_that_one_pod_computed_is_a_hit_on_the_other(space):
+def follow_the_readme(space, folder):
+    """Run the README's commands after its `kubectl apply`, in this namespace. Return what the last one prints."""
+    [commands] = re.findall(
+        r"^kubectl apply -f examples/chat.yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.S | re.M
+    )
+    (folder / "kubectl").write_text(f'#!/bin/sh\nexec {shutil.which("kubectl")} --namespace {space.name} "$@"\n')
+    (folder / "kubectl").chmod(0o755)
+    script = f"PATH={folder}:$PATH; trap 'kill $(jobs -p)' EXIT\n{commands}"
+    printed = run("bash", "-ec", script, seconds=START_SECONDS).stdout
+    return json.loads(printed[printed.index("{") : printed.rindex("}") + 1])
+
+
+def test_a_prompt_that_one_pod_computed_is_a_hit_on_the_other(space, tmp_path):
     pool, deployment, service = yaml.safe_load_all((ROOT / "examples/chat.yaml").read_text())
     pool["spec"] = {"size": "128Mi", "hugePageSize": "2Mi"}
     [container] = deployment["spec"]["template"]["spec"]["containers"]
@@ -63,6 +78,7 @@ def test_a_prompt_that_one_pod_computed_is_a_hit_on_the_other(space):
         *(f"--block-size={BLOCK}", f"--kv-cache-memory-bytes={128 << 20}", "--enable-prompt-tokens-details"),
     ]
     space.apply(*on_this_cluster([deployment, pool, service]))
+    assert follow_the_readme(space, tmp_path)["policy"] == "two-class"
     first, second = ready_pods(space, "app=chat", 2)
     space.wait_sharing(first, second)
 

@@ -17,6 +17,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- fail "image.repository ends in a tag. Move what follows the colon to image.tag" }}
 {{- end }}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion }}
-{{- /* YAML reads a tag of digits as a float, which would be printed with an exponent. */}}
+{{- /* YAML reads a tag of digits as a float. A long one would be printed with an exponent, and 1.0 as 1. */}}
+{{- if and (kindIs "float64" $tag) (lt (int64 $tag) 1000) }}
+{{- fail "image.tag was read as a number, which could change it. Put it in quotes, or use --set-string" }}
+{{- end }}
 {{- printf "%s:%v" $repository (kindIs "string" $tag | ternary $tag (int64 $tag)) }}
 {{- end }}

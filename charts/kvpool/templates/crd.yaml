@@ -119,12 +119,15 @@ spec:
                         properties:
                           name: {type: string, minLength: 1}
                     resources:
-                      description: Requests and limits. Each resource named here replaces the computed one.
+                      description: Requests and limits. Each resource named here replaces the computed one. Write half a CPU as 500m.
                       type: object
                       properties: &resources
                         requests: &quantities
                           type: object
                           maxProperties: 16
+                          x-kubernetes-validations:
+                            - rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'] || name.contains('/'))
+                              message: has an unknown resource; write cpu, memory, ephemeral-storage, or a device's DOMAIN/NAME
                           additionalProperties:
                             x-kubernetes-int-or-string: true
                             maxLength: 32
@@ -150,15 +153,52 @@ spec:
                         properties:
                           name: {type: string, pattern: '^[-._a-zA-Z][-._a-zA-Z0-9]*$'}
                           value: {type: string}
-                          valueFrom: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                          valueFrom:
+                            type: object
+                            minProperties: 1
+                            maxProperties: 1
+                            properties:
+                              configMapKeyRef: &key
+                                type: object
+                                required: [name, key]
+                                properties: {name: {type: string}, key: {type: string}, optional: {type: boolean}}
+                              secretKeyRef: *key
+                              fieldRef:
+                                type: object
+                                required: [fieldPath]
+                                properties: {apiVersion: {type: string}, fieldPath: {type: string}}
+                              resourceFieldRef:
+                                type: object
+                                required: [resource]
+                                properties:
+                                  containerName: {type: string}
+                                  resource: {type: string}
+                                  divisor: {x-kubernetes-int-or-string: true}
                         x-kubernetes-validations:
                           - rule: '!(has(self.value) && has(self.valueFrom))'
                             message: has both value and valueFrom; remove one
                     securityContext:
                       description: A container's security context. Each field named here replaces kvpool's own.
                       type: object
-                      x-kubernetes-preserve-unknown-fields: true
+                      x-kubernetes-validations:
+                        - rule: >-
+                            !has(self.privileged) || !self.privileged
+                            || !has(self.allowPrivilegeEscalation) || self.allowPrivilegeEscalation
+                          message: is privileged but forbids privilege escalation; remove one of the two
                       properties:
+                        seccompProfile: &profile
+                          type: object
+                          required: [type]
+                          properties:
+                            type: {type: string, enum: [RuntimeDefault, Unconfined, Localhost]}
+                            localhostProfile: {type: string}
+                          x-kubernetes-validations:
+                            - rule: (self.type == 'Localhost') == has(self.localhostProfile)
+                              message: give localhostProfile with the type Localhost, and with no other
+                        appArmorProfile: *profile
+                        seLinuxOptions:
+                          type: object
+                          properties: {user: {type: string}, role: {type: string}, type: {type: string}, level: {type: string}}
                         runAsUser: {type: integer, minimum: 0}
                         runAsGroup: {type: integer, minimum: 0}
                         runAsNonRoot: {type: boolean}
@@ -183,7 +223,7 @@ spec:
                   default: {}
                   properties:
                     resources:
-                      description: Requests and limits. Each resource named here replaces the default.
+                      description: Requests and limits. Each resource named here replaces the default. Write half a CPU as 500m.
                       type: object
                       properties: *resources
                       x-kubernetes-validations: *within-limits

@@ -6,7 +6,7 @@ import jsonpatch
 import msgspec
 import pytest
 
-from kvpool_operator.inject import injected, lacks_cluster_dns
+from kvpool_operator.inject import injected
 from kvpool_operator.membership import CannotJoin
 from kvpool_operator.model import PodSpec, amount
 from tests.unit.kubernetes_objects.builders import IMAGE, engine, manifest, pool
@@ -213,6 +213,27 @@ def test_a_pod_with_a_budget_of_its_own_gets_a_larger_one():
     assert amount(spec["resources"]["limits"]["memory"]) == (16 << 30) + (1024 + 392) * MIB
 
 
+def test_a_pods_own_limit_stays_above_the_sidecars():
+    spec = inject(manifest(resources={"limits": {"cpu": "2"}}), sidecar={"resources": {"limits": {"cpu": 4}}})
+    assert amount(spec["resources"]["limits"]["cpu"]) == 6
+
+
+def test_a_guaranteed_pod_gains_no_whole_cpu_for_a_cpu_manager_to_pin():
+    assert amount(sidecar(inject(manifest(engine(resources=GUARANTEED))))["resources"]["limits"]["cpu"]) % 1
+
+
+def test_our_volumes_do_not_keep_the_autoscaler_from_removing_a_node():
+    name, pod = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes", manifest()
+    pod["metadata"]["annotations"] = {name: "cache"}
+    listed = injected(pod, pool(), IMAGE)["metadata"]["annotations"][name]
+    assert listed == "cache,kvpool-python,kvpool-run,kvpool-tmp,kvpool-memory"
+
+
+def test_an_allowlist_that_may_be_unset_is_left_alone():
+    theirs = {"name": "VLLM_PLUGINS", "valueFrom": {"configMapKeyRef": {"name": "c", "key": "k", "optional": True}}}
+    assert [each for each in engine_env(theirs)["env"] if "VLLM_PLUGINS" in each["name"]] == [theirs]
+
+
 def test_on_the_hosts_network_no_host_port_is_claimed_and_the_metaserver_is_found_without_dns():
     pod = injected(manifest(hostNetwork=True), pool(sidecar={"port": 9000}), IMAGE, "10.96.0.7")
     container = sidecar(pod["spec"])
@@ -232,7 +253,7 @@ def test_on_the_hosts_network_no_host_port_is_claimed_and_the_metaserver_is_foun
     ],
 )
 def test_which_pods_lack_cluster_dns(spec, lacks):
-    assert lacks_cluster_dns(msgspec.convert(spec, PodSpec)) == lacks
+    assert msgspec.convert(spec, PodSpec).lacks_cluster_dns == lacks
 
 
 def test_a_private_registry_adds_its_secrets_after_the_pods_own():
@@ -262,6 +283,13 @@ def test_rdma_settings_are_laid_over_ours():
         *[(manifest(annotations={"size": size}), "such as 64Gi") for size in ("64GB", "64m", "NaN", "1e999", "-1Gi")],
         (manifest(annotations={"size": "1G"}), "multiple of the pool's hugePageSize"),
         (manifest(engine(ports=[{"containerPort": 7479}])), "port 7479.*spec.sidecar.port"),
+        (
+            manifest(
+                engine(resources={"limits": {"hugepages-1Gi": "2Gi"}}),
+                volumes=[{"name": "pages", "emptyDir": {"medium": "HugePages"}}],
+            ),
+            "Volume pages.*HugePages-SIZE",
+        ),
         (manifest(engine("kvpool")), "named kvpool. Rename"),
         (manifest(volumes=[{"name": "kvpool-run"}]), "named kvpool-run. Rename"),
         (manifest(engine(volumeMounts=[{"mountPath": "/kvpool"}])), "under /kvpool. Move"),

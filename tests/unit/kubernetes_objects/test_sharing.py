@@ -93,6 +93,19 @@ def test_the_old_pods_of_a_rollout_are_no_fault_but_its_new_ones_can_be():
     assert lasting([*old, stuck], members[:2]).condition.reason == "InsufficientHugepages"
 
 
+def test_a_stuck_rollout_is_still_reported_after_its_old_template_has_made_another_pod():
+    stuck = of_revision("new", "r2", age=600, status=unscheduled("hugepages-2Mi"))
+    pods = [of_revision("a", "r1"), stuck, of_revision("b", "r1", age=60)]
+    assert lasting(pods, [member("a"), member("b")]).condition.reason == "InsufficientHugepages"
+
+
+def test_the_pool_is_not_blamed_where_gpus_are_scarcer_than_its_memory():
+    pending = pod("a", status=unscheduled("nvidia.com/gpu, 2 Insufficient hugepages-2Mi, 2 Insufficient memory"))
+    condition = lasting([pending], []).condition
+    assert (condition.status, condition.reason) == ("Unknown", "PodsStarting")
+    assert "3 Insufficient nvidia.com/gpu" in condition.message
+
+
 def test_a_pod_that_waits_for_the_hugepages_of_one_that_is_ending_is_no_fault():
     pods = [pod("old", deletionTimestamp=moment(1)), pod("new", status=unscheduled("hugepages-2Mi"))]
     assert lasting(pods, []).condition.reason == "PodsStarting"
