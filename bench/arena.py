@@ -25,6 +25,7 @@ PEERS = [MOONCAKE, LMCACHE]
 MEMCPY, SOCKET = "memcpy", "socket + copy"
 
 _PATIENCE_SECONDS = 180
+_LMCACHE_MODE = "engine_driven"  # its own choice on a CPU
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # the peers are installed uncompiled
@@ -133,7 +134,7 @@ class Arena:
         return f"http://127.0.0.1:{port}"
 
     def _lmcache_node(self, sharing: list[str]) -> Worker:
-        port, mode = self.fleet.free_port(), os.environ.get("LMMODE", "engine_driven")
+        port, mode = self.fleet.free_port(), _LMCACHE_MODE
         if sharing:
             address = f"127.0.0.1:{self.fleet.free_port()}"
             sharing = [*sharing, "--coordinator-advertise-ip", "127.0.0.1", "--p2p-advertise-url", address]

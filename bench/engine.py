@@ -59,7 +59,7 @@ class Engine:
         """Save prompts of mixed lengths, and read parts of recent ones again, which shuffles the order of eviction."""
         choose = random.Random(seed)
         saved: list[Chain] = []
-        longest = max(2, pool_blocks // 32)
+        longest = min(max(2, pool_blocks // 32), len(self._store.memory))
         while blocks > 0:
             saved.append(Chain((seed + 1) * _CHURN_PROMPTS + len(saved), choose.randint(1, longest)))
             self._timed(self._store.save, saved[-1:])

@@ -36,7 +36,7 @@ FULL = Scale(
     memory_records=2_000_000,
     idle_seconds=10,
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    cold_tokens=128,
+    cold_tokens=124,
     warm_tokens=2000,
 )
 TINY = Scale(
@@ -51,6 +51,6 @@ TINY = Scale(
     memory_records=40_000,
     idle_seconds=0.5,
     model="dense",
-    cold_tokens=64,
+    cold_tokens=60,
     warm_tokens=200,
 )

@@ -25,6 +25,7 @@ def measure_speed(scale: Scale) -> Iterator[Row]:
     arena = Arena(scale, block_bytes=_VALUE_BYTES, call_bytes=call_bytes, pool_bytes=256 * MIB)
     with arena, crowd_of(_MEMBERS) as crowd:
         crowd.fill(_MEMBERS * KEYS_PER_CALL, per_call=KEYS_PER_CALL)
+        crowd.fill(scale.records[0], per_call=REPORT_KEYS)
         inserts: Trials = {OURS: functools.partial(_spent, crowd, crowd.insert, calls)}
         queries: Trials = {OURS: functools.partial(_spent, crowd, crowd.query, calls)}
         if scale.peers:

@@ -21,6 +21,8 @@ def measure(scale: Scale) -> Iterator[Row]:
         peers = {name: nodes.source for name, nodes in arena.peers(remote=False).items()}
         holder, other = arena.kvpool(remote=True)
         arena.wait_ready()
+        pool_blocks = pool_bytes // _BLOCK_BYTES
+        holder.call("churn", scale.turnovers * pool_blocks // 4, pool_blocks, 0)
         for name, worker in ({OURS: holder} | peers).items():
             require(worker.call("save", chains), f"{name} dropped blocks.")
             worker.call("settle")

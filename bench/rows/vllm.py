@@ -12,7 +12,7 @@ from kvpool_cli.fleet import Fleet, Sidecar
 from tests.engine.harness import BLOCK, RIG, Nursery, prompt
 
 _OFF, _OWN_CACHE, _PEER = "off", "vLLM's own cache", "peer"
-_DECODED_TOKENS = 8
+_DECODED_TOKENS = 10  # a cold prompt ends just short of a block, so decoding completes one, and saves it
 
 
 class Timing(NamedTuple):

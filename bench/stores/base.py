@@ -1,6 +1,7 @@
 """What a contender must do, and the memory that it copies from and to."""
 
 import hashlib
+import mmap
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -30,7 +31,9 @@ class Store(ABC):
     """`memory` stands for the engine's cache. `save`, `load` and `lookup` are timed, and return a number of blocks."""
 
     def __init__(self, blocks: int, block_bytes: int) -> None:
-        self.memory: Blocks = np.ones((blocks, block_bytes), np.uint8)
+        # It starts a page, as pinned memory does. At malloc's offset, a plain memcpy stalls on some CPUs.
+        raw = np.ones(blocks * block_bytes + mmap.PAGESIZE, np.uint8)
+        self.memory: Blocks = raw[-raw.ctypes.data % mmap.PAGESIZE :][: blocks * block_bytes].reshape(blocks, -1)
 
     @abstractmethod
     def prepare(self, chain: Chain) -> Any:
