@@ -18,7 +18,7 @@ from kvpool_cli.replay import live, report
 from kvpool_cli.replay.cases import Bound, Case, Study, simulate_cases
 from kvpool_cli.replay.chart import chart
 from kvpool_cli.replay.topology import Routing, Topology
-from kvpool_cli.replay.trace import BadTrace, read_trace
+from kvpool_cli.replay.trace import BadTrace, doubt_about_time, read_trace
 from kvpool_cli.replay.workload import Workload, demo, multi_turn
 from kvpool_common.policy import Policy
 
@@ -155,13 +155,16 @@ def _study(
 
 def _trace(source: str) -> Workload:
     try:
-        return read_trace(Path(source))
+        workload = read_trace(Path(source))
     except OSError as error:
         raise click.ClickException(
             f"Cannot read {source!r}: {error.strerror}. WORKLOAD is {', '.join(_BUILT_IN)} or a trace file."
         ) from error
     except BadTrace as error:
         raise click.ClickException(f"Cannot use {source!r}: {error}") from error
+    if doubt := doubt_about_time(workload):
+        click.echo(f"kvpool: {doubt}", err=True)
+    return workload
 
 
 def _run(study: Study, runner: Runner, output: _Output, *, method: str) -> None:

@@ -20,6 +20,7 @@ MAX_LINE_CHARACTERS = 16 << 20
 
 _DEFAULT_SIZE = 4_000_000
 _GZIP_MAGIC = b"\x1f\x8b"
+_USUAL_REPEATS_IN_TIME = 0.9
 _PREFILL_START_MS = 100
 _PREFILL_TOKENS_PER_MS = 20
 
@@ -56,6 +57,17 @@ def read_trace(path: Path) -> Workload:
     if not requests:
         raise BadTrace(f"it has no request of {BLOCK_TOKENS} tokens or more, so nothing could be cached.")
     return Workload(path.name, requests, len(block_numbers), BLOCK_TOKENS, BLOCK_TOKENS, (_DEFAULT_SIZE,))
+
+
+def doubt_about_time(workload: Workload) -> str | None:
+    """Timestamps in seconds are valid, and bring a conversation's turns so close that they cannot hit."""
+    if workload.best_hit_rate >= workload.repeat_rate * _USUAL_REPEATS_IN_TIME:
+        return None
+    return (
+        f"{1 - workload.best_hit_rate / workload.repeat_rate:.0%} of the repeated blocks are asked for before their "
+        f"first prefill has ended, so they miss. The trace spans {workload.requests[-1].lookup_ms / 1000:,.1f} s: "
+        "if its timestamps are seconds, make them milliseconds."
+    )
 
 
 def _entries(path: Path) -> Iterator[tuple[int, _Entry]]:

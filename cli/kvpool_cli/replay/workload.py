@@ -68,6 +68,11 @@ class Workload:
         hits = sum(np.count_nonzero(first_saved[request.prompt] < request.lookup_ms) for request in self.requests)
         return int(hits) / self.prompt_blocks
 
+    @property
+    def repeat_rate(self) -> float:
+        """Like `best_hit_rate`, if a prefill took no time."""
+        return 1 - len(np.unique(np.concatenate([request.prompt for request in self.requests]))) / self.prompt_blocks
+
 
 def multi_turn() -> Workload:
     return chats("multi-turn", conversations=512, clients=32, sizes=(_PUBLISHED_TOKENS,))

@@ -148,3 +148,14 @@ def test_two_class_has_its_published_effect_on_the_published_workload():
     assert two_class["missed"] == lru["missed"] == pytest.approx(2_127_355, rel=0.001)
     assert two_class["fetched"] <= 1.02 * lru["fetched"]
     assert two_class["evicted"] / lru["evicted"] == pytest.approx(1.277, abs=0.02)
+
+
+@pytest.mark.parametrize(("apart", "doubted"), [(1, True), (1000, False)])
+def test_timestamps_that_look_like_seconds_are_pointed_out(tmp_path, apart, doubted):
+    (tmp_path / "trace").write_text(trace_text(chatty_prompts(100), apart_ms=apart))
+
+    finished = run(tmp_path / "trace", "--policy", "belady", "--json")
+
+    assert finished.exit_code == 0
+    assert ("spans 0.1 s: if its timestamps are seconds" in finished.stderr) is doubted
+    assert bool(finished.stderr) is doubted

@@ -85,7 +85,7 @@ def test_a_listed_peer_that_has_evicted_the_block_is_passed_over():
     ("decode_share", "steps"),
     [
         (None, [("load", 0, [0, 1]), ("save", 0, [0, 1]), ("demote", 0, [1]), ("save", 1, [0, 1, 2])]),
-        (0.0, [("load", 0, [0, 1]), ("save", 0, [0, 1]), ("demote", 0, [1]), ("save", 1, [2])]),
+        (1e-9, [("load", 0, [0, 1]), ("save", 0, [0, 1]), ("demote", 0, [1]), ("save", 1, [2])]),
         (1.0, [("load", 0, [0, 1]), ("save", 1, [0, 1, 2])]),
     ],
 )
