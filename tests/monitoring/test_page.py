@@ -117,7 +117,7 @@ class TestPoolAtRest:
 
         expect(page.locator("#rows tr")).to_have_count(500)
         expect(page.locator("#troubles li")).to_have_text(
-            [re.compile(r"00300Shares nothing .* dtype is fp8, not bf16\."), re.compile("and 96 more.*far-away")]
+            [re.compile(r"00300Shares nothing .* dtype is fp8, not bf16\."), re.compile("and 97 more.*far-away")]
         )
         expect(page.locator("#rows th").first).to_contain_text("00300")
         expect(page.locator("#hits")).to_be_in_viewport(ratio=1)
