@@ -1,0 +1,301 @@
+"""Runs under the rig: vLLM's real scheduler and the real connector, at block size 4, with a stand-in for the model.
+
+The CPU runner has neither overlapped steps nor drafts, and production has both. Here a device block holds a digest of
+the tokens that went into it, by the rules of vLLM's GPU runner. Those bytes go through the real pool, and each copy is
+checked against what its key promises.
+"""
+
+import collections
+import functools
+import hashlib
+import uuid
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.config import (
+    CacheConfig,
+    KVTransferConfig,
+    LoadConfig,
+    ModelConfig,
+    SchedulerConfig,
+    SpeculativeConfig,
+    VllmConfig,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.platforms import current_platform
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
+from vllm.v1.kv_offload.base import get_offload_group_idx, make_offload_key
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from kvpool._layout import Header
+from kvpool._session import attach_rank
+from kvpool.vllm.pages import RankReport, Share
+from tests.engine.hybrid.tweaks import be_patient
+from tests.support import eventually
+
+BLOCK = 4
+SLOT_BYTES = 64
+MAX_TOKENS = 512
+WRONG_DRAFT = 1
+JUNK = bytes(SLOT_BYTES)
+
+_engines = {}
+
+
+def prepare():
+    init_none_hash(sha256)
+    be_patient()
+    # Otherwise vLLM refuses overlap and drafts on this machine.
+    type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
+    type(current_platform).uses_standalone_cpu_model_runner = classmethod(lambda cls: False)
+    VllmConfig._validate_model_runner = lambda self: None
+
+
+def start(model, connector, **options):
+    engine = ModellessEngine(model, connector, **options)
+    _engines[id(engine)] = engine
+    return id(engine)
+
+
+def invoke(engine, method, *args, **named):
+    return getattr(_engines[engine], method)(*args, **named)
+
+
+def stop_all():
+    while _engines:
+        _engines.popitem()[1].close()
+
+
+def content(group, tokens):
+    return hashlib.shake_128(repr((group, tokens)).encode()).digest(SLOT_BYTES)
+
+
+class ModellessEngine:
+    """`groups` maps "attention", "window" or any other name, which is a recurrent group, to its block size."""
+
+    def __init__(self, model, connector, *, groups, retention=0, overlap=False, drafts=0, device_blocks=400):
+        config = _config(model, connector, retention, overlap, drafts)
+        layers = [KVCacheGroup.from_layers({name: _layer(name, size, drafts)}) for name, size in groups.items()]
+        cache = KVCacheConfig(device_blocks, [], layers, prefix_cache_retention_interval=retention)
+        config.cache_config.num_gpu_blocks = device_blocks
+        scheduler_class = AsyncScheduler if overlap else Scheduler
+        self.scheduler = scheduler_class(config, cache, StructuredOutputManager(config), max(groups.values()), BLOCK)
+        self.groups, self.overlap, self.drafts = list(groups.items()), overlap, drafts
+
+        name, share = uuid.uuid4().hex, Share(SLOT_BYTES, 1, 0, SLOT_BYTES, 1, 0, True, "")
+        self.connector = self.scheduler.connector
+        self.connector._attach([RankReport(name, 0, [share] * len(groups))])
+        self.session, self.maker, _ = self.connector._manager._pool
+        self.rank = attach_rank(connector["kv_connector_extra_config"]["socket"], engine=name, on_mapping=None)
+
+        self.device, self.requests, self.texts, self.positions, self.hits = {}, {}, {}, {}, {}
+        self.in_flight, self.stores, self.loads = collections.deque(), {}, {}
+        self.stored_states, self.loads_held = [], False
+
+    def close(self):
+        self.session.close()
+        self.rank.close()
+
+    def ready(self):
+        return bool(self.rank.mapping and self.session.terms.sharing)
+
+    def submit(self, text, prompt_tokens, answer_tokens=1, stop=None):
+        """The model goes on with `text`, or with zeros past its end."""
+        name = uuid.uuid4().hex
+        self.requests[name] = _request(name, text[:prompt_tokens], answer_tokens, stop)
+        self.texts[name] = text + [0] * MAX_TOKENS
+        self.scheduler.add_request(self.requests[name])
+        return name
+
+    def run(self, name=None, until_tokens=None):
+        """Step until request `name` has that many tokens, or else until nothing is left to do."""
+        while self.scheduler.has_requests() or self.in_flight:
+            if name and self.requests[name].num_tokens >= until_tokens:
+                break
+            self.step()
+        eventually(self.session.flush, seconds=60)
+
+    def hit(self, text):
+        """Run a prompt, and return how many of its tokens were not computed."""
+        name = self.submit(text, len(text))
+        self.run()
+        return self.hit_of(name)
+
+    def hit_of(self, name):
+        return self.hits[name]
+
+    def abort(self, name):
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    def preemptions(self):
+        return sum(request.num_preemptions for request in self.requests.values())
+
+    def forget_device_cache(self):
+        assert self.scheduler.reset_prefix_cache()
+
+    def hold_next_load(self):
+        """Step until a load has its lease, and copy nothing until `release_loads`."""
+        self.loads_held = True
+        while not self.loads:
+            self.step()
+
+    def release_loads(self):
+        self.loads_held = False
+
+    def ever_stored(self):
+        return self.stored_states
+
+    def leaked(self):
+        blocks = self.scheduler.kv_cache_manager.block_pool
+        return blocks.num_gpu_blocks - 1 - blocks.get_num_free_blocks() + len(self.connector._manager._requests)
+
+    def states(self, text, *, anywhere=False, group="state"):
+        """Return where the states of `text` end that this pool holds or, with `anywhere`, the directory lists too."""
+        ends = range(BLOCK, len(text) + 1, BLOCK)
+        keys = self.keys(text, [(group, end) for end in ends])
+        found = self.session.locate(keys).result() if anywhere else self.session.lookup(keys)
+        return [end for end, present in zip(ends, found.present, strict=True) if present]
+
+    def keys(self, text, blocks):
+        hashes, numbers = _request("", text, 1, None).block_hashes, self._group_numbers()
+        return self.maker.derive_each([make_offload_key(hashes[end // BLOCK - 1], numbers[g]) for g, end in blocks])
+
+    def hold_only(self, text, blocks):
+        """Leave the pool as evictions would have: with these (group, end) blocks of `text`."""
+        self.session.reset()
+        if blocks:
+            grant, numbers = self.session.reserve(self.keys(text, blocks)), self._group_numbers()
+            for slot, (group, end) in zip(grant.slots, blocks, strict=True):
+                self._pool(grant)[slot] = np.frombuffer(content(numbers[group], text[:end]), np.uint8)
+            self.session.commit(grant)
+        eventually(self.session.flush, seconds=60)
+
+    def slot_holds(self, slot, group, text):
+        memory = self.rank.mapping.memory
+        return Header.read(memory).blocks(memory)[slot].tobytes() == content(self._group_numbers()[group], text)
+
+    def step(self):
+        if self.scheduler.has_requests():
+            step = self.scheduler.schedule()
+            self.in_flight.append((step, self._execute(step)))
+            if self.overlap and len(self.in_flight) < 2:
+                return
+        step, output = self.in_flight.popleft()
+        self.scheduler.update_from_output(step, output)
+        if self.drafts and not self.overlap:  # under overlap, drafts stay in the runner
+            running = [request for request in self.scheduler.running if request.num_output_tokens]
+            drafts = [self._draft(request) for request in running]
+            self.scheduler.update_draft_token_ids(DraftTokenIds([request.request_id for request in running], drafts))
+
+    def _draft(self, request):
+        return [*self.texts[request.request_id][request.num_tokens :][: self.drafts - 1], WRONG_DRAFT]
+
+    def _execute(self, step):
+        """A store runs as late as vLLM allows: after the next forward pass, unless it is flushed before."""
+        meta, done = step.kv_connector_metadata, OffloadingWorkerMetadata()
+        due, self.stores = self.stores, dict(meta.store_jobs)
+        for job in (due.keys() | self.stores.keys()) & meta.jobs_to_flush:
+            self._store(job, due.pop(job, None) or self.stores.pop(job), done)
+        self.loads |= meta.load_jobs
+        for request in step.scheduled_new_reqs:
+            self.hits.setdefault(request.req_id, request.num_computed_tokens)
+        for name in step.preempted_req_ids or ():
+            self.positions.pop(name, None)
+        names = list(step.num_scheduled_tokens)
+        sampled = [self._forward(name, step) for name in names]
+        for job, transfer in due.items():
+            self._store(job, transfer, done)
+        loaded = {self._load(job, self.loads.pop(job), done) for job in list(self.loads) if not self.loads_held}
+        transfers = KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
+        return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, kv_connector_output=transfers)
+
+    def _forward(self, name, step):
+        """Of each step's drafts, the last is rejected."""
+        request, text, scheduled = self.requests[name], self.texts[name], step.num_scheduled_tokens[name]
+        start = self.positions.get(name, request.num_computed_tokens - scheduled)
+        drafted = len(step.scheduled_spec_decode_tokens.get(name, ()))
+        end = self.positions[name] = start + scheduled - bool(drafted)
+        tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+        for group, ((kind, size), table) in enumerate(zip(self.groups, tables, strict=True)):
+            running = (start + scheduled - 1) // size
+            self.device |= dict.fromkeys(table[start // size :], JUNK)
+            if kind in ("attention", "window"):
+                written = range(start // size, end // size)
+            else:
+                self.device[table[running]] = content(group, text[:end])
+                written = [end // size - 1] if drafted and end // size > start // size else []
+            self.device |= {table[column]: content(group, text[: (column + 1) * size]) for column in written}
+        return text[end + 1 - max(1, drafted) : end + 1] if end >= request.num_tokens else []
+
+    def _store(self, job, transfer, done):
+        spec = transfer.dst_spec
+        for (group, end), block, slot in zip(self._blocks(job), transfer.src_spec.block_ids, spec.slots, strict=True):
+            assert self.device[block] == content(group, self.texts[transfer.req_id][:end]), f"wrong bytes for {end}"
+            self._pool(spec.grant)[slot] = np.frombuffer(self.device[block], np.uint8)
+            if self.groups[group][0] == "state":
+                self.stored_states.append(end)
+        done.mark_completed(job)
+
+    def _load(self, job, transfer, done):
+        spec = transfer.src_spec
+        for (group, end), block, slot in zip(self._blocks(job), transfer.dst_spec.block_ids, spec.slots, strict=True):
+            self.device[block] = self._pool(spec.grant)[slot].tobytes()
+            assert self.device[block] == content(group, self.texts[transfer.req_id][:end]), f"wrong bytes for {end}"
+        done.mark_completed(job)
+        return transfer.req_id
+
+    def _blocks(self, job):
+        status = self.connector.scheduler._job_statuses[job]
+        context = self.connector.scheduler._req_status[status.req_id].req_context
+        return [(get_offload_group_idx(key), context.get_offload_key_position(key)) for key in status.keys]
+
+    def _pool(self, grant):
+        blocks = self.rank.mapping.blocks(grant)
+        assert blocks is not None, "a leased slot was given away"
+        return blocks
+
+    def _group_numbers(self):
+        return {name: number for number, (name, _) in enumerate(self.groups)}
+
+
+def _request(name, prompt, answer_tokens, stop):
+    sampling = SamplingParams(max_tokens=answer_tokens, stop_token_ids=stop and [stop])
+    return Request(name, prompt, sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256))
+
+
+def _layer(name, size, drafts):
+    attention = AttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    if name == "attention":
+        return FullAttentionManager.layer_config(attention)
+    if name == "window":
+        return SlidingWindowManager.layer_config(attention, sliding_window=2 * size)
+    state = MambaSpec(block_size=size, shapes=((1, 1),), dtypes=(torch.float32,))
+    return MambaManager.layer_config(state, enable_prefix_caching=True, num_speculative_blocks=drafts)
+
+
+@functools.cache
+def _model(folder):
+    return ModelConfig(model=folder, skip_tokenizer_init=True, max_model_len=MAX_TOKENS, enforce_eager=True)
+
+
+def _config(model, connector, retention, overlap, drafts):
+    config = VllmConfig(
+        model_config=_model(model),
+        load_config=LoadConfig(load_format="dummy"),
+        scheduler_config=SchedulerConfig(max_model_len=MAX_TOKENS, is_encoder_decoder=False, async_scheduling=False),
+        cache_config=CacheConfig(
+            block_size=BLOCK, enable_prefix_caching=True, prefix_cache_retention_interval=retention
+        ),
+        kv_transfer_config=KVTransferConfig(**connector),
+        speculative_config=SpeculativeConfig(method="ngram", num_speculative_tokens=drafts) if drafts else None,
+    )
+    config.scheduler_config.async_scheduling = overlap  # afterwards: vLLM allows it only with drafts made on a GPU
+    return config
