@@ -1,0 +1,5 @@
+.PHONY: bench-checkpoints
+
+# The table of docs/hybrid-models.md.
+bench-checkpoints: $(VENV)/installed-dev engine-rig
+	$(BIN)/python -m tests.engine.hybrid.multi_turn
