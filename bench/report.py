@@ -34,7 +34,8 @@ def describe(run: Run) -> str:
     seconds = sum(group.seconds for group in run.groups.values())
     others = sum(group.others_cores * group.seconds for group in run.groups.values()) / seconds
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    text = f"{run.machine}; {versions}. The run took {seconds / 60:.1f} minutes, and other work was using about {others:.1f} cores."
+    text = f"{run.machine}; {versions}. The run took {seconds / 60:.1f} minutes."
+    text += f" Between its rows, other work was using {others:.1f} cores."
     return text if run.scale == "full" else f"{text} It was a {run.scale} run: its times mean nothing."
 
 

@@ -12,6 +12,7 @@ from bench.scale import KEYS_PER_CALL, MIB, Scale
 from bench.stores.base import Chain
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds
 from kvpool_sidecar.journal import REPORT_KEYS
+from kvpool_sidecar.membership import _MERGE_SECONDS
 
 Trials = dict[str, Callable[[], float]]
 
@@ -75,8 +76,8 @@ def _one_busy_second(crowd: Crowd) -> None:
     """Five requests of 2,048 tokens, each located and fetched, and reports as often as a sidecar sends small ones."""
     for _ in range(10):
         crowd.query(128)
-    for _ in range(50):
-        crowd.replace(16)
+    for _ in range(reports := round(1 / _MERGE_SECONDS)):
+        crowd.replace(800 // reports)
     for _ in range(4):
         crowd.send_status()
 
