@@ -1,0 +1,34 @@
+"""`make chaos`: random faults under load, then recovery times and memory in a large pool."""
+
+import random
+import signal
+import sys
+
+import click
+
+from tests.chaos.scale import check_memory, measure_recovery
+from tests.chaos.storm import run_storm
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--seed", type=int, default=random.randrange(10**6), show_default=False, help="Fixes the faults.")
+@click.option("--faults", type=click.IntRange(0), default=1000)
+@click.option("--sidecars", type=click.IntRange(2, 200), default=4)
+@click.option("--recovery-blocks", type=click.IntRange(0), default=10**6, help="0 leaves the measurement out.")
+@click.option("--memory-blocks", type=click.IntRange(0), default=1 << 17, help="0 leaves the check out.")
+def main(seed, faults, sidecars, recovery_blocks, memory_blocks):
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the daemons are stopped
+    try:
+        if faults:
+            run_storm(seed=seed, faults=faults, sidecars=sidecars)
+        if recovery_blocks:
+            measure_recovery(recovery_blocks)
+        if memory_blocks:
+            check_memory(memory_blocks)
+    except BaseException:
+        again = f"make chaos CHAOS='--seed {seed} --faults {faults} --sidecars {sidecars}'"
+        print(f"FAILED with seed {seed}. For the same faults, though not their exact timing: {again}", file=sys.stderr)
+        raise
+
+
+main()
