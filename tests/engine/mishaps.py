@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 from kvpool._session import Session
 from kvpool.vllm.device import DirectCopier
@@ -28,6 +29,10 @@ def hold_at(stage):
     """For the copies only, which have threads of their own."""
     _go_on.clear()
     _once_before(stage, _go_on.wait)
+
+
+def delay(stage, seconds):
+    _once_before(stage, lambda: time.sleep(seconds))
 
 
 def go_on():

@@ -6,7 +6,6 @@ The model has a sliding window: it has two cache groups, and vLLM does not clear
 import itertools
 import os
 import signal
-from contextlib import suppress
 
 import pytest
 
@@ -39,7 +38,7 @@ class Pod:
         eventually(lambda: self.sidecar.get("/v1/status")["transport"] != "none", seconds=60)
         self.engine.wait_attached(sharing=True)
         assert self.do("leftovers") == {}
-        eventually(lambda: self.sidecar.get("/v1/stats")["leased"] == 0, seconds=60)
+        eventually(lambda: self.sidecar.get("/v1/stats")["leased"] == 0, seconds=20)  # sooner than a lease expires
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +68,12 @@ def test_a_sidecar_that_fails_changes_no_output(pod, stage, fault):
     (text, right), daemon = pod.new_prompt(), pod.sidecar.daemon_pid()
     pod.do("signal_at", stage, daemon, fault)
 
-    during = pod.engine.generate(text, COUNT)
-    if fault == signal.SIGSTOP:
-        with suppress(ProcessLookupError):  # the supervisor may have replaced it
-            os.kill(daemon, signal.SIGCONT)
+    os.kill(pod.sidecar.pid, signal.SIGSTOP)  # or the supervisor would end any wait, by replacing the daemon
+    try:
+        during = pod.engine.generate(text, COUNT)
+    finally:
+        os.kill(daemon, signal.SIGCONT)
+        os.kill(pod.sidecar.pid, signal.SIGCONT)
     pod.recover()
     afterwards = eventually(lambda: (answer := pod.engine.generate(text, COUNT)).cached == 192 and answer)
 
@@ -119,6 +120,18 @@ def test_a_request_that_is_interrupted_leaks_nothing_and_changes_no_output(pod, 
         assert pod.engine.collect(request).matches(right)
     pod.recover()
     assert pod.engine.generate(text, COUNT).matches(right)
+
+
+def test_a_slow_sidecar_costs_a_step_one_wait_however_many_requests_save(pod):
+    before = pod.sidecar.get("/v1/stats")["saved"]
+    pod.engine.call("set_stepping", False)
+    pod.do("delay", "reserve", 0.3)
+
+    # As from a prefill engine that has nothing to send: such requests make no lookup, and so start in one step.
+    requests = [pod.engine.submit(prompt(40, next(SEEDS)), 1, transfer={"do_remote_prefill": True}) for _ in range(3)]
+
+    assert [pod.engine.collect(request).reason for request in requests] == ["length"] * 3
+    assert pod.sidecar.get("/v1/stats")["saved"] - before == 2  # the first request's block, in each cache group
 
 
 def test_requests_that_preempt_each_other_for_device_memory_keep_their_outputs(pod):

@@ -11,12 +11,13 @@ from tests.engine.harness import MODELS, prompt
 from tests.support import eventually
 
 TEXT = prompt(200, seed=1)
+WEIGHTS = "model.safetensors"
 OPTIONS = {"enable_prefix_caching": False}
 
 
-def fine_tune(folder):
+def fine_tune(folder, file=WEIGHTS):
     """Change one number in the middle of the weights, which a digest of samples would miss."""
-    weights = np.memmap(folder / "model.safetensors", np.uint8, "r+")
+    weights = np.memmap(folder / file, np.uint8, "r+")
     weights[len(weights) // 8 * 4] ^= 1
     weights.flush()
 
@@ -76,6 +77,19 @@ def test_the_same_model_hits_at_another_path_and_with_other_limits_but_not_under
     assert answer.cached == 192
     assert answer.matches(original.cold)
     assert salted == [0, 0, 192]
+
+
+def test_weights_count_whatever_their_file_is_called(original, tmp_path):
+    model = shutil.copytree(MODELS / "dense", tmp_path / "model")
+    (model / WEIGHTS).rename(model / "checkpoint-500.safetensors")
+    (model / "training_args.bin").touch()
+    _, before = original.run(model)
+    fine_tune(model, "checkpoint-500.safetensors")
+
+    answer, after = original.run(model)
+
+    assert answer.cached == 0
+    assert before["weights"] != after["weights"]
 
 
 def write_adapter(folder, seed):

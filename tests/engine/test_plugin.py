@@ -78,6 +78,8 @@ def test_the_pool_comes_after_nixl_and_takes_its_role(engines, socket_path, thei
         ("--weight-transfer-config", {"weight_transfer_config": {"backend": "nccl"}}, None),
         ("several pods", {"tensor_parallel_size": 2, "nnodes": 2}, None),
         ("spec.salt", {"model_weights": "s3://bucket/model"}, None),
+        ("--prefix-match-unit", {"prefix_match_unit": 8, "enable_prefix_caching": False}, None),
+        ("VLLM_BATCH_INVARIANT", {"env": {"VLLM_BATCH_INVARIANT": "1"}}, None),
         ("KVPOOL_ROLE", {"env": {"KVPOOL_ROLE": "both"}}, None),
         ("KVPOOL_DECODE_CHECKPOINTS", {"env": {"KVPOOL_DECODE_CHECKPOINTS": "-1"}}, None),
     ],
@@ -150,6 +152,13 @@ def test_a_connector_configured_by_hand_needs_no_plugin(fleet, engines):
 
     assert [engine.generate(prompt(100, seed=1)).cached for _ in range(2)] == [0, 96]
     assert engine.call("recomputes_failed_loads")
+
+
+def test_by_hand_in_a_multi_connector_a_lost_block_is_recomputed_too(engines, socket_path):
+    built = configure(engines, socket_path, kv_transfer_config=multi(nixl("kv_producer"), BY_HAND))
+
+    assert len(built["kv_connector_extra_config"]["connectors"]) == 2
+    assert built["kv_load_failure_policy"] == "recompute"
 
 
 def test_a_wrong_setting_by_hand_is_an_error(engines, socket_path):

@@ -66,7 +66,9 @@ def test_a_hit_may_end_inside_a_block(fleet, engines):
     _, (first, second) = two_pods(fleet, engines, "mamba2", enable_prefix_caching=True, prefix_match_unit=8)
 
     cold, from_peer = first.generate(TEXT[:180]), second.generate(TEXT[:180])
+    limited = first.generate(prompt(180, seed=2), transfer={"max_offload_tokens": 64})
 
+    assert limited.reason == "length"
     assert from_peer.cached == 176
     assert from_peer.matches(cold)
 

@@ -128,11 +128,14 @@ class KVPoolConnector(OffloadingConnector):
 
     def on_new_request(self, request: Request) -> None:
         super().on_new_request(request)
+        status = self.scheduler._req_status[request.request_id]
+        # The manager applies this limit of the client's: vLLM ends the engine if a partial block lies past it.
+        save_limit, status.max_offload_tokens = status.max_offload_tokens, None
         # vLLM's hashes name an adapter by its path, where other weights may lie on another pod, or later.
         if request.lora_request is not None:
             return
         handover = Handover(request.kv_transfer_params)
-        self._manager.track(self.scheduler._req_status[request.request_id], handover)
+        self._manager.track(status, handover, save_limit)
         if handover.prefill_side and self._settings.loads:
             self._awaiting_pull[request.request_id] = handover
             if len(self._awaiting_pull) > _MAX_AWAITED_PULLS:

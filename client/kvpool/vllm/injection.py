@@ -22,7 +22,9 @@ def build_config(args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
     """Return what `create` makes of `args` once the pool is among their connectors."""
     theirs = args.kv_transfer_config
     children = _children(theirs)
-    if any(child["kv_connector"] == KVPoolConnector.__name__ for child in children):
+    if by_hand := [child for child in children if child["kv_connector"] == KVPoolConnector.__name__]:
+        if Settings.read(by_hand[0].get("kv_connector_extra_config", {})).loads:  # a child cannot set this itself
+            args.kv_transfer_config = dataclasses.replace(theirs, kv_load_failure_policy="recompute")
         return create()
     if args.kv_offloading_size is not None:
         raise Unsupported("--kv-offloading-size replaces every other connector. Remove it to use the pool.")

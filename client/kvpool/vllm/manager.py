@@ -4,7 +4,9 @@ Invariant: a lease ends only when every rank has reported its job, also after a 
 Until `open` is called, and while the sidecar is away, every lookup misses and every store is dropped.
 """
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from vllm.v1.kv_offload.base import (
     PrepareStoreOutput,
     ReqContext,
     RequestOffloadingContext,
+    ScheduleEndContext,
     StoreTrigger,
 )
 
@@ -29,6 +32,8 @@ from kvpool.vllm.checkpoints import DecodeCheckpoints
 from kvpool.vllm.handover import Handover
 from kvpool.vllm.search import Match, Search, head_first
 from kvpool.vllm.worker import Transfer
+
+STEP_SECONDS = 0.25  # of a step for searches, and as much for saves
 
 _NO_SLOTS: Indices = np.empty(0, np.intp)
 
@@ -44,12 +49,26 @@ class Write(NamedTuple):
     new_keys: Keys
 
 
+class Budget:
+    """A step makes a call for each request, so a sidecar that is slow but misses no deadline could stall them all."""
+
+    def __init__(self) -> None:
+        self.left = STEP_SECONDS
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.left -= time.monotonic() - start
+
+
 @dataclass
 class Progress:
     """What the pool is doing for one request."""
 
     status: RequestOffloadState
     handover: Handover
+    save_limit: int | None  # in tokens
     search: Search | None = None
     reading: Grant | None = None
     saved: list[list[OffloadKey]] = field(default_factory=list)  # the keys that each save named, less checkpoints
@@ -63,6 +82,7 @@ class PoolManager(OffloadingManager):
 
     def __init__(self) -> None:
         self.retired = False
+        self._searching, self._saving = Budget(), Budget()
         self._pool: Pool | None = None
         self._requests: dict[str, Progress] = {}
         self._writes: dict[tuple[str, OffloadKey], Write] = {}  # by the job's request and first key
@@ -73,9 +93,9 @@ class PoolManager(OffloadingManager):
         """May be called from another thread."""
         self._pool = Pool(session, KeyMaker(identity.fingerprint, identity.block_bytes), identity.block_bytes)
 
-    def track(self, status: RequestOffloadState, handover: Handover) -> None:
+    def track(self, status: RequestOffloadState, handover: Handover, save_limit: int | None) -> None:
         """A request that is not tracked neither loads nor saves."""
-        self._requests[status.req.request_id] = Progress(status, handover)
+        self._requests[status.req.request_id] = Progress(status, handover, save_limit)
 
     def search(self, request_id: str, start: int, match: Match) -> bool:
         """Return whether `lookup` can now answer for this request."""
@@ -85,8 +105,11 @@ class PoolManager(OffloadingManager):
         if self.retired:
             self._drop_search(progress)
             return True
+        if self._searching.left <= 0:
+            return False
         progress.search = progress.search or Search(pool.session, pool.maker, progress.status)
-        return progress.search.advance(start, match)
+        with self._searching.spending():
+            return progress.search.advance(start, match)
 
     def end_search(self, request_id: str, hit_tokens: int) -> None:
         """The request is admitted. If it is preempted later, it searches afresh."""
@@ -137,9 +160,11 @@ class PoolManager(OffloadingManager):
     ) -> PrepareStoreOutput:
         nothing = PrepareStoreOutput([], Transfer(None, _NO_SLOTS, 0), [])  # None would be offered again at each step
         progress, pool = self._requests.get(req_context.req_id), self._pool
-        if progress is None or pool is None or self.retired:
+        if progress is None or pool is None or self.retired or self._saving.left <= 0:
             return nothing
         own = progress.handover.own_part(keys, progress.status, pool.session.terms.decode_share)
+        if progress.save_limit is not None:
+            own = [key for key in own if req_context.get_offload_key_position(key) <= progress.save_limit]
         if trigger is StoreTrigger.ON_HANDOFF:  # each request must claim a state itself, even one that another writes
             unwritten = [key for key in own if (req_context.req_id, key) not in self._writes]
         else:
@@ -149,7 +174,9 @@ class PoolManager(OffloadingManager):
             return nothing
         checkpoint = self.checkpoints.mark(ordered, req_context) if trigger is StoreTrigger.ON_HANDOFF else None
         pool_keys = pool.maker.derive_each(ordered)
-        if (grant := pool.session.reserve(pool_keys, checkpoint)) is None:
+        with self._saving.spending():
+            grant = pool.session.reserve(pool_keys, checkpoint)
+        if grant is None:
             return nothing
         if checkpoint is None:
             progress.saved.append(ordered)
@@ -187,6 +214,9 @@ class PoolManager(OffloadingManager):
             progress.finished = True
             self._drop_search(progress)
             self._settle(progress)
+
+    def on_schedule_end(self, context: ScheduleEndContext) -> None:
+        self._searching, self._saving = Budget(), Budget()
 
     def reset_cache(self) -> None:
         """vLLM forgets the jobs under way. Ranks check a read afterwards, but a write keeps its slots until it ends."""
@@ -228,8 +258,9 @@ class PoolManager(OffloadingManager):
         del self._requests[request_id]
         if self._pool and progress.has_claims:
             self._pool.session.end_claims(request_id)
-        if self._pool and len(progress.saved) > 1:
-            self._refresh(self._pool, progress)
+        if self._pool and len(progress.saved) > 1 and self._saving.left > 0:
+            with self._saving.spending():
+                self._refresh(self._pool, progress)
 
     def _refresh(self, pool: Pool, progress: Progress) -> None:
         """Saves go from head to tail, so the head would be reclaimed first, leaving the rest useless. Reverse that."""

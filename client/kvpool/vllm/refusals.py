@@ -3,6 +3,7 @@
 They must be found then: once the engine has a connector, a refusal would end it.
 """
 
+from vllm import envs
 from vllm.config import VllmConfig
 
 from kvpool.vllm import checkpoints, weights
@@ -39,6 +40,12 @@ def check_engine(config: VllmConfig, settings: Settings) -> None:
         ),
         "--enable-sleep-mode lets the weights change under their blocks. Remove it to use the pool.": (
             model.enable_sleep_mode
+        ),
+        "VLLM_BATCH_INVARIANT promises outputs that do not depend on a cache. Unset it to use the pool.": (
+            envs.VLLM_BATCH_INVARIANT
+        ),
+        "With a connector, --prefix-match-unit needs the prefix cache. Remove it, or set --enable-prefix-caching.": (
+            config.cache_config.prefix_match_unit is not None and not config.cache_config.enable_prefix_caching
         ),
         "vLLM refuses this connector for Step5 models.": model.hf_text_config.model_type.startswith("step5"),
         "vLLM refuses this connector with DFly drafts. Choose another method to use the pool.": (

@@ -15,8 +15,9 @@ from kvpool.vllm.plugin import Unsupported
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _SUFFIXES = (*_WEIGHT_SUFFIXES, ".json", ".py")
-# Files and folders that often lie beside a model and cannot change its blocks.
-_BYSTANDERS = (".", "original", "checkpoint-", "optimizer", "generation_config", "tokenizer", "chat_template")
+# What often lies beside a model, and is not loaded or cannot change its blocks.
+_IGNORED_FOLDERS = (".", "original", "checkpoint-")
+_IGNORED_FILES = ("chat_template.json", "generation_config.json", "optimizer.bin", "optimizer.pt", "tokenizer.json")
 _READERS = 4
 
 
@@ -75,9 +76,9 @@ def _files(config: VllmConfig, model: ModelConfig) -> dict[str, Path]:
         return {"": root}
     files = {}
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(_BYSTANDERS)]
+        subfolders[:] = [name for name in subfolders if not name.startswith(_IGNORED_FOLDERS)]
         for name in names:
-            if name.endswith(_SUFFIXES) and not name.startswith(_BYSTANDERS):
+            if name.endswith(_SUFFIXES) and not name.startswith(".") and name not in _IGNORED_FILES:
                 files[str(Path(folder, name).relative_to(root))] = Path(folder, name)
     return dict(sorted(files.items())) if any(name.endswith(_WEIGHT_SUFFIXES) for name in files) else {}
 
