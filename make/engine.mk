@@ -10,3 +10,6 @@ engine-rig:
 test-engine: $(VENV)/installed-dev engine-rig
 	PYTHONPATH=client $(ENGINE) exec pytest --noconftest -p no:cacheprovider tests/gpu
 	$(BIN)/pytest --timeout 900 tests/engine
+
+bench-prefill-decode: $(VENV)/installed-dev engine-rig
+	$(BIN)/python -m tests.engine.bench_prefill_decode
