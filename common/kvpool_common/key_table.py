@@ -119,10 +119,10 @@ class KeyTable:
             self._tags[cells] = tags
             return rows[:0]
         self._tags[cells[~lost]] = tags[~lost]
-        return rows[lost]
+        return rows.compress(lost)
 
     def _buckets_of(self, keys: Keys) -> Indices:
-        buckets = keys.view(np.intp) & self._mask
+        buckets: Indices = keys.view(np.intp) & self._mask
         buckets -= (buckets > self._last_bucket) * self._half  # not split yet
         return buckets
 
@@ -147,7 +147,8 @@ class KeyTable:
 
 def _cells_at(positions: Indices, buckets: Indices) -> Indices:
     """Turn positions among the cells of `buckets`, laid end to end, into cells of the table."""
-    return (buckets.take(positions >> _CELL_BITS) << _CELL_BITS) + (positions & _CELL_MASK)
+    cells: Indices = (buckets.take(positions >> _CELL_BITS) << _CELL_BITS) + (positions & _CELL_MASK)
+    return cells
 
 
 def _tags_of(keys: Keys) -> NDArray[np.uint8]:
