@@ -220,6 +220,7 @@ def test_on_sigterm_a_sidecar_leaves_lets_a_running_read_end_and_exits(pair, met
         eventually(lambda: not lease(pair[0], keys[:0]).agent)  # it takes no new lease
         eventually(lambda: pair[0].listen not in [member["address"] for member in metaserver.get("/v1/members")])
         assert release(pair[0], running.lease)
+        eventually(lambda: not pair[0].running)
     finally:
         status = pair[0].stop()
         pair[0].start()

@@ -111,7 +111,7 @@ def test_a_frozen_daemon_means_misses_until_its_supervisor_replaces_it(sidecar):
 
 
 def _flip_a_bit_of_the_header(memory, table):
-    memory[33] ^= 1
+    memory[64] ^= 1  # in its checksum: the other fields are checked in further ways too
 
 
 def _flip_a_bit_of_a_key(memory, table):
