@@ -124,6 +124,13 @@ class TestPoolAtRest:
         page.get_by_role("searchbox").fill(" 00123 ")
         expect(page.locator("#rows th")).to_have_text(["chat-decode-7c9d5b8f6d-00123"])
 
+    def test_slots_that_are_being_written_count_towards_the_size(self, page, pool):
+        busy = pool.sidecar.get("/v1/status") | {"freeBlocks": 0}
+        page.route("**/v1/status", lambda route: route.fulfill(json=busy))
+        page.goto(f"http://{pool.sidecar.admin}/")
+
+        expect(page.locator("#memory .headline")).to_have_text("256 KiB in use of 63.9 MiB")
+
     def test_it_fits_a_phone(self, page, pool):
         page.set_viewport_size({"width": 360, "height": 700})
         page.goto(f"http://{pool.metaserver.admin}/")
