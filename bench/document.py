@@ -12,6 +12,8 @@ from bench.results import OURS
 
 START, END = "<!-- `make bench-docs` writes from here -->", "<!-- to here -->"
 
+_IMAGE = "![Copy speeds of kvpool, the hardware and the peers](performance.svg)"
+
 
 @click.command(help=__doc__)
 @click.argument("samples", type=click.Path(exists=True, dir_okay=False, path_type=Path))
@@ -30,7 +32,9 @@ def main(samples: Path, docs: Path) -> None:
     if not speeds:
         raise click.ClickException(f"{samples} has no speeds to chart. Measure the rows `local` too.")
     (docs / "performance.svg").write_text(chart(speeds), encoding="utf-8")
-    page.write_text(f"{before}{START}\n\n{describe(run)}\n\n{table(run.rows)}\n\n{END}{after}", encoding="utf-8")
+    page.write_text(
+        before + "\n\n".join([START, describe(run), _IMAGE, table(run.rows), END]) + after, encoding="utf-8"
+    )
 
 
 if __name__ == "__main__":
