@@ -32,7 +32,9 @@ def run(settings: Settings, heartbeat_fd: int) -> None:
         sidecar.keep_up()  # takes the store's lock, so a deadlock also stops the heartbeat
         os.write(heartbeat_fd, b".")
         stop.wait(HEARTBEAT_SECONDS)
-    sidecar.stop()
+    sidecar.leave()
+    peer_server.stop(grace=1).wait(2)  # the answer to the last Release may still be on its way
+    sidecar.close()
     os.unlink(settings.socket)
     logging.info("Stopped.")
 

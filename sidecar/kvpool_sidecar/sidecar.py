@@ -48,10 +48,13 @@ class Sidecar:
             self.store.keep_up()
         self._peers.keep_only(self.membership.roster)
 
-    def stop(self) -> None:
-        """Leave the directory and let peers finish reading. The process must end next: the lock is never given back."""
+    def leave(self) -> None:
+        """Leave the directory, and let peers finish reading."""
         self.membership.leave()
         self.peer_service.drain(_DRAIN_SECONDS)
+
+    def close(self) -> None:
+        """The process must end next: the store's lock is never given back."""
         self.store.lock.acquire()
         if self.store.allocated:
             self.store.file.close()
