@@ -31,7 +31,7 @@ QUERY_SECONDS = 1.0
 _HEARTBEAT_SECONDS = 1.0
 _STATUS_SECONDS = 0.25  # at the most often
 _ANSWER_SECONDS = 3.0
-_MERGE_SECONDS = 0.02  # after a report, changes gather for this long
+_MERGE_SECONDS = 0.1  # after a report, changes gather for this long: the metaserver pays by the call
 _RETRY_SECONDS = 0.5
 _MAX_FLUSHES = 1024
 
