@@ -10,8 +10,9 @@ bench: $(VENV)/installed $(PEERS)/installed engine-rig
 bench-docs: $(VENV)/installed
 	$(BIN)/python -m bench.document build/bench.json
 
-# The rows that have peers, at a tiny size. tests/live/test_bench.py checks the rest.
-test-bench: $(VENV)/installed $(PEERS)/installed
+# At a tiny size: kvpool's own rows and checks, then the rows that have peers.
+test-bench: $(VENV)/installed-dev $(PEERS)/installed
+	$(BIN)/pytest --timeout 600 tests/benchmark
 	$(BIN)/python -m bench --tiny --rows local,peer,lookup,metaserver --json build/bench-tiny.json
 
 # --no-deps keeps out the CUDA libraries that LMCache asks for and does not use on a CPU.
