@@ -3,10 +3,8 @@
 import http.client
 import json
 import os
-import random
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,9 +15,9 @@ from typing import Any, Self
 
 import psutil
 
+from kvpool_cli.ports import Ports
 from kvpool_common.errors import StartupError
 
-_PORTS = range(20000, 32000)  # below those that the kernel gives to outgoing connections
 _STOP_SECONDS = 15.0
 
 
@@ -128,7 +126,7 @@ class Fleet:
         self.folder = Path(tempfile.mkdtemp(prefix="kvpool-", dir="/dev/shm"))
         self.sidecars: list[Sidecar] = []
         self._metaserver: Daemon | None = None
-        self._reservations: list[socket.socket] = []
+        self._ports = Ports()
 
     def metaserver(self, *flags: str, start: bool = True) -> Daemon:
         self._metaserver = Daemon("metaserver", self.folder / "metaserver", list(flags), ports=self._two_ports())
@@ -154,23 +152,12 @@ class Fleet:
                 time.sleep(0.1)
 
     def free_port(self) -> int:
-        """Return a port that no other fleet on this machine will take."""
-        while True:
-            port, reservation = random.SystemRandom().choice(_PORTS), socket.socket(type=socket.SOCK_DGRAM)
-            try:
-                reservation.bind(("127.0.0.1", port))  # the UDP port of the same number serves as a lock
-                socket.create_server(("127.0.0.1", port)).close()
-            except OSError:
-                reservation.close()
-            else:
-                self._reservations.append(reservation)
-                return port
+        return self._ports.take()
 
     def close(self) -> None:
         for daemon in self._daemons():
             daemon.kill()
-        for reservation in self._reservations:
-            reservation.close()
+        self._ports.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def __enter__(self) -> Self:

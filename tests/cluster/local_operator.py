@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import NamedTuple
 
+from kvpool_cli.ports import Ports
 from tests.cluster.kube import run
 from tests.cluster.release import IMAGE
 
@@ -39,8 +40,8 @@ def local_operator(folder, *, server=None, watch_seconds=None):
         *("openssl", "req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=kvpool"),
         *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", f"{folder}/tls.key", "-out", f"{folder}/tls.crt"),
     )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with contextlib.closing(Ports()) as ports:
+        address = f"127.0.0.1:{ports.take()}"
     hurry = f"from kvpool_operator import app; app.WATCH_SECONDS = {watch_seconds}; " if watch_seconds else ""
     program = f"{hurry}from kvpool_cli.main import main; main()"
     flags = f"--image={IMAGE}", f"--listen={address}", f"--tls-dir={folder}"

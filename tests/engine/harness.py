@@ -1,4 +1,4 @@
-"""Real vLLM engines for tests and benchmarks, on the CPU rig. Standard library only.
+"""Real vLLM engines for tests and benchmarks, on the CPU rig.
 
     with Nursery() as nursery:                          # imports vLLM once, which takes longer than all the rest
         engine = nursery.engine("dense", sidecar, enable_prefix_caching=False)
@@ -12,7 +12,6 @@ import json
 import os
 import random
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -23,6 +22,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Client
 from pathlib import Path
 
+from kvpool_cli.ports import Ports
 from tests.support import eventually
 
 REPOSITORY = Path(__file__).parents[2]
@@ -53,11 +53,6 @@ class EngineError(Exception):
 
 def prompt(length, seed):
     return random.Random(seed).choices(range(100, 20000), k=length)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def nixl(role, **more):
@@ -180,6 +175,7 @@ class Nursery:
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="kvpool-engines-")
         self.folder, self._processes = Path(self._folder.name), []
+        self._ports = Ports()
         self._address = str(self.folder / "nursery")
         self.python_path = f"{_install_plugin(self.folder / 'plugin')}:{REPOSITORY}"
         environment = {name: value for name, value in os.environ.items() if name != "KVPOOL_SOCKET"}
@@ -202,11 +198,12 @@ class Nursery:
         self.kill_since(0)
         self._nursery.stdin.close()
         self._nursery.wait()
+        self._ports.close()
         self._folder.cleanup()
 
     def process(self, sidecar=None, env=None, kind=Process):
         """Return a process that has imported vLLM and started nothing. `sidecar` may also be a socket's path."""
-        environment = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        environment = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(self._ports.take())}
         if sidecar:
             environment["KVPOOL_SOCKET"] = str(getattr(sidecar, "socket", sidecar))
         log = self.folder / f"{len(self._processes)}.log"
@@ -227,7 +224,7 @@ class Nursery:
     def server(self, model, sidecar=None, *, env=None, **options):
         """Returns at once: call `wait_ready()`. `options` become flags. The model is served as "m"."""
         server = self.process(sidecar, env, Server)
-        server.port = free_port()
+        server.port = self._ports.take()
         fixed = {"host": "127.0.0.1", "port": server.port, "served_model_name": "m"}
         flags = [_flag(name, value) for name, value in engine_options(model, **fixed | options).items()]
         server.begin("serve", str(MODELS / model), "--enable-prompt-tokens-details", *flags)
