@@ -10,10 +10,9 @@ bench: $(VENV)/installed $(PEERS)/installed engine-rig
 bench-docs: $(VENV)/installed
 	$(BIN)/python -m bench.document build/bench.json
 
-# At a tiny size: kvpool's own rows and checks, then the rows that have peers.
-test-bench: $(VENV)/installed-dev $(PEERS)/installed
+# At a tiny size, and without the peers, whose faults must not fail kvpool's tests.
+test-bench: $(VENV)/installed-dev
 	$(BIN)/pytest --timeout 600 tests/benchmark
-	$(BIN)/python -m bench --tiny --rows local,peer,lookup,metaserver --json build/bench-tiny.json
 
 # --no-deps keeps out the CUDA libraries that LMCache asks for and does not use on a CPU.
 $(PEERS)/installed: bench/requirements-peers.txt

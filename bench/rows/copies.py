@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bench.arena import MEMCPY, PEERS, SOCKET, Arena, Nodes, once_it_works
-from bench.results import OURS, Check, Row, in_turns, require
+from bench.results import OURS, Check, Row, WrongResult, in_turns, require
 from bench.scale import KIB, MIB, Scale
 from bench.stores.base import Chain
 
@@ -78,16 +78,27 @@ class Race:
         self._retries.clear()
         for turn in range(rounds):
             for name in in_turns(list(self._contenders), turn):
-                for samples, seconds in zip((self.saves, self.loads), self._turn(name), strict=True):
+                for samples, seconds in zip((self.saves, self.loads), self._turn(name), strict=False):
                     samples[name].append(self._arena.call_bytes / seconds / 1e9)
 
     def row(self, title: str, samples: Samples, limit: str) -> Row:
         checks = [Check(limit, at_least=self._case.of_limit)]
-        row = Row(title, "GB/s", dict(samples), checks, self._arena.absent, dict(self._retries))
+        row = Row(title, "GB/s", dict(samples), checks, dict(self._arena.absent), dict(self._retries))
         return row.against_best(PEERS, at_least=self._case.of_peer)
 
-    def _turn(self, name: str) -> tuple[float, float]:
-        return once_it_works(lambda: self._save_and_load(name), f"{name}'s save and load")
+    def _turn(self, name: str) -> tuple[float, ...]:
+        """Return nothing for a peer that has dropped out. The others' figures still stand."""
+        if name in self._arena.absent:
+            return ()
+        try:
+            return once_it_works(lambda: self._save_and_load(name), f"{name}'s save and load")
+        except WrongResult:
+            if name not in PEERS:
+                raise
+        self._arena.absent[name] = "failed the byte check in this set-up"
+        self.saves.pop(name, None)
+        self.loads.pop(name, None)
+        return ()
 
     def _save_and_load(self, name: str) -> tuple[float, float] | None:
         """A cache may refuse blocks while its eviction lags, or miss a deadline. It then gets another try."""
