@@ -68,6 +68,13 @@ def unpack_keys(packed: bytes) -> Keys:
     return np.frombuffer(packed, "<u8").reshape(count, 2)
 
 
+def unpack_distinct_keys(packed: bytes) -> Keys:
+    keys = unpack_keys(packed)
+    if distinct(keys) is not keys:
+        raise ValueError("A call names a block twice.")
+    return keys
+
+
 def distinct(keys: Keys) -> Keys:
     """Return `keys` without repeats, in order. Where there are none, that is the same object."""
     first_words = keys[:, 0].copy()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from kvpool import _wire as wire
-from kvpool._keys import Indices, Keys, distinct, unpack_keys
+from kvpool._keys import Indices, Keys, unpack_distinct_keys, unpack_keys
 from kvpool_sidecar.fetcher import Errand, Fetcher
 from kvpool_sidecar.leases import Leases
 from kvpool_sidecar.membership import Membership
@@ -59,9 +59,9 @@ class EngineCalls:
                 self._store.tallies.lookups += 1
                 return wire.Found(self._pool.has(unpack_keys(request.keys)).tobytes(), self._membership.sharing)
             case wire.Load():
-                return self._load(call, _distinct_keys(request.keys), fetch=request.fetch)
+                return self._load(call, unpack_distinct_keys(request.keys), fetch=request.fetch)
             case wire.Reserve():
-                keys = _distinct_keys(request.keys)
+                keys = unpack_distinct_keys(request.keys)
                 write = self._leases.write(self.engine, call, keys, checkpoint=request.checkpoint)
                 return self._granted(len(write.chain), write.slots, write.new.tobytes())
             case wire.Commit():
@@ -85,7 +85,7 @@ class EngineCalls:
             case wire.Abort():
                 self._leases.abort(self.engine, request.lease)
             case wire.Demote():
-                self._pool.demote(_distinct_keys(request.keys))
+                self._pool.demote(unpack_distinct_keys(request.keys))
             case wire.EndClaims():
                 self._leases.end_claims(self.engine, request.request)
             case wire.Tally():
@@ -131,10 +131,3 @@ class EngineCalls:
     def _granted(self, count: int, slots: Indices, new: bytes = b"") -> wire.Granted:
         generations = self._pool.slots.generations.take(slots)
         return wire.Granted(self._pool.pool_id, count, slots.tobytes(), generations.tobytes(), new)
-
-
-def _distinct_keys(packed: bytes) -> Keys:
-    keys = unpack_keys(packed)
-    if distinct(keys) is not keys:
-        raise ValueError("A call names a block twice.")
-    return keys

@@ -5,7 +5,7 @@ import uuid
 
 import grpc
 
-from kvpool._keys import distinct, unpack_keys
+from kvpool._keys import unpack_distinct_keys
 from kvpool_common.address import Address
 from kvpool_common.auth import Token
 from kvpool_common.proto import peer_pb2 as pb
@@ -31,9 +31,7 @@ class PeerService(PeerServicer):
             return pb.LeaseAnswer()
         lease = f"{agent.name}/{uuid.uuid4().hex}"
         try:
-            keys = unpack_keys(request.keys)
-            if distinct(keys) is not keys:
-                raise ValueError("A call names a block twice.")
+            keys = unpack_distinct_keys(request.keys)
             with self._store.lock:
                 leases, header = self._store.leases, self._store.file.header
                 if leases is None or header.block_bytes != request.block_bytes:

@@ -8,8 +8,6 @@ Invariants:
 - A slot is on the free stack only if it is free and no lease holds it.
 """
 
-from enum import IntEnum
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,11 +21,6 @@ NO_SLOTS: Indices = np.empty(0, np.intp)
 
 _REBUILD_STEP = 1 << 14
 _ODD = np.uint64(0xD6E8FEB86659FD93)
-
-
-class BlockClass(IntEnum):
-    RETAINED = RETAINED
-    RECLAIMABLE = RECLAIMABLE
 
 
 class DamagedTable(Exception):
