@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from kvpool._copy import copy_rows
+from kvpool._crew import Crew
 from kvpool._keys import KEY_BYTES, MAX_KEYS, KeyMaker, Keys, distinct
 from kvpool._layout import Bytes
 from kvpool._mapping import Grant
@@ -56,13 +57,14 @@ class Pool:
         grant = self._session.reserve(keys)
         if grant is None:
             return 0
-        written = False
+        written, crew = False, Crew()
         try:
             if (blocks := self._blocks(grant)) is not None:
-                copy_rows(blocks, grant.slots, rows, grant.new)
+                copy_rows(blocks, grant.slots, rows, grant.new, crew)
                 written = True
         finally:
             if not written:
+                crew.stop()  # if a signal interrupts this too, the lease stays open, which is safe
                 self._session.abort(grant)
         return self._session.commit(grant) if written else 0
 
@@ -101,7 +103,7 @@ class Pool:
         blocks = self._blocks(grant)
         if blocks is None:
             return 0
-        copy_rows(rows, np.arange(grant.count), blocks, grant.slots)
+        copy_rows(rows, np.arange(grant.count), blocks, grant.slots, Crew())
         if self._blocks(grant) is None:  # the lease ran out, and a slot was given to another block
             rows[: grant.count] = 0
             return 0

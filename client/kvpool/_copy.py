@@ -1,12 +1,18 @@
 """Copy blocks between rows of two arrays in host memory, in as few and as large pieces as their order allows."""
 
+import functools
+import os
+
 import numpy as np
 
+from kvpool._crew import Crew
 from kvpool._keys import Indices
 from kvpool._layout import PAGE_BYTES, Bytes
 
 _LARGE_ROW_BYTES = 1 << 20
 _STALLING_BYTES = 32
+_LEAST_PART_BYTES = 4 << 20  # a smaller part is copied sooner than a thread starts
+_MOST_THREADS = 4
 
 
 def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
@@ -18,8 +24,19 @@ def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
     return first[starts], second[starts], bounds[1:] - starts
 
 
-def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices) -> None:
+def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices, crew: Crew) -> None:
     """Both arrays are contiguous, and the rows exist."""
+    threads = min(len(target_rows), len(target_rows) * target.shape[1] // _LEAST_PART_BYTES, _MOST_THREADS)
+    if threads < 2:
+        _copy_part(target, target_rows, source, source_rows)
+        return
+    threads = min(threads, len(os.sched_getaffinity(0)))
+    shares = zip(np.array_split(target_rows, threads), np.array_split(source_rows, threads), strict=True)
+    own, *others = (functools.partial(_copy_part, target, to, source, rows) for to, rows in shares)
+    crew.run(own, others)
+
+
+def _copy_part(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices) -> None:
     stalls = _memcpy_stalls(target, source)
     if target.shape[1] < _LARGE_ROW_BYTES and not stalls:  # one call into numpy then beats one for each run
         if (stretch := _stretch(source, source_rows)) is not None:

@@ -107,11 +107,11 @@ def _chain(*name):
 def _watch_the_client():
     copy_rows, settle = _client.copy_rows, Link.settle
 
-    def copy_in_halves(target, target_rows, source, source_rows):
+    def copy_in_halves(target, target_rows, source, source_rows, crew):
         half = len(target_rows) // 2
-        copy_rows(target, target_rows[:half], source, source_rows[:half])
+        copy_rows(target, target_rows[:half], source, source_rows[:half], crew)
         threading.current_thread().dawdle()
-        copy_rows(target, target_rows[half:], source, source_rows[half:])
+        copy_rows(target, target_rows[half:], source, source_rows[half:], crew)
 
     def settle_and_note_progress(link, call, *, wait):
         first_deadline, over, worker = call.deadline, settle(link, call, wait=wait), threading.current_thread()
