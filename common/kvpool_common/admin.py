@@ -1,5 +1,6 @@
 """The part of the admin API that both daemons have."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Callable, Iterable
@@ -53,6 +54,12 @@ def admin_app(daemon: str, *, unready: Callable[[], str | None], metrics: Callab
     return app
 
 
+class _RestingServer(uvicorn.Server):
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, for a Date header and a request to stop. We need neither."""
+        await asyncio.Event().wait()
+
+
 def serve_admin(app: FastAPI, listener: socket.socket) -> None:
     config = uvicorn.Config(
         app,
@@ -63,7 +70,7 @@ def serve_admin(app: FastAPI, listener: socket.socket) -> None:
         ws="none",
         limit_concurrency=MAX_CONNECTIONS,
     )
-    threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="admin", daemon=True).start()
+    threading.Thread(target=_RestingServer(config).run, args=([listener],), name="admin", daemon=True).start()
 
 
 def gauge(name: str, description: str, value: float | dict[str, int], by: str = "") -> Metric:
