@@ -7,7 +7,6 @@ deletion once the operator is gone.
 import asyncio
 import logging
 import os
-import socket
 import ssl
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from kubernetes.aio import client, config
 
 from kvpool_common.address import Address
 from kvpool_common.errors import StartupError
+from kvpool_common.listening import listen_on
 from kvpool_operator import names, webhook
 from kvpool_operator.api import Api, ApiError
 from kvpool_operator.conditions import Reason
@@ -151,7 +151,4 @@ def _check_webhook(listen: Address, tls_dir: Path) -> None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls_dir / "tls.crt", tls_dir / "tls.key")
     except OSError as error:
         raise StartupError(f"Cannot load tls.crt and tls.key from {tls_dir} ({error}). Check --tls-dir.") from error
-    try:
-        socket.create_server(listen, family=socket.AF_INET6 if ":" in listen.host else socket.AF_INET).close()
-    except OSError as error:
-        raise StartupError(f"Cannot listen on {listen} ({error.strerror}). Choose another --listen.") from error
+    listen_on(listen, flag="--listen").close()

@@ -33,7 +33,6 @@ def sidecar(pod: Pod, member: Membership, image: Image, metaserver_ip: str | Non
         {"name": "KVPOOL_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         {"name": "KVPOOL_ADVERTISE", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "UCX_TCP_PORT_RANGE", "value": f"{nixl[0]}-{nixl[-1]}"},
-        {"name": "UCX_TCP_BRIDGE_ENABLE", "value": "y"},  # on the host's network, the pod's address may be a bridge's
         {"name": "TMPDIR", "value": f"{MOUNT_ROOT}/tmp"},
         *pool.spec.sidecar.env,
     ]

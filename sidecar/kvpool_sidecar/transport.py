@@ -37,6 +37,7 @@ _PASSED_ON = ("UCX_", "NIXL_", "RDMAV_", "PYTHON", "LD_", "PATH", "TMPDIR")
 
 _UCX_DEFAULTS = {
     "UCX_TLS": "tcp",
+    "UCX_TCP_BRIDGE_ENABLE": "y",  # on a host's own network, the advertised address may be a bridge's
     # Faster. A source whose segments are larger than its reader's can crash that reader, so all sidecars must agree.
     "UCX_TCP_TX_SEG_SIZE": "256K",
     "UCX_TCP_RX_SEG_SIZE": "256K",
