@@ -7,10 +7,12 @@ then names the engine's blocks and attaches. No hook raises or waits because of 
 import copy
 import dataclasses
 import threading
+import time
 import uuid
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
@@ -42,6 +44,7 @@ from kvpool.vllm.worker import IdleWorker, PoolWorker
 CALL_SECONDS = 0.25  # for a call to the sidecar. After one is missed, none is made until it answers again.
 
 _START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
+_REST_SECONDS = 0.001
 _MAX_AWAITED_PULLS = 4096  # an aborted request is never pulled, and nothing says so
 _RETIRED = -1  # among `ready_ranks`, the one field of the ranks' reports that vLLM merges and then ignores
 
@@ -75,6 +78,9 @@ class KVPoolConnector(OffloadingConnector):
             return
         self._manager: PoolManager = self.scheduler.manager
         self._checkpoints = self._manager.checkpoints = DecodeCheckpoints(self._settings, self.scheduler.config)
+        # An engine core in a process of its own sleeps after an empty step. One in its caller's process spins, and a
+        # copying thread then waits 5 ms for the interpreter's lock after each piece.
+        self._steps_without_rest = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._awaiting_pull: dict[str, Handover] = {}
         self._snapshot = transfer.get_from_extra_config(FROM_PLUGIN, None) or fingerprint.snapshot(vllm_config)
 
@@ -167,6 +173,8 @@ class KVPoolConnector(OffloadingConnector):
         return {CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
+        if self._steps_without_rest and not scheduler_output.total_num_scheduled_tokens and self._manager.is_waiting():
+            time.sleep(_REST_SECONDS)
         with self._checkpoints.offered(scheduler_output):
             return super().build_connector_meta(scheduler_output)
 

@@ -118,6 +118,10 @@ class PoolManager(OffloadingManager):
                 self._pool.session.tally(misses=misses)
             self._drop_search(progress)
 
+    def is_waiting(self) -> bool:
+        """Whether a search or a copy may be under way."""
+        return any(progress.search or progress.open_jobs for progress in self._requests.values())
+
     def demote(self, handover: Handover) -> None:
         if self._pool and len(keys := handover.take_demoted()):
             self._pool.session.demote(keys)
