@@ -10,7 +10,7 @@ import numpy as np
 
 from kvpool._copy import copy_rows
 from kvpool._crew import Crew
-from kvpool._keys import KEY_BYTES, MAX_KEYS, KeyMaker, Keys, distinct
+from kvpool._keys import KEY_BYTES, MAX_KEYS, KeyMaker, Keys
 from kvpool._layout import Bytes
 from kvpool._mapping import Grant
 from kvpool._session import SLOW_CALL_SECONDS, Session
@@ -125,10 +125,9 @@ class Pool:
         lengths = set(map(len, hashes))
         if len(lengths) > 1 or min(lengths, default=KEY_BYTES) < KEY_BYTES:
             raise ValueError(f"hashes must have one length, {KEY_BYTES} bytes or more; found {sorted(lengths)[:5]}.")
-        keys = self._key_maker.derive_each(hashes)
-        if distinct(keys) is not keys:
+        if len(set(hashes)) < len(hashes):
             raise ValueError("hashes must be distinct: each names a prefix, so none can occur twice.")
-        return keys
+        return self._key_maker.derive_each(hashes)
 
     def _rows(self, buffer: "Buffer", count: int, *, name: str) -> Bytes:
         view = memoryview(buffer)

@@ -55,7 +55,8 @@ def _copy_part(target: Bytes, target_rows: Indices, source: Bytes, source_rows: 
 def _stretch(array: Bytes, rows: Indices) -> Bytes | None:
     """Return the rows as one slice, if they count up by one."""
     first = int(rows[0]) if len(rows) else 0
-    return array[first : first + len(rows)] if (rows == np.arange(first, first + len(rows))).all() else None
+    counts_up = rows.tobytes() == np.arange(first, first + len(rows)).tobytes()
+    return array[first : first + len(rows)] if counts_up else None
 
 
 def _memcpy_stalls(target: Bytes, source: Bytes) -> bool:
@@ -66,4 +67,5 @@ def _memcpy_stalls(target: Bytes, source: Bytes) -> bool:
     width = target.shape[1]
     if width % PAGE_BYTES or width >= _LARGE_ROW_BYTES:
         return False
-    return 0 < (target.ctypes.data - source.ctypes.data) % PAGE_BYTES < _STALLING_BYTES
+    to, start = target.__array_interface__["data"][0], source.__array_interface__["data"][0]
+    return bool(0 < (to - start) % PAGE_BYTES < _STALLING_BYTES)

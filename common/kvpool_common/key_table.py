@@ -8,7 +8,7 @@ Invariant: every listed row is in exactly one cell of its key's two buckets, or 
 """
 
 import mmap
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,8 @@ _MAP_NORESERVE = 0x4000
 # As arrays, since numpy converts a Python number at every use, which costs as much as a small batch's work.
 _CELL_BITS, _CELL_MASK, _PAIR_BITS = np.array(3), np.array(_CELLS - 1), np.array(4)
 _BOTH_TRUE = np.array(0x0101, np.uint16)  # two booleans, read as one number
-_LEAST_TAG = np.array(1, np.uint8)  # 0 marks an empty cell
+# By a key's tag byte: its tag, once for each cell that the key may be in. 0 marks an empty cell.
+_TAGS = np.arange(256, dtype=np.uint8).clip(1)[:, None].repeat(2 * _CELLS, 1)
 
 
 def _choices() -> NDArray[np.uint8]:
@@ -48,6 +49,13 @@ def reserve_zeros(length: int, dtype: type[Scalar]) -> NDArray[Scalar]:
 def whole(keys: Keys) -> NDArray[np.void]:
     """View each key as one item, which numpy scatters several times faster than rows of two."""
     return keys.view("V16")[:, 0]
+
+
+class Places(NamedTuple):
+    """A cell for each row of a batch. It may be full, or chosen for two rows."""
+
+    cells: Indices
+    tags: NDArray[np.uint8]
 
 
 class KeyTable:
@@ -84,13 +92,22 @@ class KeyTable:
                 found[position] = self._overflow.get(keys[position].tobytes(), -1)
         return found
 
-    def add(self, rows: Indices) -> None:
+    def places_for(self, rows: Indices) -> Places:
+        """Do most of the work of adding `rows` ahead. The result holds until the next `add`."""
+        keys = self._column.take(rows, 0)
+        buckets = self._buckets_of(keys)
+        empty = np.packbits(np.logical_not(self._tags_by_bucket.take(buckets).view(np.uint8)), bitorder="little")
+        chosen = np.arange(0, 2 * _CELLS * len(rows), 2 * _CELLS) + _CHOICES.take(empty.view("<u2"))
+        return Places(_cells_at(chosen, buckets), _tags_of(keys)[:, 0])
+
+    def add(self, rows: Indices, places: Places | None = None) -> None:
         """List rows whose keys are distinct and not yet listed."""
         self._count += len(rows)
         while self._count > self._buckets * _KEYS_PER_BUCKET:
             self._split()
+            places = None
         while len(rows):
-            rows = self._place(rows)
+            rows, places = self._place(rows, *(places or self.places_for(rows))), None
 
     def remove(self, rows: Indices) -> None:
         """Unlist distinct rows, before their keys are overwritten."""
@@ -101,12 +118,8 @@ class KeyTable:
             for row in rows[cells < 0]:
                 del self._overflow[self._column[row].tobytes()]
 
-    def _place(self, rows: Indices) -> Indices:
+    def _place(self, rows: Indices, cells: Indices, tags: NDArray[np.uint8]) -> Indices:
         """Return the rows that lost a cell to another row of the batch."""
-        keys = self._column.take(rows, 0)
-        buckets = self._buckets_of(keys)
-        empty = np.packbits(np.logical_not(self._tags_by_bucket.take(buckets).view(np.uint8)), bitorder="little")
-        cells = _cells_at(np.arange(0, 2 * _CELLS * len(rows), 2 * _CELLS) + _CHOICES.take(empty.view("<u2")), buckets)
         occupied = self._tags.take(cells)
         if np.count_nonzero(occupied):
             self._overflow.update((self._column[row].tobytes(), int(row)) for row in rows[occupied != 0])
@@ -114,7 +127,7 @@ class KeyTable:
             return rows.compress(occupied == 0)
         self._rows[cells] = rows
         self._cell_of[rows] = cells
-        lost, tags = self._rows.take(cells) != rows, _tags_of(keys).ravel()
+        lost = self._rows.take(cells) != rows
         if not np.count_nonzero(lost):
             self._tags[cells] = tags
             return rows[:0]
@@ -152,4 +165,4 @@ def _cells_at(positions: Indices, buckets: Indices) -> Indices:
 
 
 def _tags_of(keys: Keys) -> NDArray[np.uint8]:
-    return np.maximum(keys.view(np.uint8)[:, 7:8], _LEAST_TAG)
+    return _TAGS.take(keys.view(np.uint8)[:, 7], 0)

@@ -5,7 +5,7 @@ fetcher's threads, and their replies may overtake later ones.
 """
 
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 from kvpool import _wire as wire
 from kvpool._keys import Indices, Keys, unpack_distinct_keys, unpack_keys
@@ -14,19 +14,24 @@ from kvpool_sidecar.leases import Leases
 from kvpool_sidecar.membership import Membership
 from kvpool_sidecar.store import Store
 
-Send = Callable[[int, wire.Reply], None]
-
 READ_LEASE_SECONDS = 30.0
+
+
+class Line(Protocol):
+    def send(self, call: int, reply: wire.Reply) -> None: ...
+
+    def send_without_waiting(self, call: int, reply: wire.Counted) -> bool:
+        """Return whether it was sent."""
 
 
 class EngineCalls:
     """The pool is not carved again while an engine is attached, so `leases` stays the store's until `close`."""
 
     def __init__(
-        self, engine: str, send: Send, *, store: Store, leases: Leases, membership: Membership, fetcher: Fetcher
+        self, engine: str, line: Line, *, store: Store, leases: Leases, membership: Membership, fetcher: Fetcher
     ) -> None:
         self.engine, self.closed = engine, False
-        self._send, self._store, self._leases, self._pool = send, store, leases, leases.pool
+        self._line, self._store, self._leases, self._pool = line, store, leases, leases.pool
         self._membership, self._fetcher = membership, fetcher
         self._fetching: dict[int, Errand] = {}
 
@@ -41,7 +46,11 @@ class EngineCalls:
                 reply = wire.Refused(str(error))
             changed = self._pool.journal.pending
         if call and reply is not None:
-            self._send(call, reply)
+            self._line.send(call, reply)
+        if isinstance(request, wire.Reserve) and isinstance(reply, wire.Granted):
+            with self._store.lock:
+                if not self.closed:
+                    self._leases.prepare(self.engine, call)
         if changed:
             self._membership.report_soon()
 
@@ -65,13 +74,13 @@ class EngineCalls:
                 write = self._leases.write(self.engine, call, keys, checkpoint=request.checkpoint)
                 return self._granted(len(write.chain), write.slots, write.new.tobytes())
             case wire.Commit():
-                return wire.Counted(self._leases.commit(self.engine, request.lease))
+                return self._commit(call, request.lease)
             case wire.Locate():
                 return self._locate(call, unpack_keys(request.keys))
             case wire.GetTerms():
                 return self._membership.terms()
             case wire.Flush():
-                flushing = self._membership.flush(lambda done: self._send(call, wire.Counted(int(done))))
+                flushing = self._membership.flush(lambda done: self._line.send(call, wire.Counted(int(done))))
                 return None if flushing else wire.Counted(0)
         self._obey(request)
         return None
@@ -93,11 +102,22 @@ class EngineCalls:
             case wire.Reset():
                 self._pool.reset()
 
+    def _commit(self, call: int, lease: int) -> wire.Reply | None:
+        """The engine need not wait for the bookkeeping: nobody can look at the pool until the lock is free."""
+        told = False
+
+        def foretell(stored: int) -> None:
+            nonlocal told
+            told = self._line.send_without_waiting(call, wire.Counted(stored))
+
+        stored = self._leases.commit(self.engine, lease, foretell if call else None)
+        return None if told else wire.Counted(stored)
+
     def _load(self, call: int, keys: Keys, *, fetch: bool) -> wire.Reply | None:
         self._store.tallies.lookups += fetch
         slots = self._lease(call, keys)
         if fetch and len(slots) < len(keys) and self._membership.sharing and call not in self._fetching:
-            errand = Errand(self._leases, keys, lambda: self._send(call, wire.Progress()))
+            errand = Errand(self._leases, keys, lambda: self._line.send(call, wire.Progress()))
             if self._fetcher.fetch(errand, then=lambda: self._finish_load(call, errand)):
                 self._fetching[call] = errand
                 return None
@@ -111,13 +131,13 @@ class EngineCalls:
             except ValueError as error:
                 reply = wire.Refused(str(error))
         if reply is not None:
-            self._send(call, reply)
+            self._line.send(call, reply)
 
     def _locate(self, call: int, keys: Keys) -> wire.Reply | None:
         self._store.tallies.lookups += 1
         here = self._pool.has(keys)
         if self._membership.sharing and self._fetcher.locate(
-            keys, here, then=lambda found: self._send(call, wire.Found(found.tobytes(), True))
+            keys, here, then=lambda found: self._line.send(call, wire.Found(found.tobytes(), True))
         ):
             return None
         return wire.Found(here.tobytes(), False)

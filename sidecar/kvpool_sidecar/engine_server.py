@@ -15,7 +15,7 @@ from contextlib import suppress
 from kvpool import _wire as wire
 from kvpool_common.errors import StartupError
 from kvpool_common.process import start_vital_thread
-from kvpool_sidecar.engine_calls import EngineCalls, Send
+from kvpool_sidecar.engine_calls import EngineCalls, Line
 from kvpool_sidecar.leases import MAX_LEASES
 from kvpool_sidecar.store import Store
 
@@ -50,7 +50,7 @@ def _remove_dead_socket(path: str) -> None:
 
 
 class EngineServer:
-    def __init__(self, store: Store, calls_for: Callable[[str, Send], EngineCalls]) -> None:
+    def __init__(self, store: Store, calls_for: Callable[[str, Line], EngineCalls]) -> None:
         self._store, self._calls_for = store, calls_for
         self._room = threading.Semaphore(MAX_CONNECTIONS)
 
@@ -74,7 +74,7 @@ class EngineServer:
 
 
 class _Connection:
-    def __init__(self, accepted: socket.socket, store: Store, calls_for: Callable[[str, Send], EngineCalls]) -> None:
+    def __init__(self, accepted: socket.socket, store: Store, calls_for: Callable[[str, Line], EngineCalls]) -> None:
         for timeout in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             accepted.setsockopt(socket.SOL_SOCKET, timeout, _PATIENCE)
         self._socket, self._store, self._calls_for = accepted, store, calls_for
@@ -109,6 +109,17 @@ class _Connection:
                 with suppress(OSError):  # part of a frame may have gone out
                     self._socket.shutdown(socket.SHUT_RDWR)
 
+    def send_without_waiting(self, call: int, reply: wire.Counted) -> bool:
+        if not self._sending.acquire(blocking=False):
+            return False
+        try:
+            self._socket.send(wire.frame(call, reply), socket.MSG_DONTWAIT)  # so small a frame goes whole or not at all
+        except OSError:
+            return False
+        finally:
+            self._sending.release()
+        return True
+
     def _handle(self, call: int, request: wire.Request) -> None:
         if isinstance(request, wire.Attach) and not self._attached:
             self._attach(call, request)
@@ -127,7 +138,7 @@ class _Connection:
             reply = self._store.attach(request, self._hang_up)
             self._attached = isinstance(reply, wire.Attached)
             if self._attached and request.identity is not None:
-                self._calls = self._calls_for(request.engine, self.send)
+                self._calls = self._calls_for(request.engine, self)
         socket.send_fds(self._socket, [wire.frame(call, reply)], [self._store.file.fd] if self._attached else [])
         if self._attached:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _FOREVER)

@@ -13,7 +13,7 @@ import numpy as np
 from kvpool._keys import NO_KEYS, Indices, Keys
 from kvpool._wire import Checkpoint, OpenWrite
 from kvpool_sidecar.checkpoints import Checkpoints, Claims
-from kvpool_sidecar.pool import BlockPool, Write
+from kvpool_sidecar.pool import BlockPool, Foretell, Write
 
 MAX_LEASES = 1 << 16  # of each kind; an engine has one or two for each request that it is running
 
@@ -83,11 +83,15 @@ class Leases:
         held[lease] = _Write(self.pool.reserve(keys, fetched=fetched), checkpoint)
         return held[lease].write
 
-    def commit(self, writer: str, lease: int) -> int:
+    def prepare(self, writer: str, lease: int) -> None:
+        if held := self._writes[writer].get(lease):
+            self.pool.prepare(held.write)
+
+    def commit(self, writer: str, lease: int, foretell: Foretell = None) -> int:
         """Return how many leading keys are now in the pool. An unknown lease stores nothing."""
         if (held := self._writes[writer].pop(lease, None)) is None:
             return 0
-        stored = self.pool.commit(held.write)
+        stored = self.pool.commit(held.write, foretell)
         if stored and held.checkpoint:
             self._checkpoints.note_checkpoint(held.write, held.checkpoint, self._claims[writer])
         elif stored and not held.write.fetched:

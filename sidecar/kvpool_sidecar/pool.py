@@ -8,6 +8,7 @@ The keys of a call are distinct, head of the prefix first. Every lease must be e
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -19,7 +20,9 @@ from kvpool_common.key_table import KeyTable, reserve_zeros
 from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, Policy
 from kvpool_common.reports import Hint, OwnerCounts, Report
 from kvpool_sidecar.journal import Journal
-from kvpool_sidecar.slots import NO_SLOTS, RECLAIMABLE, RETAINED, WRITING, Slots
+from kvpool_sidecar.slots import NO_SLOTS, RECLAIMABLE, RETAINED, WRITING, Groundwork, Slots
+
+Foretell = Callable[[int], None] | None
 
 _RESET_STEP = 1 << 16
 
@@ -60,6 +63,7 @@ class Write:
     fetched: bool
     commits_seen: int
     resets_seen: int
+    groundwork: Groundwork | None = None
 
 
 class BlockPool:
@@ -121,24 +125,40 @@ class BlockPool:
         chain[new] = slots
         return Write(keys[: len(chain)], chain, new, slots, fetched, self._commits, self._resets)
 
-    def commit(self, write: Write) -> int:
-        """Publish the written blocks, end the lease, and return how many leading keys are now here."""
+    def prepare(self, write: Write) -> None:
+        """Use the time of the writer's copy to shorten its commit. This changes no outcome."""
+        if len(write.slots):
+            write.groundwork = self.slots.prepare(write.slots, write.keys.take(write.new, 0))
+
+    def commit(self, write: Write, foretell: Foretell = None) -> int:
+        """Publish the written blocks, end the lease, and return how many leading keys are now here.
+
+        `foretell` gets that number as soon as the table has the blocks, which is before most of the work.
+        """
         if write.resets_seen != self._resets:
             self.abort(write)
             return 0
         if write.commits_seen != self._commits:
+            write.groundwork = None
             self._yield_to_earlier_writers(write)
         if len(write.slots):
-            self._publish(write)
-        states = self.slots.states.take(write.chain)  # a resident block may have been withdrawn meanwhile
+            spare = write.fetched and self.policy is not Policy.LRU
+            keys = write.keys.take(write.new, 0)
+            self.slots.publish(write.slots, keys, RECLAIMABLE if spare else RETAINED, write.groundwork)
+        here = self.slots.states.take(write.chain) >= RETAINED  # a resident block may have been withdrawn meanwhile
+        stored = leading(here)
+        if foretell:
+            foretell(stored)
+        if len(write.slots):
+            self._take_in(write)
         if self.policy is Policy.KEEPER and not write.fetched:
-            kept = write.chain[states >= RETAINED]
+            kept = write.chain[here]
             self.counts.promoted += self.slots.move(kept, RETAINED)
             self.journal.note_insertion(kept, saved=True)
         else:
             self.journal.note_insertion(write.slots, saved=not write.fetched)
         self.slots.unpin(write.chain)
-        return leading(states >= RETAINED)
+        return stored
 
     def abort(self, write: Write) -> None:
         self.slots.give_up(write.slots)
@@ -183,14 +203,13 @@ class BlockPool:
     def _allocate(self, count: int) -> Indices:
         for block_class in (RECLAIMABLE, RETAINED):
             lacking = count - self.slots.free_count
-            if lacking > 0 and len(victims := self.slots.pop_oldest(block_class, lacking)):
-                self.withdraw(victims)
+            if lacking > 0 and len(victims := self.slots.evict(block_class, lacking)):
+                self.journal.note_removal(victims)
                 self.counts.evicted[block_class] += len(victims)
         return self.slots.begin_writes(count)
 
-    def _publish(self, write: Write) -> None:
-        spare = write.fetched and self.policy is not Policy.LRU
-        self.slots.publish(write.slots, write.keys.take(write.new, 0), RECLAIMABLE if spare else RETAINED)
+    def _take_in(self, write: Write) -> None:
+        self.slots.enlist(write.slots, write.groundwork)
         self._unused_fetches[write.slots] = write.fetched
         self._commits += 1
         if write.fetched:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kvpool._keys import Indices
 
 _CHUNK = 1024
+_LOOK_AHEAD = 128  # entries that a pop examines at a time, beyond those that it may need
 _SLACK = 1.25
 _SWEPT_PER_APPENDED = 4
 
@@ -51,10 +52,11 @@ class RecencyQueue:
                 self._seal()
             chunks = self._swept or self._unswept
             slots, stamps = chunks.popleft()
-            live = (self._stamps.take(slots) == stamps).nonzero()[0]
-            used = len(slots)
+            used = min(len(slots), 2 * count + _LOOK_AHEAD)
+            live = (self._stamps.take(slots[:used]) == stamps[:used]).nonzero()[0]
             if len(live) > count:
                 live, used = live[:count], int(live[count])
+            if used < len(slots):
                 chunks.appendleft((slots[used:], stamps[used:]))
             taken.append(slots[live])
             count -= len(live)

@@ -10,7 +10,7 @@ from kvpool_common.auth import Token
 from kvpool_common.policy import Role
 from kvpool_common.process import start_vital_thread
 from kvpool_common.status import ClassCounts, Classes, MemberStatus, Stats
-from kvpool_sidecar.engine_calls import EngineCalls, Send
+from kvpool_sidecar.engine_calls import EngineCalls, Line
 from kvpool_sidecar.engine_server import EngineServer
 from kvpool_sidecar.fetcher import Fetcher
 from kvpool_sidecar.membership import Membership
@@ -125,11 +125,11 @@ class Sidecar:
             checkpoint_hits=counts.checkpoint_hits,
         )
 
-    def _calls_for(self, engine: str, send: Send) -> EngineCalls:
+    def _calls_for(self, engine: str, line: Line) -> EngineCalls:
         assert self.store.leases is not None, "an attached engine has a carved pool"
         self.membership.report_soon()
         return EngineCalls(
-            engine, send, store=self.store, leases=self.store.leases, membership=self.membership, fetcher=self._fetcher
+            engine, line, store=self.store, leases=self.store.leases, membership=self.membership, fetcher=self._fetcher
         )
 
     def _allocate_then_share(self) -> None:

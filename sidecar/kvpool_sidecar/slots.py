@@ -8,12 +8,14 @@ Invariants:
 - A slot is on the free stack only if it is free and no lease holds it.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvpool._keys import Indices, Keys, Mask
 from kvpool._layout import SlotTable
-from kvpool_common.key_table import KeyTable, reserve_zeros, whole
+from kvpool_common.key_table import KeyTable, Places, reserve_zeros, whole
 from kvpool_sidecar.recency import RecencyQueue
 
 FREE, WRITING, RETAINED, RECLAIMABLE = range(4)
@@ -25,6 +27,13 @@ _ODD = np.uint64(0xD6E8FEB86659FD93)
 
 class DamagedTable(Exception):
     pass
+
+
+class Groundwork(NamedTuple):
+    """For publishing some slots. It holds until any others are published."""
+
+    checks: NDArray[np.uint32]
+    places: Places
 
 
 class Slots:
@@ -68,17 +77,20 @@ class Slots:
                 alike = slots if count == len(slots) else slots[states == state]
                 self._free_up(alike) if state == FREE else self._enqueue(alike, state)
 
-    def pop_oldest(self, block_class: int, count: int) -> Indices:
-        """Choose up to `count` victims. The caller must `unpublish` them."""
-        return self._queues[block_class].pop(count)
+    def evict(self, block_class: int, count: int) -> Indices:
+        """Free up to `count` of the oldest slots that no lease holds. Their keys stay in the table for now."""
+        if not self.count(block_class):
+            return NO_SLOTS
+        victims = self._queues[block_class].pop(count)
+        self._spares -= len(victims) * (block_class == RECLAIMABLE)
+        self._unlist(victims)
+        self._free_up(victims)
+        return victims
 
     def unpublish(self, slots: Indices) -> None:
         """Clear the keys of ready slots. Each becomes free when its last lease ends."""
         self._spares -= self.states.take(slots).tobytes().count(RECLAIMABLE)
-        self.states[slots] = FREE
-        self._checks[slots] = 0
-        self.stamps[slots] = 0
-        self._index.remove(slots)
+        self._unlist(slots)
         self._free_up(slots[self._leases.take(slots) == 0])
 
     def begin_writes(self, count: int) -> Indices:
@@ -93,13 +105,18 @@ class Slots:
         self.leased_count += len(slots)
         return slots
 
-    def publish(self, slots: Indices, keys: Keys, block_class: int) -> None:
-        """Make written slots ready. They stay pinned."""
-        self._whole_keys[slots] = whole(keys)
-        self._checks[slots] = self._checks_of(slots, keys)
+    def prepare(self, slots: Indices, keys: Keys) -> Groundwork:
+        """Do most of the work of `publish` while the slots are being written. Nothing can be found in them yet."""
+        return Groundwork(self._name(slots, keys), self._index.places_for(slots))
+
+    def publish(self, slots: Indices, keys: Keys, block_class: int, groundwork: Groundwork | None) -> None:
+        """Make written slots ready, so that they outlive a kill. They stay pinned. The caller must `enlist` them."""
+        self._checks[slots] = groundwork.checks if groundwork else self._name(slots, keys)
         self.states[slots] = block_class
         self._spares += len(slots) * (block_class == RECLAIMABLE)
-        self._index.add(slots)
+
+    def enlist(self, slots: Indices, groundwork: Groundwork | None) -> None:
+        self._index.add(slots, groundwork.places if groundwork else None)
 
     def give_up(self, slots: Indices) -> None:
         """Free pinned slots that were being written, and that no process can write any more."""
@@ -137,6 +154,17 @@ class Slots:
             stamps, states = self._next_stamps(len(piece)), self.states.take(piece)
             for state, queue in self._queues.items():
                 queue.append(piece[states == state], stamps[states == state], live=self.capacity)
+
+    def _unlist(self, slots: Indices) -> None:
+        self.states[slots] = FREE
+        self._checks[slots] = 0
+        self.stamps[slots] = 0
+        self._index.remove(slots)
+
+    def _name(self, slots: Indices, keys: Keys) -> NDArray[np.uint32]:
+        """Put keys in rows that are not ready, and return their checks."""
+        self._whole_keys[slots] = whole(keys)
+        return self._checks_of(slots, keys)
 
     def _enqueue(self, slots: Indices, block_class: int) -> None:
         if len(slots):

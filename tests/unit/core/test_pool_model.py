@@ -79,7 +79,7 @@ def test_the_pool_behaves_like_the_model(seed, policy):
     for _ in range(1500):
         head = rng.randrange(12) * 100
         chain = list(range(head, head + rng.choice([1, 3, 8, 20, 60])))
-        action = rng.choice(["reserve", "reserve", "end write", "end write", "end write", "pin", "unpin", "demote"])
+        action = rng.choice(["reserve", "prepare", "end write"] * 2 + ["end write", "pin", "unpin", "demote"])
         if action == "reserve":
             write, planned = pool.reserve(keys(*chain), fetched=rng.random() < 0.3), model.reserve(chain)
             assert [chain[position] for position in write.new] == planned[1]
@@ -91,6 +91,8 @@ def test_the_pool_behaves_like_the_model(seed, policy):
                 pool.abort(write), model.abort(*planned)
             else:
                 assert pool.commit(write) == model.commit(*planned, write.fetched)
+        elif action == "prepare" and writes:
+            pool.prepare(rng.choice(writes)[0])
         elif action == "pin" and len(reads) < 3:
             reads.append((pool.pin(keys(*chain)), model.pin(chain)))
         elif action == "unpin" and reads:
