@@ -1,4 +1,4 @@
-"""Copy blocks between rows of two arrays in host memory, in as few and as large pieces as their order allows."""
+"""Copy blocks between rows of two arrays in host memory, in as few calls as their order allows."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from kvpool._crew import Crew
 from kvpool._keys import Indices
 from kvpool._layout import PAGE_BYTES, Bytes
 
-_LARGE_ROW_BYTES = 1 << 20
+_PIECE_BYTES = 256 << 10
 _STALLING_BYTES = 32
 _LEAST_PART_BYTES = 4 << 20  # a smaller part is copied sooner than a thread starts
 _MOST_THREADS = 4
@@ -37,8 +37,8 @@ def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: I
 
 
 def _copy_part(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices) -> None:
-    stalls = _memcpy_stalls(target, source)
-    if target.shape[1] < _LARGE_ROW_BYTES and not stalls:  # one call into numpy then beats one for each run
+    if not _memcpy_stalls(target, source):  # one call into numpy beats one for each run
+        (target, target_rows), (source, source_rows) = _cut_up(target, target_rows), _cut_up(source, source_rows)
         if (stretch := _stretch(source, source_rows)) is not None:
             target[target_rows] = stretch
             return
@@ -46,10 +46,15 @@ def _copy_part(target: Bytes, target_rows: Indices, source: Bytes, source_rows: 
             source.take(source_rows, 0, stretch, mode="clip")  # the default mode copies twice
             return
     for to, start, length in zip(*(column.tolist() for column in runs(target_rows, source_rows)), strict=True):
-        if stalls:
-            np.positive(source[start : start + length], out=target[to : to + length])
-        else:
-            target[to : to + length] = source[start : start + length]
+        np.positive(source[start : start + length], out=target[to : to + length])  # a copy without memcpy
+
+
+def _cut_up(array: Bytes, rows: Indices) -> tuple[Bytes, Indices]:
+    """View long rows as several short ones, which glibc copies a tenth faster."""
+    pieces, rest = divmod(array.shape[1], _PIECE_BYTES)
+    if rest or pieces < 2:
+        return array, rows
+    return array.reshape(-1, _PIECE_BYTES), (rows[:, None] * pieces + np.arange(pieces)).ravel()
 
 
 def _stretch(array: Bytes, rows: Indices) -> Bytes | None:
@@ -64,8 +69,7 @@ def _memcpy_stalls(target: Bytes, source: Bytes) -> bool:
 
     That is the usual case for a load: slots start a page, and malloc's large buffers start 16 bytes into one.
     """
-    width = target.shape[1]
-    if width % PAGE_BYTES or width >= _LARGE_ROW_BYTES:
+    if target.shape[1] % PAGE_BYTES:
         return False
     to, start = target.__array_interface__["data"][0], source.__array_interface__["data"][0]
     return bool(0 < (to - start) % PAGE_BYTES < _STALLING_BYTES)
