@@ -43,9 +43,6 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def bytes_beside_pool(pid: int) -> int:
-    """Resident memory of a process and its descendants, less shared memory. A library counts once for each user."""
-    total = 0
-    for process in family(pid):
-        with open(f"/proc/{process.pid}/status") as status:
-            total += sum(int(line.split()[1]) << 10 for line in status if line.startswith(("RssAnon", "RssFile")))
-    return total
+    """Resident memory of a process and its descendants, less the pool's file. A library counts once for each user."""
+    mappings = (mapping for process in family(pid) for mapping in process.memory_maps())
+    return sum(mapping.rss for mapping in mappings if not mapping.path.endswith("/pool"))

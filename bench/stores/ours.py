@@ -39,9 +39,9 @@ class Kvpool(Store):
         hashes = call[0]
         keys = self._maker.derive_each(hashes)
         found = self._session.lookup(keys)
-        if found.sharing and not found.present.all():
+        if self._session.terms.sharing and not found.all():
             found = self._session.locate(keys).result()
-        return len(set(compress(hashes, found.present.tolist())))
+        return len(set(compress(hashes, found.tolist())))
 
     def settle(self) -> None:
         self._session.flush()

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from kvpool._index import KeyFinder
 from kvpool._link import Link
 from kvpool._mapping import Mapping
 from kvpool._presence import Presence, check_socket_path
@@ -21,7 +22,7 @@ _PROBE_SECONDS = 0.5
 
 
 class Attachment:
-    """`link` is the connection, if there is one. `mapping` outlives it, for copies that are under way.
+    """`link` is the connection, if there is one, and `index` lasts as long. `mapping` outlives it, for running copies.
 
     `introduce` makes the first message of each connection, and `probe` is called twice a second while one stands.
     `on_mapping` is called on a thread of its own for each newly mapped file; by default the pages are faulted in.
@@ -38,6 +39,7 @@ class Attachment:
     ) -> None:
         check_socket_path(socket_path)
         self.mapping: Mapping | None = None
+        self.index: KeyFinder | None = None
         self.refusal: str | None = None  # why the sidecar will not take this engine as it is
         self._path, self._engine = socket_path, engine
         self._introduce, self._probe, self._on_mapping = introduce, probe, on_mapping
@@ -73,7 +75,7 @@ class Attachment:
             if link := self._link:
                 while link.lasts(_PROBE_SECONDS) and not self._closing.is_set():
                     self._probe(link)
-                self._link = None
+                self._link = self.index = None
                 link.close()
                 if not self._closing.is_set():
                     self._note_trouble("The sidecar closed the connection or missed a deadline.")
@@ -119,25 +121,27 @@ class Attachment:
 
     def _shake_hands(self, connection: socket.socket) -> Attached | Refused:
         connection.sendall(frame(1, self._introduce()), socket.MSG_NOSIGNAL)
-        data, fds, _, _ = socket.recv_fds(connection, 1 << 16, 1)
+        data, fds, _, _ = socket.recv_fds(connection, 1 << 16, 2)
         try:
             match FrameReader[Reply](Reply).feed(data):
                 case [(_, Refused() as refused)]:
                     return refused
                 case [(_, Attached() as attached)] if fds:
-                    self._map(fds[0], attached.size)
+                    mapping = self._map(fds[0], attached.size)
+                    self.index = mapping.index_in(fds[1]) if len(fds) > 1 else None
                     return attached
             raise ProtocolError("it did not answer the handshake")
         finally:
             for fd in fds:
                 os.close(fd)
 
-    def _map(self, fd: int, size: int) -> None:
+    def _map(self, fd: int, size: int) -> Mapping:
         mapping = Mapping(fd, size)
         if self.mapping is None or self.mapping.file_id != mapping.file_id:
             self.mapping = mapping
             if self._on_mapping:
                 threading.Thread(target=self._on_mapping, args=(mapping, self._closing), daemon=True).start()
+        return self.mapping
 
     def _note_trouble(self, trouble: str) -> None:
         if self._trouble is None or (self.refusal and trouble != self._trouble):

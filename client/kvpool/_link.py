@@ -1,6 +1,6 @@
 """One connection to the sidecar, shared by any number of threads and calls.
 
-There is no reader thread, whose wake-up would double the cost of a lookup. Whoever waits for a reply reads the socket
+There is no reader thread, whose wake-up would double the cost of a call. Whoever waits for a reply reads the socket
 and files the replies of others. Nothing here waits past a deadline.
 """
 
@@ -119,7 +119,7 @@ class Link:
                 self._turn.notify_all()
 
     def _comes_soon(self, seconds: float) -> bool:
-        """A local call's reply takes about as long as a core takes to fall asleep and wake, so stay awake for it."""
+        """Waking from sleep would add a quarter to a local call, so stay awake for as long as one takes."""
         until = time.monotonic() + min(seconds, _AWAKE_SECONDS)
         while time.monotonic() < until:
             if self._readable.poll(0):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool._index import KeyFinder, index_bytes
 from kvpool._keys import Indices
 from kvpool._layout import Bytes, Header, current_pool_id
 
@@ -57,6 +58,13 @@ class Mapping:
         unchanged = generations[grant.slots].tobytes() == grant.generations.tobytes()
         # The pool id is read last: it changes before a new carving disturbs the generations.
         return blocks if unchanged and current_pool_id(self.memory) == grant.pool_id else None
+
+    def index_in(self, fd: int) -> KeyFinder:
+        """Map the sidecar's index of the present carving."""
+        if (header := Header.read(self.memory)) is None:
+            raise ValueError("its pool's header is damaged")
+        cells = np.frombuffer(mmap.mmap(fd, index_bytes(header.slots), access=mmap.ACCESS_READ), np.uint8)
+        return KeyFinder(header.table(self.memory).keys, cells, expected=header.slots)
 
     def prefault(self, stop: threading.Event) -> None:
         """Fill this process's page table, since a first touch costs ten times a copy. Older kernels decline."""

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -25,11 +25,6 @@ OnMapping = Callable[[Mapping, threading.Event], None] | None
 
 SLOW_CALL_SECONDS = 4.5  # without progress, for calls that involve other machines
 _PROBE_DEADLINE_SECONDS = 2.0
-
-
-class Whereabouts(NamedTuple):
-    present: Mask
-    sharing: bool  # whether peers may have more
 
 
 class Pending(Generic[T]):
@@ -90,6 +85,7 @@ class Session:
         self._writer, self._identity, self._deadline = _writer_name(engine), identity, deadline
         self._ids = itertools.count(1)
         self._terms = wire.Terms()
+        self._lookups = 0  # since the last tally
         self._open_writes: dict[int, Grant] = {}
         self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
         self._writes_lock = threading.Lock()
@@ -100,18 +96,20 @@ class Session:
 
     @property
     def terms(self) -> wire.Terms:
-        """The pool's policy, as of half a second ago. Makes no call."""
+        """The pool's policy and whether it shares, as of half a second ago. Makes no call."""
         return self._terms if self.attachment.link else wire.Terms()
 
-    def lookup(self, keys: Keys) -> Whereabouts:
-        """Say which keys are in the local pool. Changes nothing."""
-        return _whereabouts(self._ask(wire.Lookup(_pack(keys)))[1], len(keys))
+    def lookup(self, keys: Keys) -> Mask:
+        """Say which keys are in the local pool. Makes no call, so it may not show what was last told to the sidecar."""
+        self._lookups += 1
+        index = self.attachment.index
+        return index.find(keys) >= 0 if index and self.attachment.link else np.zeros(len(keys), bool)
 
-    def locate(self, keys: Keys) -> Pending[Whereabouts]:
+    def locate(self, keys: Keys) -> Pending[Mask]:
         """Say which keys are in the local pool or listed at a peer. Changes nothing."""
         link = self.attachment.link
         call = self._start_slow(link, next(self._ids), wire.Locate(_pack(keys)))
-        return Pending(link, call, lambda reply: _whereabouts(reply, len(keys)))
+        return Pending(link, call, lambda reply: _found(reply, len(keys)))
 
     def pin(self, keys: Keys) -> Grant | None:
         """Lease the leading keys that are in the local pool, to read them."""
@@ -147,7 +145,7 @@ class Session:
         return reply.count if isinstance(reply, wire.Counted) else 0
 
     def commit_soon(self, grant: Grant) -> None:
-        """Like `commit`, without waiting. Later calls of this session see the blocks."""
+        """Like `commit`, without waiting."""
         self._close_write(grant)
         self._tell(wire.Commit(grant.lease))
 
@@ -164,10 +162,12 @@ class Session:
         self._tell(wire.EndClaims(request))
 
     def tally(self, *, misses: int) -> None:
-        self._tell(wire.Tally(misses))
+        lookups, self._lookups = self._lookups, 0
+        self._tell(wire.Tally(misses, lookups))
 
     def reset(self) -> None:
         self._tell(wire.Reset())
+        self.barrier()  # or the next lookup could still find the blocks
 
     def barrier(self) -> None:
         """Wait until the sidecar has handled all earlier calls."""
@@ -235,12 +235,11 @@ def _pack(keys: Keys) -> bytes:
     return keys[:MAX_KEYS].tobytes()
 
 
-def _whereabouts(reply: wire.Reply | None, count: int) -> Whereabouts:
+def _found(reply: wire.Reply | None, count: int) -> Mask:
     present = np.zeros(count, bool)
-    if not isinstance(reply, wire.Found):
-        return Whereabouts(present, sharing=False)
-    present[:MAX_KEYS] = np.frombuffer(reply.present, bool)
-    return Whereabouts(present, reply.sharing)
+    if isinstance(reply, wire.Found):
+        present[:MAX_KEYS] = np.frombuffer(reply.present, bool)
+    return present
 
 
 def _grant(lease: int, reply: wire.Reply | None) -> Grant | None:

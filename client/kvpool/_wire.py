@@ -52,10 +52,6 @@ class Attach(Message):
     open_writes: list[OpenWrite]
 
 
-class Lookup(Message):
-    keys: bytes
-
-
 class Locate(Message):
     keys: bytes
 
@@ -93,6 +89,7 @@ class EndClaims(Message):
 
 class Tally(Message):
     misses: int
+    lookups: int
 
 
 class Reset(Message):
@@ -108,7 +105,7 @@ class GetTerms(Message):
 
 
 class Attached(Message):
-    """Comes with the pool file's descriptor."""
+    """Comes with the pool file's descriptor and, unless it is for a rank, that of the index."""
 
     size: int
 
@@ -120,7 +117,6 @@ class Refused(Message):
 
 class Found(Message):
     present: bytes
-    sharing: bool
 
 
 class Granted(Message):
@@ -146,8 +142,8 @@ class Terms(Message):
 
 
 Request = (
-    Attach | Lookup | Locate | Load | Release | Reserve | Commit | Abort | Demote | EndClaims | Tally | Reset | Flush
-) | GetTerms
+    Attach | Locate | Load | Release | Reserve | Commit | Abort | Demote | EndClaims | Tally | Reset | Flush | GetTerms
+)
 Reply = Attached | Refused | Found | Granted | Counted | Progress | Terms
 
 M = TypeVar("M")

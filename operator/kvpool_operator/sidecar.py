@@ -90,7 +90,7 @@ def resources(pod: Pod, member: Membership) -> Json:
     theirs = member.pool.spec.sidecar.resources
     merged = containers.overridden(Resources(requests=limits | {"cpu": "100m"}, limits=limits), theirs)
     if _is_guaranteed(pod):
-        # A CPU limit throttles lookups and fetches, so it is set only here, where the pod's class depends on it.
+        # A CPU limit throttles leases and fetches, so it is set only here, where the pod's class depends on it.
         # Not a whole CPU: a static CPU manager would pin that to one hyperthread, or reject the pod for half a core.
         kept = {"cpu": (theirs.requests | theirs.limits).get("cpu", "999m"), "memory": merged["limits"]["memory"]}
         return {side: amounts | kept for side, amounts in merged.items()}

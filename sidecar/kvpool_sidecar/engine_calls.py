@@ -64,9 +64,6 @@ class EngineCalls:
 
     def _answer(self, call: int, request: wire.Request) -> wire.Reply | None:
         match request:
-            case wire.Lookup():
-                self._store.tallies.lookups += 1
-                return wire.Found(self._pool.has(unpack_keys(request.keys)).tobytes(), self._membership.sharing)
             case wire.Load():
                 return self._load(call, unpack_distinct_keys(request.keys), fetch=request.fetch)
             case wire.Reserve():
@@ -99,6 +96,7 @@ class EngineCalls:
                 self._leases.end_claims(self.engine, request.request)
             case wire.Tally():
                 self._store.tallies.misses += max(0, request.misses)
+                self._store.tallies.lookups += max(0, request.lookups)
             case wire.Reset():
                 self._pool.reset()
 
@@ -137,10 +135,10 @@ class EngineCalls:
         self._store.tallies.lookups += 1
         here = self._pool.has(keys)
         if self._membership.sharing and self._fetcher.locate(
-            keys, here, then=lambda found: self._line.send(call, wire.Found(found.tobytes(), True))
+            keys, here, then=lambda found: self._line.send(call, wire.Found(found.tobytes()))
         ):
             return None
-        return wire.Found(here.tobytes(), False)
+        return wire.Found(here.tobytes())
 
     def _lease(self, call: int, keys: Keys) -> Indices:
         return self._leases.read(self, call, keys, expires=time.monotonic() + READ_LEASE_SECONDS)

@@ -98,6 +98,7 @@ class _Connection:
             if self._calls and not self._calls.closed:
                 self._store.detach(self._calls.engine)
             self._hang_up()
+            self._calls = None  # or the two keep each other alive, and with them the index of an earlier carving
         with self._sending:
             self._socket.close()
 
@@ -137,9 +138,11 @@ class _Connection:
                 raise ConnectionAbortedError
             reply = self._store.attach(request, self._hang_up)
             self._attached = isinstance(reply, wire.Attached)
+            fds = [self._store.file.fd] if self._attached else []
             if self._attached and request.identity is not None:
-                self._calls = self._calls_for(request.engine, self)
-        socket.send_fds(self._socket, [wire.frame(call, reply)], [self._store.file.fd] if self._attached else [])
+                self._calls = self._calls_for(request.engine, self)  # which keeps the index, and so its file, open
+                fds.append(self._store.index.fd)
+        socket.send_fds(self._socket, [wire.frame(call, reply)], fds)
         if self._attached:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _FOREVER)
 

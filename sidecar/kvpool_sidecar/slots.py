@@ -47,16 +47,16 @@ class Slots:
         self._free = reserve_zeros(self.capacity, np.int32)
         self.free_count = self.leased_count = 0
         self._free_up((self.states == FREE).nonzero()[0][::-1])
-        self._index = index_type(self.keys, expected=self.capacity)
+        self.index = index_type(self.keys, expected=self.capacity)
         self._list_ready_rows()
         self.requeue()
 
     def count(self, block_class: int) -> int:
-        return self._spares if block_class == RECLAIMABLE else len(self._index) - self._spares
+        return self._spares if block_class == RECLAIMABLE else len(self.index) - self._spares
 
     def find(self, keys: Keys) -> Indices:
         """Return each key's slot, or -1."""
-        return self._index.find(keys)
+        return self.index.find(keys)
 
     def pin(self, slots: Indices) -> None:
         leases = self._leases.take(slots)
@@ -107,7 +107,7 @@ class Slots:
 
     def prepare(self, slots: Indices, keys: Keys) -> Groundwork:
         """Do most of the work of `publish` while the slots are being written. Nothing can be found in them yet."""
-        return Groundwork(self._name(slots, keys), self._index.places_for(slots))
+        return Groundwork(self._name(slots, keys), self.index.places_for(slots))
 
     def publish(self, slots: Indices, keys: Keys, block_class: int, groundwork: Groundwork | None) -> None:
         """Make written slots ready, so that they outlive a kill. They stay pinned. The caller must `enlist` them."""
@@ -116,7 +116,7 @@ class Slots:
         self._spares += len(slots) * (block_class == RECLAIMABLE)
 
     def enlist(self, slots: Indices, groundwork: Groundwork | None) -> None:
-        self._index.add(slots, groundwork.places if groundwork else None)
+        self.index.add(slots, groundwork.places if groundwork else None)
 
     def give_up(self, slots: Indices) -> None:
         """Free pinned slots that were being written, and that no process can write any more."""
@@ -159,7 +159,7 @@ class Slots:
         self.states[slots] = FREE
         self._checks[slots] = 0
         self.stamps[slots] = 0
-        self._index.remove(slots)
+        self.index.remove(slots)
 
     def _name(self, slots: Indices, keys: Keys) -> NDArray[np.uint32]:
         """Put keys in rows that are not ready, and return their checks."""
@@ -185,7 +185,7 @@ class Slots:
             damaged: Mask = (self.states.take(slots) > RECLAIMABLE) | (self._checks.take(slots) != checks)
             if damaged.any():
                 raise DamagedTable(f"row {slots[damaged][0]} of its slot table is damaged")
-            self._index.add(slots)
+            self.index.add(slots)
         self.pin((self.states == WRITING).nonzero()[0])
 
     def _checks_of(self, slots: Indices, keys: Keys) -> NDArray[np.uint32]:

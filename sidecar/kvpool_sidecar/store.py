@@ -23,6 +23,7 @@ from kvpool_sidecar.leases import Leases
 from kvpool_sidecar.memory import INDEX_BYTES_PER_SLOT, NotEnoughMemory
 from kvpool_sidecar.pool import BlockPool, Counts
 from kvpool_sidecar.pool_file import PoolFile
+from kvpool_sidecar.shared_index import SharedIndex
 from kvpool_sidecar.slots import DamagedTable
 
 FETCHER = "fetcher"  # the writer of fetched blocks, whose leases the daemon ends itself
@@ -116,6 +117,13 @@ class Store:
             logging.info("An engine attached, with fingerprint %r.", request.identity.fingerprint[:64])
         return Attached(self.file.size)
 
+    @property
+    def index(self) -> SharedIndex:
+        """Of a pool that is carved."""
+        index = self.leases and self.leases.pool.slots.index
+        assert isinstance(index, SharedIndex)
+        return index
+
     def detach(self, engine: str) -> None:
         del self.engines[engine]
         logging.info("An engine detached.")
@@ -187,6 +195,6 @@ class Store:
         return Refused(reason, for_now)
 
     def _open(self, table: SlotTable) -> Leases:
-        pool = BlockPool(table, pool_id=self.file.header.pool_id, counts=self.counts)
+        pool = BlockPool(table, pool_id=self.file.header.pool_id, counts=self.counts, index_type=SharedIndex)
         pool.set_policy(self.policy, self._owner_threshold)
         return Leases(pool, Checkpoints(pool))

@@ -33,7 +33,7 @@ from kvpool.vllm.handover import Handover
 from kvpool.vllm.search import Match, Search, head_first
 from kvpool.vllm.worker import Transfer
 
-STEP_SECONDS = 0.25  # of a step for searches, and as much for saves
+STEP_SECONDS = 0.25  # of a step for searches and their leases, and as much for saves
 
 _NO_SLOTS: Indices = np.empty(0, np.intp)
 
@@ -114,8 +114,7 @@ class PoolManager(OffloadingManager):
     def end_search(self, request_id: str, hit_tokens: int) -> None:
         """The request is admitted. If it is preempted later, it searches afresh."""
         if (progress := self._requests.get(request_id)) and progress.search and self._pool:
-            if misses := progress.search.missing_after(hit_tokens):
-                self._pool.session.tally(misses=misses)
+            self._pool.session.tally(misses=progress.search.missing_after(hit_tokens))
             self._drop_search(progress)
 
     def is_waiting(self) -> bool:
@@ -140,7 +139,8 @@ class PoolManager(OffloadingManager):
         assert pool is not None  # there was a hit
         progress.open_jobs += 1
         ordered = head_first(keys, progress.status)
-        grant = pool.session.pin(pool.maker.derive_each(ordered))
+        with self._searching.spending():
+            grant = pool.session.pin(pool.maker.derive_each(ordered))
         if grant is None or grant.count < len(keys):  # too late to refuse: the ranks report a failure
             if grant:
                 pool.session.release(grant, hit=False)

@@ -10,9 +10,9 @@ from itertools import compress
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
 from vllm.v1.kv_offload.base import OffloadKey, make_offload_key
 
-from kvpool._keys import KeyMaker, Keys
+from kvpool._keys import KeyMaker, Keys, Mask
 from kvpool._mapping import Grant
-from kvpool._session import Pending, Session, Whereabouts
+from kvpool._session import Pending, Session
 
 LOCATE_SECONDS = 2.0
 FETCH_SECONDS = 15.0  # in all; a fetch that makes no progress ends sooner
@@ -29,7 +29,7 @@ class Search:
         self._candidates: list[OffloadKey] = []
         self._keys: Keys = maker.derive_each([])
         self._asked_peers = False
-        self._locating: Pending[Whereabouts] | None = None
+        self._locating: Pending[Mask] | None = None
         self._fetching: Pending[Grant | None] | None = None
         self._deadline = 0.0
         self._held: Grant | None = None  # fetched blocks are the first to be reclaimed, so they are held until loaded
@@ -41,7 +41,7 @@ class Search:
                 return False
             self._cancel()
         if self._locating:
-            listed, self._locating = self._locating.result().present, None
+            listed, self._locating = self._locating.result(), None
             if self._fetch(set(compress(self._candidates, listed.tolist())), match):
                 return False
         if self._fetching:
@@ -65,9 +65,9 @@ class Search:
             self._keys = self._maker.derive_each(self._candidates)
         if not self._candidates:
             return True
-        found = self._session.lookup(self._keys)
-        self.present = set(compress(self._candidates, found.present.tolist()))
-        if self._asked_peers or not found.sharing or self.present.issuperset(self._needed(start, self._furthest())):
+        self.present = set(compress(self._candidates, self._session.lookup(self._keys).tolist()))
+        may_ask = self._session.terms.sharing and not self._asked_peers
+        if not may_ask or self.present.issuperset(self._needed(start, self._furthest())):
             return True
         self._asked_peers = True
         self._locating, self._deadline = self._session.locate(self._keys), time.monotonic() + LOCATE_SECONDS

@@ -161,8 +161,9 @@ class ModellessEngine:
         """Return where the states of `text` end that this pool holds or, with `anywhere`, the directory lists too."""
         ends = range(BLOCK, len(text) + 1, BLOCK)
         keys = self.keys(text, [(group, end) for end in ends])
+        self.session.barrier()
         found = self.session.locate(keys).result() if anywhere else self.session.lookup(keys)
-        return [end for end, present in zip(ends, found.present, strict=True) if present]
+        return [end for end, present in zip(ends, found, strict=True) if present]
 
     def keys(self, text, blocks):
         hashes, numbers = _request("", text, 1, None).block_hashes, self._group_numbers()

@@ -54,7 +54,8 @@ class Engine(Session):
 
     def has(self, keys):
         eventually(lambda: self.attachment.link)
-        return self.lookup(keys).present.tolist()
+        self.barrier()
+        return self.lookup(keys).tolist()
 
     def churn(self):
         """Overwrite every slot that can be had, and return how many that is."""

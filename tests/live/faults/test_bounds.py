@@ -59,7 +59,7 @@ def survivors(pair, metaserver, attach):
         (b"GET / HTTP/1.1\r\n\r\n", "the limit is"),
         (struct.pack("<IQ", 3, 1) + b"\xc1\xc1\xc1", "malformed"),
         (struct.pack("<IQ", 5000, 1) + b"\x91" * 5000, "malformed"),
-        (wire.frame(1, wire.Lookup(KEY)), "attaches"),
+        (wire.frame(1, wire.Locate(KEY)), "attaches"),
         (wire.frame(1, wire.Attach(wire.PROTOCOL, "raw", None, [wire.OpenWrite(1, 1, b"odd")])), "malformed"),
     ],
     ids=["too long", "http", "not messagepack", "deeply nested", "before the handshake", "ragged slots"],
@@ -76,7 +76,7 @@ def test_a_malformed_frame_is_refused_and_closes_only_its_connection(sidecar, he
 def test_bad_keys_on_the_socket_are_refused_and_the_connection_goes_on(sidecar, hello, bad):
     keys, cause = BAD_KEYS[bad]
     with raw_connection(sidecar) as connection:
-        connection.sendall(hello + wire.frame(2, wire.Reserve(keys, None)) + wire.frame(3, wire.Lookup(KEY)))
+        connection.sendall(hello + wire.frame(2, wire.Reserve(keys, None)) + wire.frame(3, wire.Locate(KEY)))
         _, refusal, found = (reply for _, reply in zip(range(3), replies(connection), strict=False))
 
     assert cause in refusal.reason
@@ -88,8 +88,9 @@ def test_mangled_calls_end_no_daemon_and_leak_nothing(sidecar, hello):
     calls = [
         *(wire.Reserve(keys, None), wire.Reserve(KEY, wire.Checkpoint("request", 0, 16, 1)), wire.Reserve(b"", None)),
         *(wire.Commit(2), wire.Commit(3), wire.Abort(4), wire.Release(2, True), wire.Release(-1, False)),
-        *(wire.Load(keys, True), wire.Load(b"", False), wire.Lookup(b""), wire.Locate(keys), wire.Demote(keys)),
-        *(wire.EndClaims("request"), wire.Tally(2**63), wire.Tally(-1), wire.Flush(), wire.GetTerms(), wire.Reset()),
+        *(wire.Load(keys, True), wire.Load(b"", False), wire.Locate(b""), wire.Locate(keys), wire.Demote(keys)),
+        *(wire.EndClaims("request"), wire.Tally(2**63, 1), wire.Tally(-1, -1)),
+        *(wire.Flush(), wire.GetTerms(), wire.Reset()),
     ]
     for _ in range(300):
         data = bytearray(hello + b"".join(wire.frame(chance.randrange(5), c) for c in chance.choices(calls, k=10)))
