@@ -12,6 +12,7 @@ from kvpool_cli.fleet import Fleet, Sidecar
 from tests.engine.harness import BLOCK, RIG, Nursery, prompt
 
 _OFF, _OWN_CACHE, _PEER = "off", "vLLM's own cache", "peer"
+_COLD_TURNS_PER_ROUND = 3  # their target is narrower than the scatter of single requests
 _DECODED_TOKENS = 10  # a cold prompt ends just short of a block, so decoding completes one, and saves it
 
 
@@ -42,7 +43,7 @@ def measure(scale: Scale) -> Iterator[Row]:
 
 def _cold(name: str, engines: dict[str, Any], scale: Scale) -> Iterator[Row]:
     timings: dict[str, list[Timing]] = {each: [] for each in engines}
-    for turn in range(scale.rounds + 1):
+    for turn in range(_COLD_TURNS_PER_ROUND * scale.rounds + 1):
         for each in in_turns(list(engines), turn):
             timings[each].append(_ask(engines[each], prompt(scale.cold_tokens, seed=turn), _DECODED_TOKENS))
         on, off = timings[OURS][-1], timings[_OFF][-1]
@@ -54,7 +55,7 @@ def _cold(name: str, engines: dict[str, Any], scale: Scale) -> Iterator[Row]:
 
 
 def _warm(name: str, off: Any, here: Any, there: Any, its_sidecar: Sidecar, scale: Scale) -> Iterator[Row]:
-    tokens = prompt(scale.warm_tokens, seed=scale.rounds + 1)
+    tokens = prompt(scale.warm_tokens, seed=_COLD_TURNS_PER_ROUND * scale.rounds + 1)
     for engine in (off, here):
         engine.begin("bench.inside_vllm:timed_request", tokens, 1)
     expected, _ = (Timing(*engine.end()).tokens for engine in (off, here))

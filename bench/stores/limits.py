@@ -1,4 +1,4 @@
-"""What the hardware allows: the same bytes in one piece, with no index and no bookkeeping."""
+"""What one thread can do: the same bytes in one piece, with no index and no bookkeeping."""
 
 import mmap
 import socket

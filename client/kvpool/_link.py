@@ -1,10 +1,9 @@
 """One connection to the sidecar, shared by any number of threads and calls.
 
-There is no reader thread, whose wake-up would double the cost of a call. Whoever waits for a reply reads the socket
+There is no reader thread, whose wake-up would double the cost of a lookup. Whoever waits for a reply reads the socket
 and files the replies of others. Nothing here waits past a deadline.
 """
 
-import os
 import select
 import socket
 import threading
@@ -15,7 +14,6 @@ from dataclasses import dataclass
 from kvpool._wire import FrameReader, Progress, ProtocolError, Reply, Request, frame
 
 _RECEIVE_BYTES = 1 << 16
-_AWAKE_SECONDS = 0.0003
 
 
 @dataclass(slots=True)
@@ -34,8 +32,7 @@ class Link:
         self._frames: FrameReader[Reply] = FrameReader(Reply)
         self._calls: dict[int, Call] = {}
         self._sending = threading.Lock()
-        self._lock = threading.Lock()  # the condition's, which is several times faster to enter by itself
-        self._turn = threading.Condition(self._lock)
+        self._turn = threading.Condition(threading.Lock())
         self._reading = False
         self._readable = _poller(connected, select.POLLIN)
         self._writable = _poller(connected, select.POLLOUT)
@@ -101,7 +98,7 @@ class Link:
                     raise
 
     def _read(self, call: Call, seconds: float) -> None:
-        with self._lock:
+        with self._turn:
             if call.reply is not None or self.broken:
                 return
             if self._reading:
@@ -109,23 +106,14 @@ class Link:
                 return
             self._reading = True
         try:
-            if self._comes_soon(seconds) or self._readable.poll(seconds * 1000):
+            if self._readable.poll(seconds * 1000):
                 self._receive()
         except (OSError, ProtocolError):
             self.cut()
         finally:
-            with self._lock:
+            with self._turn:
                 self._reading = False
                 self._turn.notify_all()
-
-    def _comes_soon(self, seconds: float) -> bool:
-        """Waking from sleep would add a quarter to a local call, so stay awake for as long as one takes."""
-        until = time.monotonic() + min(seconds, _AWAKE_SECONDS)
-        while time.monotonic() < until:
-            if self._readable.poll(0):
-                return True
-            os.sched_yield()  # the sidecar may be waiting for this core
-        return False
 
     def _receive(self) -> None:
         while data := self._socket.recv(_RECEIVE_BYTES):
