@@ -1,6 +1,6 @@
 """One connection to the sidecar, shared by any number of threads and calls.
 
-There is no reader thread, whose wake-up would double the cost of a lookup. Whoever waits for a reply reads the socket
+There is no reader thread, whose wake-up would double the cost of a call. Whoever waits for a reply reads the socket
 and files the replies of others. Nothing here waits past a deadline.
 """
 
@@ -32,7 +32,8 @@ class Link:
         self._frames: FrameReader[Reply] = FrameReader(Reply)
         self._calls: dict[int, Call] = {}
         self._sending = threading.Lock()
-        self._turn = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()  # the condition's, which is several times faster to enter by itself
+        self._turn = threading.Condition(self._lock)
         self._reading = False
         self._readable = _poller(connected, select.POLLIN)
         self._writable = _poller(connected, select.POLLOUT)
@@ -98,7 +99,7 @@ class Link:
                     raise
 
     def _read(self, call: Call, seconds: float) -> None:
-        with self._turn:
+        with self._lock:
             if call.reply is not None or self.broken:
                 return
             if self._reading:
@@ -111,7 +112,7 @@ class Link:
         except (OSError, ProtocolError):
             self.cut()
         finally:
-            with self._turn:
+            with self._lock:
                 self._reading = False
                 self._turn.notify_all()
 
