@@ -42,7 +42,8 @@ class KeyFinder:
         if len(matches):
             asked = matches >> _PAIR_BITS
             rows = self._rows.take(cells_at(matches, buckets)).astype(np.intp)
-            equal = (self._column.take(rows, 0) == keys.take(asked, 0)).ravel().view(np.uint16) == BOTH_TRUE
+            listed = self._column.take(rows, 0, mode="clip")  # no cell, however damaged, may raise in an engine
+            equal = (listed == keys.take(asked, 0)).ravel().view(np.uint16) == BOTH_TRUE
             found[asked[equal]] = rows[equal]
         return found
 

@@ -1,6 +1,6 @@
 """The pool file's format: a header, a slot table with one column per field, and equal slots.
 
-The sidecar alone writes the header and the table. Engines read the pool id and the generations, and copy the slots.
+The sidecar alone writes the header and the table. Engines read the pool id, keys and generations, and copy the slots.
 """
 
 import struct

@@ -100,10 +100,12 @@ class Session:
         return self._terms if self.attachment.link else wire.Terms()
 
     def lookup(self, keys: Keys) -> Mask:
-        """Say which keys are in the local pool. Makes no call, so it may not show what was last told to the sidecar."""
+        """Say which keys are in the local pool. Makes no call, so it may not show the last commit yet."""
         self._lookups += 1
-        index = self.attachment.index
-        return index.find(keys) >= 0 if index and self.attachment.link else np.zeros(len(keys), bool)
+        present, index = np.zeros(len(keys), bool), self.attachment.index
+        if index and self.attachment.link:
+            present[:MAX_KEYS] = index.find(keys[:MAX_KEYS]) >= 0
+        return present
 
     def locate(self, keys: Keys) -> Pending[Mask]:
         """Say which keys are in the local pool or listed at a peer. Changes nothing."""

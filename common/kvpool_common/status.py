@@ -33,7 +33,7 @@ class Occupancy(Model):
 
 
 class Stats(Model):
-    """In blocks since the daemon started, except `leased` (now), `lookups` (calls) and `fetchedBytes`."""
+    """In blocks since the daemon started, except `leased` (now), `lookups` (of whole prompts) and `fetchedBytes`."""
 
     local_hits: int = 0
     peer_hits: int = 0

@@ -101,7 +101,7 @@ class EngineCalls:
                 self._pool.reset()
 
     def _commit(self, call: int, lease: int) -> wire.Reply | None:
-        """The engine need not wait for the bookkeeping: nobody can look at the pool until the lock is free."""
+        """The engine need not wait for the bookkeeping: no other call is handled until the lock is free."""
         told = False
 
         def foretell(stored: int) -> None:

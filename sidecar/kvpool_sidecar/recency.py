@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kvpool._keys import Indices
 
 _CHUNK = 1024
-_LOOK_AHEAD = 128  # entries that a pop examines at a time, beyond those that it may need
+_LOOK_AHEAD = 128  # entries that a pop examines at first, beyond those that it needs
 _SLACK = 1.25
 _SWEPT_PER_APPENDED = 4
 
@@ -46,13 +46,13 @@ class RecencyQueue:
 
     def pop(self, count: int) -> Indices:
         """Take the `count` oldest blocks off the queue, or all if there are fewer."""
-        taken = []
+        taken, window = [], count + _LOOK_AHEAD
         while count and self.entries:
             if not self._swept and not self._unswept:
                 self._seal()
             chunks = self._swept or self._unswept
             slots, stamps = chunks.popleft()
-            used = min(len(slots), 2 * count + _LOOK_AHEAD)
+            used, window = min(len(slots), window), 2 * _CHUNK  # past many dead entries, small steps would be slow
             live = (self._stamps.take(slots[:used]) == stamps[:used]).nonzero()[0]
             if len(live) > count:
                 live, used = live[:count], int(live[count])

@@ -162,6 +162,7 @@ class Store:
             return self._refuse(reason)
         if self._unaccounted or (self.leases and self.leases.is_writing()):
             return Refused("The pool cannot be carved while an earlier engine may be writing to it.", for_now=True)
+        self.leases = None  # if opening fails, the old carving must not stay in service
         self.leases = self._open(self.file.carve(identity.block_bytes))
         self.leases.keep_only(request.engine, [])
         logging.info("Carved the pool into %d slots of %d bytes.", self.file.header.slots, identity.block_bytes)

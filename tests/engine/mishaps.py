@@ -3,8 +3,10 @@
 import os
 import threading
 import time
+from unittest import mock
 
 from kvpool._session import Session
+from kvpool.vllm import connector
 from kvpool.vllm.device import DirectCopier
 from tests.engine import inside
 
@@ -49,6 +51,14 @@ def note(stage):
 
 def step_until_reached():
     inside.step_until(reached)
+
+
+def rests_in(steps):
+    """Step, and return how often the connector rested."""
+    with mock.patch.object(connector, "time") as clock:
+        for _ in range(steps):
+            inside.step()
+    return clock.sleep.call_count
 
 
 def awaits_pull():

@@ -122,6 +122,23 @@ def test_a_request_that_is_interrupted_leaks_nothing_and_changes_no_output(pod, 
     assert pod.engine.generate(text, COUNT).matches(right)
 
 
+def test_an_engine_in_its_callers_process_rests_only_while_it_can_but_wait(pod):
+    text, right = pod.new_prompt()
+    pod.engine.call("set_stepping", False)
+    pod.do("hold_at", "load")
+    request = pod.engine.submit(text, COUNT)
+    pod.do("step_until_reached")
+
+    waiting = pod.do("rests_in", 3)
+    pod.do("note", "reserve")
+    pod.do("go_on")
+    pod.do("step_until_reached")
+    decoding = pod.do("rests_in", 3)
+
+    assert (waiting, decoding) == (3, 0)
+    assert pod.engine.collect(request).matches(right)
+
+
 def test_a_slow_sidecar_costs_a_step_one_wait_however_many_requests_save(pod):
     before = pod.sidecar.get("/v1/stats")["saved"]
     pod.engine.call("set_stepping", False)

@@ -1,9 +1,16 @@
 """An engine looks keys up in the sidecar's own index, so it waits for nothing, and must follow that index's life."""
 
+import errno
 import os
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
+from kvpool import _wire as wire
+from kvpool._presence import Presence
+from kvpool_sidecar.pool_file import PoolFile
+from kvpool_sidecar.store import Store
 from tests.live.faults.parts import BLOCK, SLOTS, frozen, keys_of, restart_daemon
 from tests.support import eventually
 
@@ -44,6 +51,7 @@ def test_a_lookup_finds_nothing_after_a_reset_or_without_a_sidecar(sidecar, atta
     assert not engine.lookup(keys).any()
 
     engine.save(keys)
+    assert all(engine.has(keys))
     with frozen(sidecar.daemon_pid()):
         engine.attachment.link.cut()
         assert not engine.lookup(keys).any()
@@ -71,3 +79,24 @@ def test_a_new_carving_leaves_no_index_behind(sidecar, attach):
             assert engine.has(keys_of("a", 2)) == [True, False]
 
     eventually(lambda: len(open_indexes()) == 1)
+
+
+def test_a_carving_that_fails_leaves_none_in_service(tmp_path, monkeypatch):
+    def out_of_descriptors(name):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    def attach(block_bytes):
+        return store.attach(wire.Attach(wire.PROTOCOL, "engine", wire.Identity("f", block_bytes), []), lambda: None)
+
+    socket_path = str(tmp_path / "socket")
+    store = Store(PoolFile(tmp_path, 1 << 20), socket_path)
+    store.allocate()
+    with closing(Presence(socket_path, "engine")):
+        attach(BLOCK)
+        monkeypatch.setattr(os, "memfd_create", out_of_descriptors)
+        with pytest.raises(OSError, match="Too many"):
+            attach(2 * BLOCK)
+        monkeypatch.undo()
+
+        assert attach(2 * BLOCK) == wire.Attached(1 << 20)
+        assert store.leases.pool.pool_id == store.file.header.pool_id
