@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from kvpool._copy import copy_rows
+from kvpool._copy import copy_rows, warm_up
 from kvpool._crew import Crew
 from kvpool._keys import KEY_BYTES, MAX_KEYS, KeyMaker, Keys
 from kvpool._layout import Bytes
@@ -54,7 +54,7 @@ class Pool:
         """Return how many leading blocks are now in the local pool."""
         keys = self._keys(hashes)
         rows = self._rows(data, len(keys), name="data")
-        grant = self._session.reserve(keys)
+        grant = self._session.reserve(keys, meanwhile=lambda: warm_up(rows))
         if grant is None:
             return 0
         written, crew = False, Crew()

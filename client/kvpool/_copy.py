@@ -13,6 +13,8 @@ _PIECE_BYTES = 256 << 10
 _STALLING_BYTES = 32
 _LEAST_PART_BYTES = 4 << 20  # a smaller part is copied sooner than a thread starts
 _MOST_THREADS = 4
+_WARM_BYTES = 2 << 20
+_CACHE_LINE_BYTES = 64
 
 
 def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
@@ -34,6 +36,11 @@ def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: I
     shares = zip(np.array_split(target_rows, threads), np.array_split(source_rows, threads), strict=True)
     own, *others = (functools.partial(_copy_part, target, to, source, rows) for to, rows in shares)
     crew.run(own, others)
+
+
+def warm_up(source: Bytes) -> None:
+    """Draw the head of `source` into the CPU's caches, in about the time that a sidecar takes to grant slots."""
+    source.reshape(-1)[:_WARM_BYTES:_CACHE_LINE_BYTES].copy()
 
 
 def _copy_part(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices) -> None:

@@ -127,12 +127,16 @@ class Session:
         """End a read lease. With `hit`, its blocks are counted: as peer hits if they were fetched since last used."""
         self._tell(wire.Release(grant.lease, hit))
 
-    def reserve(self, keys: Keys, checkpoint: wire.Checkpoint | None = None) -> Grant | None:
+    def reserve(
+        self, keys: Keys, checkpoint: wire.Checkpoint | None = None, *, meanwhile: Callable[[], object] = lambda: None
+    ) -> Grant | None:
         """Lease slots for the absent keys, and hold the present ones. Every grant needs a `commit` or an `abort`."""
         link, lease = self.attachment.link, next(self._ids)
         if link is None:
             return None
-        grant = _grant(lease, self._call(link, lease, wire.Reserve(_pack(keys), checkpoint), self._deadline))
+        call = link.start(lease, wire.Reserve(_pack(keys), checkpoint), self._deadline)
+        meanwhile()
+        grant = _grant(lease, _reply_to(link, call))
         with self._writes_lock:
             # Once the link is broken, a handshake may have left this lease out, and the sidecar freed its slots.
             if grant is None or link.broken:
@@ -214,11 +218,7 @@ class Session:
         return call_id, self._call(link, call_id, request, self._deadline) if link else None
 
     def _call(self, link: Link, call_id: int, request: wire.Request, deadline: float) -> wire.Reply | None:
-        call = link.start(call_id, request, deadline)
-        link.settle(call, wait=True)
-        if call.reply is None:
-            link.cut()
-        return call.reply
+        return _reply_to(link, link.start(call_id, request, deadline))
 
     def _start_slow(self, link: Link | None, call_id: int, request: wire.Request) -> Call | None:
         if link is None:
@@ -227,6 +227,13 @@ class Session:
         call.deadline += SLOW_CALL_SECONDS - call.patience
         call.patience = SLOW_CALL_SECONDS
         return call
+
+
+def _reply_to(link: Link, call: Call) -> wire.Reply | None:
+    link.settle(call, wait=True)
+    if call.reply is None:
+        link.cut()
+    return call.reply
 
 
 def _writer_name(engine: str) -> str:
