@@ -9,6 +9,7 @@ import pytest
 
 from kvpool import _wire as wire
 from kvpool._presence import Presence
+from kvpool_sidecar import shared_index
 from kvpool_sidecar.pool_file import PoolFile
 from kvpool_sidecar.store import Store
 from tests.live.faults.parts import BLOCK, SLOTS, frozen, keys_of, restart_daemon
@@ -82,7 +83,7 @@ def test_a_new_carving_leaves_no_index_behind(sidecar, attach):
 
 
 def test_a_carving_that_fails_leaves_none_in_service(tmp_path, monkeypatch):
-    def out_of_descriptors(name):
+    def out_of_descriptors():
         raise OSError(errno.EMFILE, "Too many open files")
 
     def attach(block_bytes):
@@ -93,7 +94,7 @@ def test_a_carving_that_fails_leaves_none_in_service(tmp_path, monkeypatch):
     store.allocate()
     with closing(Presence(socket_path, "engine")):
         attach(BLOCK)
-        monkeypatch.setattr(os, "memfd_create", out_of_descriptors)
+        monkeypatch.setattr(shared_index, "_memory_file", out_of_descriptors)
         with pytest.raises(OSError, match="Too many"):
             attach(2 * BLOCK)
         monkeypatch.undo()
