@@ -3,6 +3,7 @@
 import random
 import socket
 import struct
+import threading
 from contextlib import ExitStack, closing, suppress
 
 import grpc
@@ -11,12 +12,14 @@ import pytest
 from kvpool import _wire as wire
 from kvpool._keys import KEY_BYTES, MAX_KEYS
 from kvpool._presence import Presence
+from kvpool_common import admin
 from kvpool_common.address import Address
 from kvpool_common.proto import directory_pb2, peer_pb2
 from kvpool_common.proto.directory_pb2_grpc import DirectoryStub
 from kvpool_common.proto.peer_pb2_grpc import PeerStub
 from kvpool_common.rpc import MAX_MESSAGE_BYTES, open_channel
 from kvpool_sidecar.engine_server import MAX_CONNECTIONS
+from kvpool_sidecar.peer_service import MAX_CALLS
 from tests.live.faults.parts import BLOCK, FINGERPRINT, keys_of, leased, raw_connection, replies
 from tests.support import eventually
 
@@ -114,6 +117,34 @@ def test_a_connection_past_the_limit_is_refused_at_once(sidecar, hello):
             reply = next(replies(connection))
 
     assert f"{MAX_CONNECTIONS} connections" in reply.reason
+
+
+def test_a_peers_call_past_the_limit_is_refused(survivors):
+    hang_up = threading.Event()
+
+    def unsent_request():
+        hang_up.wait()
+        yield from ()
+
+    with open_channel(survivors[1].listen) as channel, ExitStack() as stack:
+        stack.callback(hang_up.set)
+        lease = channel.stream_unary("/kvpool.v1.Peer/Lease")
+        calls = [lease.future(unsent_request(), timeout=60) for _ in range(MAX_CALLS + 1)]
+
+        refused = eventually(lambda: [call for call in calls if call.done()])
+
+        assert [call.code() for call in refused] == [grpc.StatusCode.RESOURCE_EXHAUSTED]
+
+
+def test_an_admin_connection_past_the_limit_is_refused(survivors):
+    for daemon in survivors[:2]:
+        with ExitStack() as stack:
+            for _ in range(admin.MAX_CONNECTIONS + 1):
+                connection = stack.enter_context(socket.create_connection(Address.parse(daemon.admin), 30))
+            connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+
+            assert connection.recv(1 << 16).startswith(b"HTTP/1.1 503")
+        eventually(daemon.is_ready)
 
 
 @pytest.mark.parametrize("bad", BAD_KEYS)
