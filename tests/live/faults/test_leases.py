@@ -166,6 +166,16 @@ def test_a_slots_generation_rises_before_a_writer_gets_it(sidecar, attach):
     assert engine.attachment.mapping.blocks(lapsed) is None
 
 
+def test_an_aborted_writes_grant_no_longer_holds(sidecar, attach):
+    engine = attach(sidecar)
+    grant = engine.begin(keys_of("a", 1))
+
+    engine.abort(grant)
+    engine.barrier()
+
+    assert engine.attachment.mapping.blocks(grant) is None
+
+
 def test_a_load_whose_slots_were_taken_during_the_copy_is_zeroed_and_reported(sidecar, pool, attach, before_the_copy):
     other, out = attach(sidecar), bytearray(b"\1" * 2 * BLOCK)
     other.save(keys_of("a", 2))

@@ -18,9 +18,10 @@ from tests.live.faults.parts import BLOCK, SLOTS, agent_of, classes, frozen, key
 from tests.support import eventually
 
 
-def lease(sidecar, keys):
+def lease(sidecar, keys, block_bytes=BLOCK):
+    request = peer_pb2.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes)
     with open_channel(sidecar.listen) as channel:
-        return PeerStub(channel).Lease(peer_pb2.LeaseRequest(keys=keys.tobytes(), block_bytes=BLOCK), timeout=30)
+        return PeerStub(channel).Lease(request, timeout=30)
 
 
 def release(sidecar, name):
@@ -86,6 +87,29 @@ def test_a_fetch_whose_lease_did_not_hold_is_not_committed(pair, metaserver, eng
 
     assert reader.has(keys) == [False, False]
     assert leased(pair[1]) == 0
+
+
+def test_a_read_that_fails_is_not_committed_although_its_lease_held(pair, metaserver, engines):
+    (source, reader), keys = engines, keys_of("a", 2)
+    source.save(keys)
+    offer = lease(pair[0], keys)
+    offer.slot_zero = 0  # outside the memory that the source registered
+    other_keys = keys_of("listed by the relay alone", 2)
+
+    with relayed(metaserver, pair[0], offer, other_keys) as relay:
+        eventually(lambda: relay.heartbeat() and reader.load(other_keys) == 0 and relay.releases)
+
+    assert reader.has(other_keys) == [False, False]
+    assert leased(pair[1]) == 0
+
+
+def test_a_peer_with_another_block_size_gets_no_lease(pair, engines):
+    keys = keys_of("a", 2)
+    engines[0].save(keys)
+    agent_of(pair[0])
+
+    assert not lease(pair[0], keys, 2 * BLOCK).slots
+    assert leased(pair[0]) == 0
 
 
 def test_a_lease_does_not_hold_once_the_agent_that_it_named_is_gone(pair, engines, sharing_resumes):

@@ -1,6 +1,8 @@
 """A pool outlives its daemon and its engines, and is never served from a damaged file."""
 
+import dataclasses
 import os
+import uuid
 from contextlib import closing
 
 import numpy as np
@@ -122,7 +124,13 @@ def _wipe_the_table(memory, table):
     memory[PAGE_BYTES : 2 * PAGE_BYTES] = 0
 
 
-@pytest.mark.parametrize("damage", [_flip_a_bit_of_the_header, _flip_a_bit_of_a_key, _wipe_the_table])
+def _leave_it_open_across_a_reboot(memory, table):
+    dataclasses.replace(Header.read(memory), boot_id=uuid.uuid4().bytes).write(memory)
+
+
+@pytest.mark.parametrize(
+    "damage", [_flip_a_bit_of_the_header, _flip_a_bit_of_a_key, _wipe_the_table, _leave_it_open_across_a_reboot]
+)
 def test_a_damaged_file_is_formatted_again_in_place_and_never_served(sidecar, attach, damage):
     engine, keys, path = attach(sidecar), keys_of("a", 4), sidecar.pool_dir / "pool"
     engine.save(keys)
@@ -137,6 +145,22 @@ def test_a_damaged_file_is_formatted_again_in_place_and_never_served(sidecar, at
     assert engine.attachment.mapping.blocks(grant) is None
     assert engine.save(keys) == engine.load(keys) == 4
     assert os.path.samestat(file, path.stat())
+
+
+def test_a_formatted_file_voids_an_open_write_and_is_not_carved_until_that_write_ends(sidecar, attach):
+    engine, keys = attach(sidecar), keys_of("a", 2)
+    grant = engine.begin(keys)
+
+    _flip_a_bit_of_the_header(np.memmap(sidecar.pool_dir / "pool", np.uint8, "r+"), None)
+    restart_daemon(sidecar)
+
+    with pytest.raises(AssertionError, match="still None"):
+        attach(sidecar, seconds=1)
+    assert Header.read(engine.attachment.mapping.memory).slots == 0
+    assert engine.attachment.mapping.blocks(grant) is None  # by the pool id alone: the generations are as they were
+
+    engine.abort(grant)
+    assert engine.save(keys) == engine.load(keys) == 2
 
 
 def test_a_smaller_size_does_not_shrink_a_file_that_an_engine_may_map(fleet):
