@@ -38,10 +38,10 @@ test: lint
 	touch $@
 
 test-python314: .venv-314/installed
-	.venv-314/bin/pytest tests/live/test_client.py tests/live/test_pool_format.py tests/unit/core/test_keys.py
+	.venv-314/bin/pytest tests/live/test_client.py tests/live/test_pool_format.py tests/unit/client/test_keys.py
 
 protos: $(VENV)/installed-dev
 	PATH=$(BIN):$$PATH $(BIN)/python -m grpc_tools.protoc -I common --python_out=common --mypy_out=common \
-		--grpc_python_out=common --mypy_grpc_out=common common/kvpool_common/proto/*.proto
+		--grpc_python_out=common --mypy_grpc_out=common common/kvpool_common/api/proto/*.proto
 
 include $(wildcard make/*.mk)

@@ -13,8 +13,8 @@ from typing import NamedTuple, Self, TypeVar
 from bench.results import OURS
 from bench.scale import Scale
 from bench.worker import ContenderFailed, Worker
-from kvpool._layout import size_for
-from kvpool_cli.fleet import Fleet
+from kvpool.protocol.layout import size_for
+from kvpool_cli.local.fleet import Fleet
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from tests.engine import inside
+from harness.engine import inside
 
 
 def timed_request(prompt: list[int], count: int) -> tuple[float, float, int, list[int]]:

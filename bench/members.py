@@ -12,12 +12,12 @@ import numpy as np
 
 from bench.results import require
 from bench.usage import CpuMeter
-from kvpool._keys import NO_KEYS, Keys
-from kvpool_cli.fleet import Daemon, Fleet
-from kvpool_common.proto import directory_pb2 as pb
-from kvpool_common.proto.directory_pb2_grpc import DirectoryStub
-from kvpool_common.rpc import open_channel
-from kvpool_common.status import MemberStatus
+from kvpool.protocol.keys import NO_KEYS, Keys
+from kvpool_cli.local.fleet import Daemon, Fleet
+from kvpool_common.api.proto import directory_pb2 as pb
+from kvpool_common.api.proto.directory_pb2_grpc import DirectoryStub
+from kvpool_common.api.status import MemberStatus
+from kvpool_common.serving.rpc import open_channel
 
 _HEARTBEAT_SECONDS = 1.0
 

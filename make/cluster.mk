@@ -14,4 +14,4 @@ endif
 
 bench-operator: $(VENV)/installed-dev
 	trap '$(CLUSTER) down' EXIT && $(CLUSTER) down && $(CLUSTER) up --api-only \
-		&& $(CLUSTER) exec $(BIN)/python -m tests.cluster.benchmark
+		&& $(CLUSTER) exec $(BIN)/python -m bench.operator_load

@@ -12,4 +12,4 @@ test-engine: $(VENV)/installed-dev engine-rig
 	$(BIN)/pytest --timeout 900 tests/engine
 
 bench-prefill-decode: $(VENV)/installed-dev engine-rig
-	$(BIN)/python -m tests.engine.bench_prefill_decode
+	$(BIN)/python -m bench.prefill_decode

@@ -2,4 +2,4 @@
 
 # The table of docs/hybrid-models.md.
 bench-checkpoints: $(VENV)/installed-dev engine-rig
-	$(BIN)/python -m tests.engine.hybrid.multi_turn
+	$(BIN)/python -m bench.checkpoints

@@ -2,7 +2,7 @@ import pytest
 
 
 def _fleet():
-    from kvpool_cli.fleet import Fleet  # late: the GPU tests need torch and numpy alone
+    from kvpool_cli.local.fleet import Fleet  # late: the GPU tests need torch and numpy alone
 
     with Fleet() as fleet:
         yield fleet

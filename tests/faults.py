@@ -4,11 +4,11 @@ from contextlib import closing
 
 import numpy as np
 
-from kvpool._layout import Header
-from kvpool_common.auth import Token
-from kvpool_common.proto import directory_pb2 as pb
-from kvpool_sidecar.directory_stream import DirectoryStream, StreamEnded
-from kvpool_sidecar.slots import RETAINED
+from kvpool.protocol.layout import Header
+from kvpool_common.api.proto import directory_pb2 as pb
+from kvpool_common.auth.token import Token
+from kvpool_sidecar.cache.slots import RETAINED
+from kvpool_sidecar.directory.stream import DirectoryStream, StreamEnded
 
 _AUDITOR = pb.Hello(address="auditor.invalid:1", group="gated")  # it lists no block, so nobody calls it
 

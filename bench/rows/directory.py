@@ -11,8 +11,8 @@ from bench.rows.growth import growth_row, pause_row
 from bench.scale import KEYS_PER_CALL, MIB, Scale
 from bench.stores.base import Chain
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds
-from kvpool_sidecar.journal import REPORT_KEYS
-from kvpool_sidecar.membership import _MERGE_SECONDS
+from kvpool_sidecar.cache.changes import REPORT_KEYS
+from kvpool_sidecar.directory.client import _MERGE_SECONDS
 
 Trials = dict[str, Callable[[], float]]
 

@@ -44,9 +44,9 @@ def measure_on(device_name: str, model: Model, scale: Scale) -> Iterator[Row]:
     """On "cpu", which is for checking this code, the same plans run in host memory."""
     import torch
 
+    from harness.gpu.pools import Pool
     from kvpool.vllm.device import CudaCopier, copier_for
     from kvpool.vllm.plan import Page, Planner
-    from tests.gpu.pools import Pool
 
     device, random, width = torch.device(device_name), np.random.default_rng(0), model.layers * model.page_bytes
     count, slots = scale.call_bytes // width, scale.pool_bytes // width

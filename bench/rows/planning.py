@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from bench.arena import ROOT
 from bench.results import OURS, Check, Row, require
 from bench.scale import Scale
-from tests.engine.harness import RIG
+from harness.engine.nursery import RIG
 
 _NAME = "Llama 70B at TP 8"
 _BLOCK_TOKENS = 16

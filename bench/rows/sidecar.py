@@ -14,9 +14,9 @@ from bench.rows.growth import growth_row, pause_row
 from bench.scale import KEYS_PER_CALL, KIB, Scale
 from bench.stores.base import Chain
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds, family
-from kvpool._client import Pool
-from kvpool._layout import size_for
-from kvpool_cli.fleet import Fleet, Sidecar
+from kvpool.client import Pool
+from kvpool.protocol.layout import size_for
+from kvpool_cli.local.fleet import Fleet, Sidecar
 
 _BLOCK_BYTES = 16  # so that the index is all there is to time. A block's bytes are its hash.
 

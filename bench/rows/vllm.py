@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from bench.results import OURS, Check, Row, in_turns, interleave, require
 from bench.scale import Scale
-from kvpool_cli.fleet import Fleet, Sidecar
-from tests.engine.harness import BLOCK, RIG, Nursery, prompt
+from harness.engine.nursery import BLOCK, RIG, Nursery, prompt
+from kvpool_cli.local.fleet import Fleet, Sidecar
 
 _OFF, _OWN_CACHE, _PEER = "off", "vLLM's own cache", "peer"
 _COLD_TURNS_PER_ROUND = 3  # their target is narrower than the scatter of single requests

@@ -5,9 +5,9 @@ from itertools import compress
 
 import kvpool
 from bench.stores.base import Chain, Store
-from kvpool._keys import KeyMaker
-from kvpool._session import SLOW_CALL_SECONDS, Session
-from kvpool._wire import Identity
+from kvpool.protocol.keys import KeyMaker
+from kvpool.protocol.messages import Identity
+from kvpool.session.session import SLOW_CALL_SECONDS, Session
 
 FINGERPRINT = "bench"
 

@@ -9,11 +9,11 @@ from kvpool_common.errors import StartupError
 
 # Loaded on demand: each brings heavy imports that the others do not need.
 _COMMANDS = {
-    "metaserver": "kvpool_cli.daemons:metaserver",
-    "sidecar": "kvpool_cli.daemons:sidecar",
-    "operator": "kvpool_cli.operator_command:command",
-    "replay": "kvpool_cli.replay.commands:replay",
-    "simulate": "kvpool_cli.replay.commands:simulate",
+    "metaserver": "kvpool_cli.commands.daemons:metaserver",
+    "sidecar": "kvpool_cli.commands.daemons:sidecar",
+    "operator": "kvpool_cli.commands.operator:command",
+    "replay": "kvpool_cli.commands.replay:replay",
+    "simulate": "kvpool_cli.commands.replay:simulate",
 }
 
 

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvpool._client import Pool
+    from kvpool.client import Pool
 
 __all__ = ["connect"]
 
@@ -18,6 +18,6 @@ def connect(socket_path: str | os.PathLike[str], *, fingerprint: str, block_byte
     the client goes on trying in the background, and its calls answer 0 meanwhile.
     """
     # Imported late: vLLM imports this package to find the plugin, also in images that lack what the client needs.
-    from kvpool._client import Pool
+    from kvpool.client import Pool
 
     return Pool(socket_path, fingerprint=fingerprint, block_bytes=block_bytes)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from fastapi import FastAPI
 from prometheus_client import Metric
 
-from kvpool_common.admin import admin_app, gauge
-from kvpool_common.formats import is_outdated, newest_format
+from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
+from kvpool_common.api.status import MemberStatus, Model
 from kvpool_common.policy import Role
-from kvpool_common.status import MemberStatus, Model
+from kvpool_common.serving.admin import admin_app, gauge
 from kvpool_metaserver.service import DirectoryService
 
 

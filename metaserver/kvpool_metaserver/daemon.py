@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 
 from kvpool_common.address import Address
-from kvpool_common.auth import Token
-from kvpool_common.http_server import serve_admin
-from kvpool_common.listening import listen_on
+from kvpool_common.api.proto.directory_pb2_grpc import add_DirectoryServicer_to_server
+from kvpool_common.auth.token import Token
 from kvpool_common.policy import MAX_MEMBERS, Policy
 from kvpool_common.process import set_up_daemon, start_vital_thread, stop_requested, tune_for_latency
-from kvpool_common.proto.directory_pb2_grpc import add_DirectoryServicer_to_server
-from kvpool_common.rpc import rpc_server
+from kvpool_common.serving.http_server import serve_admin
+from kvpool_common.serving.listening import listen_on
+from kvpool_common.serving.rpc import rpc_server
 from kvpool_metaserver.admin import metaserver_app
 from kvpool_metaserver.service import DirectoryService
 

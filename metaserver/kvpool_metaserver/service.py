@@ -8,20 +8,20 @@ from dataclasses import dataclass
 import grpc
 from pydantic import ValidationError
 
-from kvpool._keys import NO_KEYS, unpack_keys
+from kvpool.protocol.keys import NO_KEYS, unpack_keys
 from kvpool_common.address import Address
-from kvpool_common.auth import NotAllowed, Token
+from kvpool_common.api.proto import directory_pb2 as pb
+from kvpool_common.api.proto.directory_pb2_grpc import DirectoryServicer
+from kvpool_common.api.reports import Report
+from kvpool_common.api.status import MemberStatus
+from kvpool_common.auth.proofs import CHALLENGE, PROOF, Proofs, check_opening, new_nonce, require_bearer
+from kvpool_common.auth.token import NotAllowed, Token
 from kvpool_common.policy import Policy
-from kvpool_common.proofs import CHALLENGE, PROOF, Proofs, check_opening, new_nonce, require_bearer
-from kvpool_common.proto import directory_pb2 as pb
-from kvpool_common.proto.directory_pb2_grpc import DirectoryServicer
-from kvpool_common.reports import Report
-from kvpool_common.rpc import caller_of
-from kvpool_common.status import MemberStatus
-from kvpool_metaserver.directory import Directory
-from kvpool_metaserver.groups import Group
-from kvpool_metaserver.members import Member, Members
-from kvpool_metaserver.ownership import DirectoryFull
+from kvpool_common.serving.rpc import caller_of
+from kvpool_metaserver.directory.directory import Directory
+from kvpool_metaserver.directory.groups import Group
+from kvpool_metaserver.directory.members import Member, Members
+from kvpool_metaserver.directory.ownership import DirectoryFull
 
 MAX_STATUS_BYTES = 1 << 16
 

@@ -18,8 +18,8 @@ from kubernetes.aio import client, config
 
 from kvpool_common.address import Address
 from kvpool_common.errors import StartupError
-from kvpool_common.listening import listen_on
-from kvpool_common.strangers import Strangers
+from kvpool_common.serving.listening import listen_on
+from kvpool_common.serving.strangers import Strangers
 from kvpool_operator import names, webhook
 from kvpool_operator.api import Api, ApiError
 from kvpool_operator.conditions import Reason

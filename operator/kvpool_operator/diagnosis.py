@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from kvpool_common.formats import is_outdated, newest_format
+from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
 from kvpool_operator import names
 from kvpool_operator.conditions import Reason
 from kvpool_operator.members import Member

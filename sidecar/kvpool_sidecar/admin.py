@@ -8,11 +8,11 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import Metric
 
 from kvpool_common.address import Address
-from kvpool_common.admin import admin_app, counter, gauge
-from kvpool_common.auth import NotAllowed, check_bearer
-from kvpool_common.status import MemberStatus, Occupancy, Stats
-from kvpool_sidecar.pool import Cause
-from kvpool_sidecar.sidecar import Sidecar
+from kvpool_common.api.status import MemberStatus, Occupancy, Stats
+from kvpool_common.auth.token import NotAllowed, check_bearer
+from kvpool_common.serving.admin import admin_app, counter, gauge
+from kvpool_sidecar.app import Sidecar
+from kvpool_sidecar.cache.block_pool import Cause
 
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 

@@ -5,18 +5,18 @@ import os
 import sys
 from pathlib import Path
 
-from kvpool_common.auth import Token
+from kvpool_common.api.proto.peer_pb2_grpc import add_PeerServicer_to_server
+from kvpool_common.auth.token import Token
 from kvpool_common.errors import StartupError
-from kvpool_common.http_server import serve_admin
-from kvpool_common.listening import listen_on
 from kvpool_common.process import die_with_parent, set_up_daemon, set_up_logging, stop_requested, tune_for_latency
-from kvpool_common.proto.peer_pb2_grpc import add_PeerServicer_to_server
-from kvpool_common.rpc import rpc_server
+from kvpool_common.serving.http_server import serve_admin
+from kvpool_common.serving.listening import listen_on
+from kvpool_common.serving.rpc import rpc_server
 from kvpool_sidecar.admin import sidecar_app
-from kvpool_sidecar.engine_socket import listen_for_engines, prepare_socket_folder
-from kvpool_sidecar.peer_service import MAX_CALLS
+from kvpool_sidecar.app import Sidecar
+from kvpool_sidecar.engines.listener import listen_for_engines, prepare_socket_folder
+from kvpool_sidecar.peers.service import MAX_CALLS
 from kvpool_sidecar.settings import Settings
-from kvpool_sidecar.sidecar import Sidecar
 from kvpool_sidecar.supervisor import CANNOT_START, HEARTBEAT_SECONDS
 
 

@@ -16,8 +16,8 @@ from typing import IO, NamedTuple
 
 from kvpool_common.process import set_up_logging, stop_requested
 from kvpool_sidecar.crashes import STEADY_SECONDS, Streak, records
-from kvpool_sidecar.memory_file import memory_file_in_place_of
 from kvpool_sidecar.settings import Settings
+from kvpool_sidecar.storage.memory_file import memory_file_in_place_of
 
 HEARTBEAT_SECONDS = 0.5
 CANNOT_START = 78  # the daemon has printed why

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from kvpool._layout import PAGE_BYTES
+from kvpool.protocol.layout import PAGE_BYTES
 from tests.chaos.network import USUAL_RATE
 from tests.chaos.rig import NIXL_PORTS, Client
 

@@ -11,9 +11,9 @@ import traceback
 import numpy as np
 
 import kvpool
-from kvpool import _client
-from kvpool._keys import KeyMaker
-from kvpool._link import Link
+from kvpool import client as pool_client
+from kvpool.protocol.keys import KeyMaker
+from kvpool.session.connection import Link
 from kvpool_common.process import die_with_parent
 from tests.chaos.board import BLOCK_BYTES, DEADLINE_SECONDS, FINGERPRINT, THREADS, content, open_board
 
@@ -105,7 +105,7 @@ def _chain(*name):
 
 
 def _watch_the_client():
-    copy_rows, settle = _client.copy_rows, Link.settle
+    copy_rows, settle = pool_client.copy_rows, Link.settle
 
     def copy_in_halves(target, target_rows, source, source_rows, crew):
         half = len(target_rows) // 2
@@ -119,7 +119,7 @@ def _watch_the_client():
             worker.note_progress(call.deadline - call.patience)
         return over
 
-    _client.copy_rows, Link.settle = copy_in_halves, settle_and_note_progress
+    pool_client.copy_rows, Link.settle = copy_in_halves, settle_and_note_progress
 
 
 def main(socket_path, board_path, client, seed, parent):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import psutil
 
-from kvpool._layout import size_for
+from kvpool.protocol.layout import size_for
 from tests.chaos.board import BLOCK_BYTES, open_board
 from tests.chaos.load import CLIENTS_PER_SIDECAR
 

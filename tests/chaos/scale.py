@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 
 import kvpool
-from kvpool._layout import size_for
-from kvpool_cli.fleet import Fleet
-from tests.support import eventually
+from harness.support import eventually
+from kvpool.protocol.layout import size_for
+from kvpool_cli.local.fleet import Fleet
 
 _BLOCK_BYTES = 16  # each block holds its own hash
 _BATCH = 4096

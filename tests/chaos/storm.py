@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from contextlib import closing
 
-from kvpool_cli.fleet import Fleet
+from kvpool_cli.local.fleet import Fleet
 from kvpool_common.policy import Policy
 from tests.chaos.audit import audit
 from tests.chaos.faults import kinds_for, start_in_any_order

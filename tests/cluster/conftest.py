@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.cluster import release
-from tests.cluster.kube import Namespace, api_server, run
+from harness.cluster import release
+from harness.cluster.kube import Namespace, api_server, run
 
 CRD = "crd/kvpools.kvpool.io"
 

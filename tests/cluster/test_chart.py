@@ -1,9 +1,9 @@
 import pytest
 import yaml
 
-from tests.cluster import light
-from tests.cluster.kube import Namespace, run
-from tests.cluster.release import CHART, ROOT, SYSTEM, image_flags
+from harness.cluster import light
+from harness.cluster.kube import Namespace, run
+from harness.cluster.release import CHART, ROOT, SYSTEM, image_flags
 
 ACCOUNT = f"--as=system:serviceaccount:{SYSTEM}:kvpool-operator"
 POD_NAME = {"fieldRef": {"fieldPath": "metadata.name"}}

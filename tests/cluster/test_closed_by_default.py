@@ -3,9 +3,9 @@
 import json
 import os
 
-from tests.cluster import light, release
-from tests.cluster.kube import Namespace, checked, is_ready, until
-from tests.cluster.light import call, engine, expect_hit, expect_sharing, save
+from harness.cluster import light, release
+from harness.cluster.kube import Namespace, checked, is_ready, until
+from harness.cluster.light import call, engine, expect_hit, expect_sharing, save
 
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 LOCKED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}

@@ -8,10 +8,10 @@ import json
 
 import pytest
 
-from tests.cluster import light
-from tests.cluster.kube import PATIENCE, Namespace, until
-from tests.cluster.light import BLOCKS, call, engine
-from tests.cluster.release import IMAGE
+from harness.cluster import light
+from harness.cluster.kube import PATIENCE, Namespace, until
+from harness.cluster.light import BLOCKS, call, engine
+from harness.cluster.release import IMAGE
 
 
 def not_injected(space, pool, pod):

@@ -2,9 +2,9 @@
 
 import json
 
-from tests.cluster import light
-from tests.cluster.kube import is_ready, until
-from tests.cluster.light import engine, expect_hit, save
+from harness.cluster import light
+from harness.cluster.kube import is_ready, until
+from harness.cluster.light import engine, expect_hit, save
 
 # The daemon is the child of the container's first process that listens on the admin port.
 SIGNAL_DAEMON = """

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster import light, release
-from tests.cluster.kube import Namespace, is_ready, run, until
-from tests.cluster.light import call, expect_hit, expect_sharing
-from tests.cluster.local_operator import local_operator, silencing_relay
+from harness.cluster import light, release
+from harness.cluster.kube import Namespace, is_ready, run, until
+from harness.cluster.light import call, expect_hit, expect_sharing
+from harness.cluster.local_operator import local_operator, silencing_relay
 
 OPERATOR = "app.kubernetes.io/name=kvpool-operator"
 SECRET = "kvpool-webhook-tls"

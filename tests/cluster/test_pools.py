@@ -1,9 +1,9 @@
 """What a KVPool owns, and the effect of each of its fields and of each annotation."""
 
-from tests.cluster import light
-from tests.cluster.kube import is_ready, until
-from tests.cluster.light import BLOCKS, call, engine, expect_hit, expect_sharing, save
-from tests.cluster.release import IMAGE
+from harness.cluster import light
+from harness.cluster.kube import is_ready, until
+from harness.cluster.light import BLOCKS, call, engine, expect_hit, expect_sharing, save
+from harness.cluster.release import IMAGE
 
 METASERVER = "app.kubernetes.io/name=kvpool-metaserver"
 

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
+from harness.cluster import light
+from harness.cluster.kube import is_ready, until
+from harness.cluster.release import IMAGE
 from tests import stranger
-from tests.cluster import light
-from tests.cluster.kube import is_ready, until
-from tests.cluster.release import IMAGE
 
 NOTHING = bytes(16).hex()
 RESTRICTED = {
@@ -19,8 +19,8 @@ RESTRICTED = {
 # Run in the sidecar, with its token: all that a stranger would need to know. Slot 0 is the first to be filled.
 TELL_LEASE = """
 import grpc, sys
-from kvpool_common.proto.peer_pb2 import LeaseRequest
-from kvpool_common.proto.peer_pb2_grpc import PeerStub
+from kvpool_common.api.proto.peer_pb2 import LeaseRequest
+from kvpool_common.api.proto.peer_pb2_grpc import PeerStub
 token = [("authorization", "Bearer " + open("/kvpool/token/token").read().strip())]
 lease = PeerStub(grpc.insecure_channel(sys.argv[1])).Lease(LeaseRequest(block_bytes=64 << 10), metadata=token)
 print(lease.agent_metadata.hex(), lease.slot_zero)
@@ -29,8 +29,8 @@ print(lease.agent_metadata.hex(), lease.slot_zero)
 TRY_PORTS = """
 import grpc, http.client, json, socket, sys
 from contextlib import suppress
-from kvpool_common.proto.peer_pb2 import LeaseRequest
-from kvpool_common.proto.peer_pb2_grpc import PeerStub
+from kvpool_common.api.proto.peer_pb2 import LeaseRequest
+from kvpool_common.api.proto.peer_pb2_grpc import PeerStub
 host, answers = sys.argv[1], {}
 admin = http.client.HTTPConnection(host, 7470)
 admin.request("POST", "/v1/reset")

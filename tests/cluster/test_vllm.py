@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from tests.cluster.kube import is_ready, run, until
-from tests.cluster.release import ROOT
+from harness.cluster.kube import is_ready, run, until
+from harness.cluster.release import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Paris is the capital of France, and the river Seine flows through it. " * 10

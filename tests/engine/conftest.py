@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.harness import Nursery
+from harness.engine.nursery import Nursery
 
 
 @pytest.fixture(scope="session")

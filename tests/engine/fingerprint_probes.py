@@ -16,9 +16,9 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from harness.engine import inside
 from kvpool.vllm import buckets, fingerprint, rank_facts, refusals, weight_changes, weights
 from kvpool.vllm.plugin import Unsupported
-from tests.engine import inside
 
 _config = None
 

@@ -7,10 +7,10 @@ from unittest import mock
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-from kvpool._session import Session
+from harness.engine import inside
+from kvpool.session.session import Session
 from kvpool.vllm import connector
 from kvpool.vllm.device import HostCopier
-from tests.engine import inside
 
 STAGES = {
     "lookup": (Session, "lookup"),

@@ -10,9 +10,9 @@ import signal
 import pytest
 
 import kvpool
-from kvpool_cli.fleet import Fleet
-from tests.engine.harness import prompt
-from tests.support import eventually, hashes_of
+from harness.engine.nursery import prompt
+from harness.support import eventually, hashes_of
+from kvpool_cli.local.fleet import Fleet
 
 SEEDS = itertools.count()
 COUNT = 26  # tokens of an answer

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from kvpool_cli.fleet import Fleet
-from tests.engine.harness import MODELS, Engine, engine_options, prompt
-from tests.support import eventually
+from harness.engine.nursery import MODELS, Engine, engine_options, prompt
+from harness.support import eventually
+from kvpool_cli.local.fleet import Fleet
 
 TEXT = prompt(200, seed=1)
 WEIGHTS = "model.safetensors"

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from kvpool._notices import STOOD_DOWN, leave_notice, read_notices
-from tests.engine.harness import MODELS, REPOSITORY, EngineError, engine_options, nixl, prompt
+from harness.engine.nursery import MODELS, REPOSITORY, EngineError, engine_options, nixl, prompt
+from kvpool.protocol.notices import STOOD_DOWN, leave_notice, read_notices
 
 BY_HAND = {"kv_connector": "KVPoolConnector", "kv_connector_module_path": "kvpool.vllm.connector", "kv_role": "kv_both"}
 

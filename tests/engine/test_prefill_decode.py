@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.engine.deployment import Deployment
-from tests.engine.harness import BLOCK, MODELS, complete, nixl, prompt
-from tests.support import eventually, metric
+from harness.engine.deployment import Deployment
+from harness.engine.nursery import BLOCK, MODELS, complete, nixl, prompt
+from harness.support import eventually, metric
 
 FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.engine.harness import BLOCK, prompt
-from tests.support import eventually
+from harness.engine.nursery import BLOCK, prompt
+from harness.support import eventually
 
 COLD = {"salt": "cold", "transfer": {"max_load_tokens": 0, "max_offload_tokens": 0}}
 ROUNDING = 1e-3

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.harness import BLOCK, Answer, prompt
+from harness.engine.nursery import BLOCK, Answer, prompt
 
 TEXT = prompt(200, seed=1)
 MLA_BLOCK = 16

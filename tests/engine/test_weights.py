@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import pytest
 
-from kvpool._notices import STOOD_DOWN, read_notices
-from kvpool_cli.ports import Ports
-from tests.engine.harness import MODELS, RIG, Engine, engine_options, prompt
-from tests.support import eventually
+from harness.engine.nursery import MODELS, RIG, Engine, engine_options, prompt
+from harness.support import eventually
+from kvpool.protocol.notices import STOOD_DOWN, read_notices
+from kvpool_cli.local.ports import Ports
 
 TEXT = prompt(200, seed=1)
 URL = "s3://models/dense"

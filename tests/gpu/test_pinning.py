@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.gpu.pools import Pool
+from harness.gpu.simulator import Gpu
 from kvpool.vllm import pinning
 from kvpool.vllm.cuda_driver import Driver
 from kvpool.vllm.pinning import Pinner
-from tests.gpu.pools import Pool
-from tests.gpu.simulator import Gpu
 
 MIB = 1 << 20
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from kvpool_sidecar.gate import seccomp
+from kvpool_sidecar.transport.gate import seccomp
 
 HEADERS = ("asm/unistd.h", "linux/audit.h", "linux/filter.h", "linux/ioctl.h", "linux/prctl.h", "linux/seccomp.h")
 

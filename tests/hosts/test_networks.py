@@ -9,13 +9,13 @@ from unittest import mock
 
 import pytest
 
-from kvpool_cli.fleet import Fleet
+from harness.support import eventually
+from kvpool_cli.local.fleet import Fleet
 from kvpool_common.address import Address
 from tests import stranger
 from tests.chaos.network import Network
 from tests.live.faults.parts import BLOCK, SIZE, Engine, agent_of, keys_of
 from tests.live.peer_calls import lease
-from tests.support import eventually
 
 PORTS = "7472-7479"
 

@@ -10,14 +10,14 @@ import grpc
 import pytest
 
 import kvpool
-from kvpool_cli.fleet import Fleet
+from kvpool_cli.local.fleet import Fleet
 from kvpool_common.address import Address
-from kvpool_common.auth import NO_TOKEN, NotAllowed
-from kvpool_common.proto import directory_pb2 as pb
-from kvpool_common.proto.directory_pb2_grpc import DirectoryStub
-from kvpool_common.rpc import open_channel
-from kvpool_common.socket_owner import user_at
-from kvpool_sidecar.gate import handshake
+from kvpool_common.api.proto import directory_pb2 as pb
+from kvpool_common.api.proto.directory_pb2_grpc import DirectoryStub
+from kvpool_common.auth.socket_owner import user_at
+from kvpool_common.auth.token import NO_TOKEN, NotAllowed
+from kvpool_common.serving.rpc import open_channel
+from kvpool_sidecar.transport.gate import handshake
 from tests.live.faults.parts import SIZE, Engine, keys_of
 from tests.live.peer_calls import lease
 

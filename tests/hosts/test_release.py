@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
+from harness.support import eventually, metric
 from tests.live.faults.parts import SIZE, SLOTS, Engine, agent_of, classes, leased
-from tests.support import eventually, metric
 
 RELEASE = "85250f8"
 

@@ -2,8 +2,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from harness.support import eventually
 from tests.live.faults.parts import Engine
-from tests.support import eventually
 
 
 @pytest.fixture

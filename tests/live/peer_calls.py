@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 
 import grpc
 
-from kvpool_common.auth import Token
-from kvpool_common.proto import directory_pb2, peer_pb2
-from kvpool_common.proto.peer_pb2_grpc import PeerServicer, PeerStub, add_PeerServicer_to_server
-from kvpool_common.rpc import open_channel
-from kvpool_sidecar.directory_stream import DirectoryStream
+from kvpool_common.api.proto import directory_pb2, peer_pb2
+from kvpool_common.api.proto.peer_pb2_grpc import PeerServicer, PeerStub, add_PeerServicer_to_server
+from kvpool_common.auth.token import Token
+from kvpool_common.serving.rpc import open_channel
+from kvpool_sidecar.directory.stream import DirectoryStream
 from tests.live.faults.parts import BLOCK
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import kvpool
-from kvpool._layout import size_for
-from kvpool_cli.fleet import Fleet
-from tests.support import bytes_of, eventually, hashes_of
+from harness.support import bytes_of, eventually, hashes_of
+from kvpool.protocol.layout import size_for
+from kvpool_cli.local.fleet import Fleet
 
 BLOCK = 4096
 SLOTS = 64

@@ -9,11 +9,11 @@ import click
 import pytest
 
 import kvpool
-from kvpool_cli import daemons
-from kvpool_cli.fleet import Daemon
+from harness.support import eventually
+from kvpool_cli.commands import daemons
+from kvpool_cli.local.fleet import Daemon
 from kvpool_common.address import Address
 from kvpool_sidecar.settings import Settings
-from tests.support import eventually
 
 KVPOOL = [sys.executable, "-m", "kvpool_cli"]
 REQUIRED = ["--size", "1Gi", "--pool-dir", "pool", "--socket", "socket"]

@@ -5,14 +5,14 @@ import socket
 import psutil
 import pytest
 
+from harness.support import eventually
 from kvpool_common.address import Address
-from tests.support import eventually
 
 # Runs in each of the sidecar's processes. While the switch file exists, the daemon meets its fault soon after serving.
 SABOTAGE = """
 import os, pathlib, signal, sys
 if "kvpool_sidecar.daemon" in sys.orig_argv:
-    from kvpool_sidecar.sidecar import Sidecar
+    from kvpool_sidecar.app import Sidecar
     here, rounds = pathlib.Path(__file__).parent, []
     with (here / "starts").open("a") as starts:
         starts.write(".")

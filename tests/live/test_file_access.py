@@ -8,11 +8,11 @@ import click
 import pytest
 
 import kvpool
-from kvpool_cli import daemons
+from harness.support import bytes_of, hashes_of
+from kvpool_cli.commands import daemons
 from kvpool_common.errors import StartupError
-from kvpool_sidecar.engine_socket import listen_for_engines, prepare_socket_folder
-from kvpool_sidecar.pool_file import PoolFile
-from tests.support import bytes_of, hashes_of
+from kvpool_sidecar.engines.listener import listen_for_engines, prepare_socket_folder
+from kvpool_sidecar.storage.pool_file import PoolFile
 
 # A group that files do not get by themselves, where this user has one to give.
 GROUP = 4242 if os.geteuid() == 0 else max(os.getgroups(), key=lambda group: group != os.getegid())

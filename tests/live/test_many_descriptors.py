@@ -1,7 +1,7 @@
 """A daemon with hundreds of peers has more descriptors than `select` can name."""
 
+from harness.support import eventually
 from tests.live.faults.parts import SIZE, keys_of
-from tests.support import eventually
 
 TAKE_THE_LOW_NUMBERS = """
 import os, sys

@@ -7,9 +7,9 @@ import grpc
 import pytest
 
 import kvpool
+from harness.support import eventually, hashes_of, metric
 from kvpool_common.address import Address
-from kvpool_common.proto import directory_pb2, directory_pb2_grpc
-from tests.support import eventually, hashes_of, metric
+from kvpool_common.api.proto import directory_pb2, directory_pb2_grpc
 
 
 class Metaserver(directory_pb2_grpc.DirectoryServicer):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvpool
-from tests.support import bytes_of, hashes_of
+from harness.support import bytes_of, hashes_of
 
 
 @pytest.mark.parametrize("version", [1])

@@ -4,8 +4,8 @@ import shutil
 import weakref
 from contextlib import closing
 
-from kvpool._session import attach_rank
-from tests.support import eventually
+from harness.support import eventually
+from kvpool.session.session import attach_rank
 
 
 def test_a_sidecar_that_waits_for_memory_gets_back_that_of_the_file_it_lost(fleet):

@@ -7,12 +7,12 @@ import numpy as np
 import psutil
 import pytest
 
-from kvpool._layout import size_for
-from kvpool_cli.replay.commands import replay
+from harness.support import eventually
+from kvpool.protocol.layout import size_for
+from kvpool_cli.commands.replay import replay
 from kvpool_cli.replay.live import BLOCK_BYTES, ReplayFailed, attached
 from kvpool_common.policy import Policy, Role
-from tests.support import eventually
-from tests.unit.replay.support import chatty_prompts, results, trace_text, workload_of
+from tests.unit.cli.support import chatty_prompts, results, trace_text, workload_of
 
 
 @pytest.mark.timeout(600)

@@ -6,13 +6,13 @@ from unittest import mock
 
 import pytest
 
-from kvpool._keys import KeyMaker
-from kvpool._layout import size_for
-from kvpool._session import Session
-from kvpool._wire import Identity
+from harness.support import eventually, hashes_of
+from kvpool.protocol.keys import KeyMaker
+from kvpool.protocol.layout import size_for
+from kvpool.protocol.messages import Identity
+from kvpool.session.session import Session
 from kvpool.vllm.pool import STEP_SECONDS, Pool
 from kvpool.vllm.saves import Chain, Save, Saves, Source
-from tests.support import eventually, hashes_of
 
 SLOTS, BLOCK_BYTES = 8, 64
 

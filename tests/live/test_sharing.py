@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import kvpool
-from kvpool._layout import size_for
-from kvpool_cli.fleet import Fleet
-from kvpool_common.proto import directory_pb2, directory_pb2_grpc, peer_pb2, peer_pb2_grpc
-from kvpool_common.rpc import open_channel
-from tests.support import bytes_of, eventually, hashes_of, metric
+from harness.support import bytes_of, eventually, hashes_of, metric
+from kvpool.protocol.layout import size_for
+from kvpool_cli.local.fleet import Fleet
+from kvpool_common.api.proto import directory_pb2, directory_pb2_grpc, peer_pb2, peer_pb2_grpc
+from kvpool_common.serving.rpc import open_channel
 
 BLOCK = 16384
 SLOTS = 64

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 import kvpool
-from kvpool import _copy
-from kvpool._crew import Crew
-from kvpool._layout import size_for
-from kvpool_cli.fleet import Fleet
-from tests.support import bytes_of, eventually, hashes_of
+from harness.support import bytes_of, eventually, hashes_of
+from kvpool import copy
+from kvpool.copy_threads import Crew
+from kvpool.protocol.layout import size_for
+from kvpool_cli.local.fleet import Fleet
 
 BLOCK, COUNT = 4096, 4
 NAMES = itertools.count()
@@ -92,7 +92,7 @@ def alarm_while(waiting):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 @pytest.mark.parametrize("call", ["save", "load"])
 def test_a_call_may_be_interrupted_anywhere(pool, sidecar, monkeypatch, call, error):
-    monkeypatch.setattr(_copy, "_LEAST_PART_BYTES", BLOCK)  # so that threads take part
+    monkeypatch.setattr(copy, "_LEAST_PART_BYTES", BLOCK)  # so that threads take part
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
 
     for point in itertools.count():
@@ -172,7 +172,7 @@ def test_signals_during_the_clean_up_do_not_keep_it_from_its_end(pool, sidecar, 
         stop(crew)
 
     monkeypatch.setattr(Crew, "stop", interrupted_stop)
-    monkeypatch.setattr(_copy, "_LEAST_PART_BYTES", BLOCK)
+    monkeypatch.setattr(copy, "_LEAST_PART_BYTES", BLOCK)
 
     with pytest.raises(KeyboardInterrupt):
         pool.save(hashes_of(next(NAMES), COUNT), bytes(COUNT * BLOCK))

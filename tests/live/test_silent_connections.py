@@ -12,19 +12,19 @@ import grpc
 import psutil
 import pytest
 
-from kvpool import _wire as wire
-from kvpool_cli.fleet import Fleet
-from kvpool_common import http_server
+from harness.support import eventually
+from kvpool.protocol import messages
+from kvpool_cli.local.fleet import Fleet
 from kvpool_common.address import Address
+from kvpool_common.api.proto import directory_pb2, peer_pb2
+from kvpool_common.api.proto.directory_pb2_grpc import DirectoryStub
+from kvpool_common.api.proto.peer_pb2_grpc import PeerStub
 from kvpool_common.descriptors import raise_descriptor_limit
-from kvpool_common.proto import directory_pb2, peer_pb2
-from kvpool_common.proto.directory_pb2_grpc import DirectoryStub
-from kvpool_common.proto.peer_pb2_grpc import PeerStub
-from kvpool_common.rpc import open_channel
-from kvpool_sidecar.peer_service import MAX_CALLS
+from kvpool_common.serving import http_server
+from kvpool_common.serving.rpc import open_channel
+from kvpool_sidecar.peers.service import MAX_CALLS
 from tests.live.faults.parts import SIZE, Engine, frozen, keys_of
 from tests.live.peer_calls import bearer, leases_without_a_request
-from tests.support import eventually
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
 HTTP_OPENINGS = {
@@ -115,7 +115,7 @@ def test_every_port_closes_a_connection_that_is_silent_or_sends_a_byte_now_and_t
         for connections in (silent, dripping):
             connections[f"engine {len(connections)}"] = engine = socket.socket(socket.AF_UNIX)
             engine.connect(daemons[1].socket)
-            engine.sendall(wire.frame(1, wire.Locate(bytes(1 << 20)))[:100])
+            engine.sendall(messages.frame(1, messages.Locate(bytes(1 << 20)))[:100])
         still_open = {name: stack.enter_context(connection) for name, connection in (silent | dripping).items()}
 
         def all_closed():

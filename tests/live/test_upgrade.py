@@ -2,9 +2,9 @@
 
 from contextlib import ExitStack, closing
 
-from kvpool._session import Session
-from kvpool._wire import Identity
-from tests.support import eventually
+from harness.support import eventually
+from kvpool.protocol.messages import Identity
+from kvpool.session.session import Session
 
 
 def test_an_earlier_release_does_not_count_towards_the_fingerprints_that_raise_an_alert(fleet):

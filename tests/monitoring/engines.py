@@ -3,7 +3,7 @@
 import numpy as np
 
 import kvpool
-from tests.support import bytes_of, eventually, hashes_of
+from harness.support import bytes_of, eventually, hashes_of
 
 BLOCK_BYTES = 1 << 16
 

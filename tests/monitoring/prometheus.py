@@ -12,11 +12,11 @@ from contextlib import contextmanager
 import httpx
 import msgspec
 
+from harness.support import eventually
 from kvpool_operator.inject import injected
 from kvpool_operator.model import Image, KVPool
 from kvpool_operator.owned import metaserver_deployment
 from tests.monitoring.chart import monitoring_objects
-from tests.support import eventually
 
 NAMESPACE, POOL = "serving", "chat"
 

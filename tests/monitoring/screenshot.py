@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvpool_cli.fleet import Fleet
+from harness.support import hashes_of
+from kvpool_cli.local.fleet import Fleet
 from tests.monitoring.browser import chromium
 from tests.monitoring.engines import BLOCK_BYTES, attach
-from tests.support import hashes_of
 
 PREFILLS, DECODES, CONVERSATIONS, TURNS = 2, 2, 20, 10
 COLUMNS = 45  # the page's whole history

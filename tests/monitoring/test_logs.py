@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from harness.support import eventually, metric
 from tests.monitoring.engines import attach, load, save
-from tests.support import eventually, metric
 
 RETRIES_SECONDS = 2  # a sidecar tries its metaserver twice a second
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvpool_cli.fleet import Fleet
+from kvpool_cli.local.fleet import Fleet
 from tests.monitoring.chart import CHART, ROOT, alert_rules
 
 MANUAL = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from kvpool._notices import STOOD_DOWN, clear_notice, leave_notice
-from kvpool_cli.fleet import Fleet
+from kvpool.protocol.notices import STOOD_DOWN, clear_notice, leave_notice
+from kvpool_cli.local.fleet import Fleet
 from tests.monitoring.browser import chromium
 from tests.monitoring.engines import attach, load, save, share
 

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvpool_cli.fleet import Fleet
+from harness.support import eventually
+from kvpool_cli.local.fleet import Fleet
 from tests.monitoring.chart import alert_rules, monitoring_objects
 from tests.monitoring.engines import BLOCK_BYTES, attach, load, save, share
 from tests.monitoring.prometheus import NAMESPACE, POOL, engine_targets, metaserver_targets, scraping
-from tests.support import eventually
 
 VARIABLES = {"$namespace": NAMESPACE, "$pool": POOL, "$__rate_interval": "10m"}
 

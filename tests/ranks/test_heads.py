@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.gpu.pools import Pool
-from tests.ranks.parts import Rank, model
+from harness.gpu.pools import Pool
+from harness.gpu.rank import Rank, model
 
 BLOCKS, SLOTS = [5, 2, 3, 0], [1, 3, 2, 0]
 MODELS = {

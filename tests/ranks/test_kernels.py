@@ -13,10 +13,10 @@ from vllm import _custom_ops as ops
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef
 from vllm.v1.kv_offload.cpu import gpu_worker, swap_blocks_triton
 
+from harness.gpu.pools import Pool
+from harness.gpu.simulator import Gpu
 from kvpool.vllm import device, kernels
 from kvpool.vllm.plan import Page, Planner
-from tests.gpu.pools import Pool
-from tests.gpu.simulator import Gpu
 
 SLOTS, MIB = 40, 1 << 20
 

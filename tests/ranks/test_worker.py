@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import pytest
 
+from harness.gpu.pools import Pool
+from harness.gpu.rank import Rank
+from harness.gpu.simulator import Gpu
 from kvpool.vllm import device
-from tests.gpu.pools import Pool
-from tests.gpu.simulator import Gpu
-from tests.ranks.parts import Rank
 
 BLOCKS, SLOTS = [5, 2, 3], [1, 3, 2]
 

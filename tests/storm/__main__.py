@@ -7,7 +7,7 @@ from collections import Counter
 
 import click
 
-from tests.engine.harness import Nursery
+from harness.engine.nursery import Nursery
 from tests.storm.plan import Round
 from tests.storm.rounds import FAULTS, play
 

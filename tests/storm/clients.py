@@ -7,7 +7,7 @@ import urllib.error
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tests.engine.harness import post_completion, prompt
+from harness.engine.nursery import post_completion, prompt
 
 _OPENINGS = 6  # system prompts, which many chats share
 _FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}

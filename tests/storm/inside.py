@@ -9,7 +9,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_offload.base import make_offload_key
 from vllm.v1.request import Request
 
-from tests.engine import inside, unguarded
+from harness.engine import inside
+from tests.engine import unguarded
 
 
 def prepare(*, token_by_token, without=None):

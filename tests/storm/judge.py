@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kvpool._layout import size_for
-from kvpool_sidecar.slots import RETAINED
-from tests.engine.harness import nixl
+from harness.engine.nursery import nixl
+from kvpool.protocol.layout import size_for
+from kvpool_sidecar.cache.slots import RETAINED
 from tests.faults import pool_file
 from tests.storm.plan import TOLERANCE
 from tests.storm.pods import common_options

@@ -5,9 +5,9 @@ import re
 import urllib.request
 from contextlib import contextmanager
 
-from kvpool._layout import size_for
-from tests.engine.harness import CALL_SECONDS, answers, nixl
-from tests.support import eventually
+from harness.engine.nursery import CALL_SECONDS, answers, nixl
+from harness.support import eventually
+from kvpool.protocol.layout import size_for
 
 
 def common_options(model):

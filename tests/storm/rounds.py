@@ -7,12 +7,12 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from kvpool_cli.fleet import Fleet
+from harness.support import eventually
+from kvpool_cli.local.fleet import Fleet
 from tests.storm import faults
 from tests.storm.clients import Client, Record
 from tests.storm.judge import Reference, audit
 from tests.storm.pods import Pods
-from tests.support import eventually
 
 FAULTS = ("wrong answers", "wrong blocks", "failed requests", "dead engines", "leaked leases", "idle checks")
 

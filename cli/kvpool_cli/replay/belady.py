@@ -4,10 +4,10 @@ import heapq
 
 import numpy as np
 
-from kvpool._keys import Indices, leading
+from kvpool.protocol.keys import Indices, leading
 from kvpool_cli.replay.driver import Counters
 from kvpool_cli.replay.workload import NO_BLOCKS, Workload
-from kvpool_metaserver.directory import Redundancy
+from kvpool_metaserver.directory.directory import Redundancy
 
 
 class BeladyCache:

@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kvpool._keys import Indices
-from kvpool._sides import saves_prompt
+from kvpool.engine.side_rule import saves_prompt
+from kvpool.protocol.keys import Indices
 from kvpool_cli.replay.topology import Route
 from kvpool_cli.replay.workload import NO_BLOCKS, Request, Workload
-from kvpool_metaserver.directory import Redundancy
+from kvpool_metaserver.directory.directory import Redundancy
 
 SAMPLE_MS = 5_000
 _PULL_MS = 50  # from the prefill node's save until the decode node has pulled the prompt

@@ -11,17 +11,17 @@ from functools import partial
 
 import numpy as np
 
-from kvpool._keys import KEY_BYTES, Indices, KeyMaker, Keys
-from kvpool._layout import Bytes, size_for
-from kvpool._mapping import Grant
-from kvpool._session import Session
-from kvpool._wire import Identity, Terms
-from kvpool_cli.fleet import Daemon, Fleet, Sidecar
+from kvpool.protocol.keys import KEY_BYTES, Indices, KeyMaker, Keys
+from kvpool.protocol.layout import Bytes, size_for
+from kvpool.protocol.messages import Identity, Terms
+from kvpool.session.mapping import Grant
+from kvpool.session.session import Session
+from kvpool_cli.local.fleet import Daemon, Fleet, Sidecar
 from kvpool_cli.replay.cases import Case, Study
 from kvpool_cli.replay.driver import Counters, play
 from kvpool_cli.replay.workload import Workload
 from kvpool_common.policy import Policy, Role
-from kvpool_metaserver.directory import Redundancy, decode_share
+from kvpool_metaserver.directory.directory import Redundancy, decode_share
 
 BLOCK_BYTES = 512
 MAX_SIDECARS = 64  # each is three processes, and about 200 MB

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kvpool._keys import Indices, Keys
-from kvpool_common.key_table import KeyTable, Places, reserve_zeros
-from kvpool_metaserver.ownership import MAX_BLOCKS
+from kvpool.protocol.key_table import KeyTable, Places, reserve_zeros
+from kvpool.protocol.keys import Indices, Keys
+from kvpool_metaserver.directory.ownership import MAX_BLOCKS
 
 
 def numbered_keys(count: int) -> Keys:

@@ -1,14 +1,14 @@
 """The daemons' own pool and directory classes, joined by plain calls in place of sockets. No bytes move."""
 
-from kvpool._keys import Indices, Keys
-from kvpool._layout import SlotTable
+from kvpool.protocol.keys import Indices, Keys
+from kvpool.protocol.layout import SlotTable
 from kvpool_cli.replay.driver import Counters
 from kvpool_cli.replay.number_index import NumberIndex, numbered_keys
 from kvpool_cli.replay.workload import Workload
 from kvpool_common.policy import Policy, Role
-from kvpool_metaserver.directory import Directory, Redundancy, decode_share
-from kvpool_sidecar.pool import BlockPool
-from kvpool_sidecar.routes import next_leg, strike
+from kvpool_metaserver.directory.directory import Directory, Redundancy, decode_share
+from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.fetch.routes import next_leg, strike
 
 
 class SimulatedCluster:

@@ -1,6 +1,6 @@
 """From a study's results to what a user writes in a KVPool."""
 
-from kvpool._layout import size_for
+from kvpool.protocol.layout import size_for
 from kvpool_cli.replay.cases import Case
 from kvpool_cli.replay.workload import ENGINE_BLOCK_TOKENS
 from kvpool_common.policy import Policy

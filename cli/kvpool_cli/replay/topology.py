@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvpool._keys import leading
+from kvpool.protocol.keys import leading
 from kvpool_cli.replay.workload import Workload
 from kvpool_common.policy import MAX_MEMBERS, Role
 

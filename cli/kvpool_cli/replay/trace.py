@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from kvpool._keys import MAX_KEYS
+from kvpool.protocol.keys import MAX_KEYS
 from kvpool_cli.replay.workload import Request, Workload
 
 BLOCK_TOKENS = 512

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvpool._keys import Indices
+from kvpool.protocol.keys import Indices
 
 ENGINE_BLOCK_TOKENS = 16  # vLLM's default
 NO_BLOCKS: Indices = np.empty(0, np.intp)

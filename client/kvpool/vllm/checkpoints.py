@@ -17,8 +17,8 @@ from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.kv_offload.base import OffloadKey, ReqContext, get_offload_group_idx
 from vllm.v1.request import Request, RequestStatus
 
-from kvpool import _notices
-from kvpool._wire import Checkpoint
+from kvpool.protocol import notices
+from kvpool.protocol.messages import Checkpoint
 from kvpool.vllm.plugin import Unsupported, logger
 from kvpool.vllm.settings import Settings
 
@@ -73,7 +73,7 @@ class DecodeCheckpoints:
         self._groups = [group for group in config.kv_group_configs if group.requires_cow_source]
         self._keep = settings.decode_checkpoints
         self._decoding: dict[str, _Decoding] = {}
-        _notices.clear_notice(settings.socket, _notices.CHECKPOINTS_OFF)
+        notices.clear_notice(settings.socket, notices.CHECKPOINTS_OFF)
         if self._keep and (reason := _obstacle(config)):
             self._refuse(settings, reason)
 
@@ -124,4 +124,4 @@ class DecodeCheckpoints:
             raise Unsupported(reason)
         self._keep = 0
         logger.warning("kvpool: decode checkpoints are off. %s", reason)
-        _notices.leave_notice(settings.socket, _notices.CHECKPOINTS_OFF, reason)
+        notices.leave_notice(settings.socket, notices.CHECKPOINTS_OFF, reason)

@@ -35,7 +35,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvpool._session import Session
+from kvpool.session.session import Session
 from kvpool.vllm import early_flush, fingerprint, origin, rank_facts
 from kvpool.vllm.checkpoints import DecodeCheckpoints
 from kvpool.vllm.handover import Handover

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 import torch
 
-from kvpool._keys import Indices
-from kvpool._mapping import Mapping
+from kvpool.protocol.keys import Indices
+from kvpool.session.mapping import Mapping
 from kvpool.vllm import host_copy
 from kvpool.vllm.cuda_driver import Driver
 from kvpool.vllm.pinning import Pinner

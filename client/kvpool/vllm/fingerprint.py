@@ -17,7 +17,7 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_offload.config import OffloadingConfig
 
-from kvpool._wire import Identity
+from kvpool.protocol.messages import Identity
 from kvpool.vllm import factors, weights
 from kvpool.vllm.digests import digest, digest_file
 from kvpool.vllm.pages import RankReport, slot_bytes

@@ -7,8 +7,8 @@ import numpy as np
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
 from vllm.v1.kv_offload.base import OffloadKey, get_offload_group_idx
 
-from kvpool._keys import NO_KEYS, Keys
-from kvpool._sides import saves_prompt
+from kvpool.engine.side_rule import saves_prompt
+from kvpool.protocol.keys import NO_KEYS, Keys
 
 
 class Handover:

@@ -21,10 +21,10 @@ from vllm.v1.kv_offload.base import (
     ScheduleEndContext,
 )
 
-from kvpool._keys import KeyMaker, Keys
-from kvpool._mapping import Grant
-from kvpool._session import Session
-from kvpool._wire import Identity
+from kvpool.protocol.keys import KeyMaker, Keys
+from kvpool.protocol.messages import Identity
+from kvpool.session.mapping import Grant
+from kvpool.session.session import Session
 from kvpool.vllm.handover import Handover
 from kvpool.vllm.pool import Budget, Pool
 from kvpool.vllm.saves import Chain, Saves

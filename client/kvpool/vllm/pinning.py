@@ -9,8 +9,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
-from kvpool._layout import Bytes
-from kvpool._mapping import Mapping
+from kvpool.protocol.layout import Bytes
+from kvpool.session.mapping import Mapping
 from kvpool.vllm import plan
 from kvpool.vllm.cuda_driver import CudaError, Driver
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool._keys import Indices
+from kvpool.protocol.keys import Indices
 
 PIECE_BYTES = 8 << 20  # a power of two
 

@@ -11,7 +11,7 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
-from kvpool import _notices
+from kvpool.protocol import notices
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -46,7 +46,7 @@ def stand_down(socket_path: str, cause: Exception | str) -> None:
     """Say why this engine runs without the pool, in its log and to the sidecar."""
     reason = cause if isinstance(cause, str) else describe(cause)
     logger.warning("kvpool is off. %s", reason)
-    _notices.leave_notice(socket_path, _notices.STOOD_DOWN, reason)
+    notices.leave_notice(socket_path, notices.STOOD_DOWN, reason)
 
 
 def describe(error: Exception) -> str:
@@ -73,7 +73,7 @@ def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., An
             stand_down(socket_path, error)
         else:
             args.kv_transfer_config = given["kv_transfer_config"]
-            _notices.clear_notice(socket_path, _notices.STOOD_DOWN)
+            notices.clear_notice(socket_path, notices.STOOD_DOWN)
         return config
 
     return create_engine_config

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from kvpool._keys import KeyMaker
-from kvpool._session import Session
+from kvpool.protocol.keys import KeyMaker
+from kvpool.session.session import Session
 
 STEP_SECONDS = 0.25  # of a step for searches and their leases, and as much for saves
 

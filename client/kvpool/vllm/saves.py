@@ -15,10 +15,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvpool._keys import Keys
-from kvpool._mapping import Grant
-from kvpool._session import Pending
-from kvpool._wire import Checkpoint
+from kvpool.protocol.keys import Keys
+from kvpool.protocol.messages import Checkpoint
+from kvpool.session.mapping import Grant
+from kvpool.session.session import Pending
 from kvpool.vllm.pool import Budget, Pool
 
 PATIENCE_SECONDS = 3.0  # for which an engine with nothing else to do waits for a sidecar that has gone away

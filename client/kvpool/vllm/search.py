@@ -10,9 +10,9 @@ from itertools import compress
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
 from vllm.v1.kv_offload.base import OffloadKey, make_offload_key
 
-from kvpool._keys import KeyMaker, Keys, Mask
-from kvpool._mapping import Grant
-from kvpool._session import Pending, Session
+from kvpool.protocol.keys import KeyMaker, Keys, Mask
+from kvpool.session.mapping import Grant
+from kvpool.session.session import Pending, Session
 
 LOCATE_SECONDS = 2.0
 FETCH_SECONDS = 15.0  # in all; a fetch that makes no progress ends sooner

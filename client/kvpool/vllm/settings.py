@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvpool._socket_path import check_socket_path
+from kvpool.protocol.socket_path import check_socket_path
 from kvpool.vllm.plugin import Unsupported
 
 ROLES = ("prefill", "decode", "mixed")

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, LoadStoreSpec, OffloadingWorker, TransferResult
 
-from kvpool._keys import Indices
-from kvpool._mapping import Grant, Mapping
-from kvpool._session import attach_rank
+from kvpool.protocol.keys import Indices
+from kvpool.session.mapping import Grant, Mapping
+from kvpool.session.session import attach_rank
 from kvpool.vllm import device, weight_changes
 from kvpool.vllm.pages import RankReport
 from kvpool.vllm.plan import Addresses, Move, Planner

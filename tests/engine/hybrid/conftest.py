@@ -2,9 +2,9 @@ import functools
 
 import pytest
 
-from kvpool_cli.fleet import Fleet
-from tests.engine.hybrid.pods import Modelless, Pods
-from tests.support import eventually
+from harness.engine.hybrid_pods import Modelless, Pods
+from harness.support import eventually
+from kvpool_cli.local.fleet import Fleet
 
 
 @pytest.fixture(scope="module")

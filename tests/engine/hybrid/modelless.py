@@ -37,12 +37,12 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from kvpool._layout import Header
-from kvpool._session import attach_rank
+from harness.engine.tweaks import be_patient
+from harness.support import eventually
+from kvpool.protocol.layout import Header
+from kvpool.session.session import attach_rank
 from kvpool.vllm.pages import RankReport, Share
 from tests.engine.hybrid.crowd import crowd
-from tests.engine.hybrid.tweaks import be_patient
-from tests.support import eventually
 
 BLOCK = 4
 SLOT_BYTES = 64

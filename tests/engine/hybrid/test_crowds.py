@@ -5,9 +5,9 @@ The engines check each block that they store, load or start a request from. Bloc
 
 import pytest
 
-from tests.engine.hybrid.pods import HYBRID
+from harness.engine.hybrid_pods import HYBRID
+from harness.support import eventually
 from tests.engine.hybrid.test_scheduler import MODES, TEXT, each_mode, leaving_at
-from tests.support import eventually
 
 DENSE = {"attention": 4}
 KINDS = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.engine.harness import Engine, nixl, prompt
-from tests.support import eventually
+from harness.engine.nursery import Engine, nixl, prompt
+from harness.support import eventually
 
 END_OF_CALL = 5
 FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
@@ -35,7 +35,7 @@ class Pair:
 def pair(request, nursery, pods):
     first, second = pods.start_engines(nursery, request.param)
     with first, second:
-        yield Pair(request.param, first, second, first.call("tests.engine.hybrid.tweaks:block_size"))
+        yield Pair(request.param, first, second, first.call("harness.engine.tweaks:block_size"))
 
 
 class TestTurnTwoOnAnotherPod:
@@ -89,7 +89,7 @@ class TestTurnTwoOnAnotherPod:
         assert engine.call("reset_prefix_cache")
         right = engine.generate(chat, 8)
         assert engine.call("reset_prefix_cache")
-        engine.call("tests.engine.hybrid.tweaks:load_the_previous_state_once")
+        engine.call("harness.engine.tweaks:load_the_previous_state_once")
         wrong = engine.generate(chat, 8)
 
         assert wrong.cached == right.cached == 2 * pair.block
@@ -123,7 +123,7 @@ class TestPrefillAndDecode:
         prefill, decode = split
         pods.begin(policy)
         for engine in split:
-            eventually(lambda: engine.call("tests.engine.hybrid.tweaks:policy") == policy)  # noqa: B023
+            eventually(lambda: engine.call("harness.engine.tweaks:policy") == policy)  # noqa: B023
 
         def turn(chat, count):
             handed_over = prefill.generate(chat, 1, transfer=FOR_DECODE)

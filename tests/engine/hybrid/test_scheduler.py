@@ -9,10 +9,10 @@ import grpc
 import numpy as np
 import pytest
 
-from kvpool_common.proto.peer_pb2 import LeaseRequest, ReleaseRequest
-from kvpool_common.proto.peer_pb2_grpc import PeerStub
-from tests.engine.hybrid.pods import held
-from tests.support import metric
+from harness.engine.hybrid_pods import held
+from harness.support import metric
+from kvpool_common.api.proto.peer_pb2 import LeaseRequest, ReleaseRequest
+from kvpool_common.api.proto.peer_pb2_grpc import PeerStub
 
 TEXT = list(range(100, 600))
 SLOT_BYTES = 64

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests.engine.harness import EngineError, prompt
-from tests.engine.hybrid.pods import HYBRID, by_hand
-from tests.support import eventually
+from harness.engine.hybrid_pods import HYBRID, by_hand
+from harness.engine.nursery import EngineError, prompt
+from harness.support import eventually
 
 TEXT = list(range(100, 140))
 OBSTACLES = {

@@ -4,9 +4,9 @@ import gc
 
 import pytest
 
-from kvpool_cli.fleet import Fleet
+from harness.support import eventually
+from kvpool_cli.local.fleet import Fleet
 from tests.live.faults.parts import SIZE, leased
-from tests.support import eventually
 
 
 @pytest.fixture(scope="package")

@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import psutil
 
-from kvpool import _wire as wire
-from kvpool._keys import KeyMaker
-from kvpool._layout import size_for
-from kvpool._session import Session
-from kvpool_sidecar.presence import is_living, mark_of
-from tests.support import eventually, hashes_of
+from harness.support import eventually, hashes_of
+from kvpool.protocol import messages
+from kvpool.protocol.keys import KeyMaker
+from kvpool.protocol.layout import size_for
+from kvpool.session.session import Session
+from kvpool_sidecar.storage.writer_lock import is_living, mark_of
 
 BLOCK = 4096
 SLOTS = 16
@@ -34,7 +34,9 @@ def content(keys, block_bytes=BLOCK):
 class Engine(Session):
     def __init__(self, socket_path, *, name=None, block_bytes=BLOCK):
         self.name, self.block_bytes = name or uuid.uuid4().hex, block_bytes
-        super().__init__(socket_path, engine=self.name, identity=wire.Identity(FINGERPRINT, block_bytes), deadline=30)
+        super().__init__(
+            socket_path, engine=self.name, identity=messages.Identity(FINGERPRINT, block_bytes), deadline=30
+        )
 
     def begin(self, keys):
         """Write the blocks, and leave the lease open."""
@@ -64,7 +66,7 @@ class Engine(Session):
 
     def hello(self):
         """The handshake of this engine, had it no write open."""
-        return wire.Attach(wire.PROTOCOL, self._writer, self._identity, [])
+        return messages.Attach(messages.PROTOCOL, self._writer, self._identity, [])
 
     def wait_for_new_link(self, old):
         eventually(lambda: self.attachment.link not in (None, old), 60)
@@ -141,7 +143,7 @@ def raw_connection(sidecar):
 
 def replies(connection):
     """Yield each reply until the sidecar closes the connection."""
-    frames = wire.FrameReader(wire.Reply)
+    frames = messages.FrameReader(messages.Reply)
     with suppress(ConnectionResetError):
         while data := connection.recv(1 << 16):
             yield from (reply for _, reply in frames.feed(data))

@@ -8,18 +8,18 @@ from contextlib import ExitStack, suppress
 import grpc
 import pytest
 
-from kvpool import _wire as wire
-from kvpool._keys import KEY_BYTES, MAX_KEYS
+from harness.support import eventually
+from kvpool.protocol import messages
+from kvpool.protocol.keys import KEY_BYTES, MAX_KEYS
 from kvpool_common.address import Address
-from kvpool_common.proto import directory_pb2, peer_pb2
-from kvpool_common.proto.directory_pb2_grpc import DirectoryStub
-from kvpool_common.proto.peer_pb2_grpc import PeerStub
-from kvpool_common.rpc import MAX_MESSAGE_BYTES, open_channel
-from kvpool_sidecar.engine_server import MAX_CONNECTIONS
-from kvpool_sidecar.peer_service import MAX_CALLS
+from kvpool_common.api.proto import directory_pb2, peer_pb2
+from kvpool_common.api.proto.directory_pb2_grpc import DirectoryStub
+from kvpool_common.api.proto.peer_pb2_grpc import PeerStub
+from kvpool_common.serving.rpc import MAX_MESSAGE_BYTES, open_channel
+from kvpool_sidecar.engines.server import MAX_CONNECTIONS
+from kvpool_sidecar.peers.service import MAX_CALLS
 from tests.live.faults.parts import BLOCK, FINGERPRINT, keys_of, leased, raw_connection, replies
 from tests.live.peer_calls import leases_without_a_request
-from tests.support import eventually
 
 KEY = bytes(range(KEY_BYTES))
 BAD_KEYS = {
@@ -34,7 +34,7 @@ HELLO = directory_pb2.Hello(address="127.0.0.1:1")
 def hello(sidecar, attach):
     """A handshake that the sidecar accepts. After the test, the same daemon still serves."""
     daemon, bystander, keys = sidecar.daemon_pid(), attach(sidecar), keys_of("a", 2)
-    yield wire.frame(1, wire.Attach(wire.PROTOCOL, "raw", wire.Identity(FINGERPRINT, BLOCK), []))
+    yield messages.frame(1, messages.Attach(messages.PROTOCOL, "raw", messages.Identity(FINGERPRINT, BLOCK), []))
     eventually(lambda: leased(sidecar) == 0)
     assert bystander.save(keys) == bystander.load(keys) == 2
     assert sidecar.daemon_pid() == daemon
@@ -55,12 +55,15 @@ def survivors(pair, metaserver, attach):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (struct.pack("<IQ", wire.MAX_FRAME_BYTES + 1, 1), f"the limit is {wire.MAX_FRAME_BYTES}"),
+        (struct.pack("<IQ", messages.MAX_FRAME_BYTES + 1, 1), f"the limit is {messages.MAX_FRAME_BYTES}"),
         (b"GET / HTTP/1.1\r\n\r\n", "the limit is"),
         (struct.pack("<IQ", 3, 1) + b"\xc1\xc1\xc1", "malformed"),
         (struct.pack("<IQ", 5000, 1) + b"\x91" * 5000, "malformed"),
-        (wire.frame(1, wire.Locate(KEY)), "attaches"),
-        (wire.frame(1, wire.Attach(wire.PROTOCOL, "raw", None, [wire.OpenWrite(1, 1, b"odd")])), "malformed"),
+        (messages.frame(1, messages.Locate(KEY)), "attaches"),
+        (
+            messages.frame(1, messages.Attach(messages.PROTOCOL, "raw", None, [messages.OpenWrite(1, 1, b"odd")])),
+            "malformed",
+        ),
     ],
     ids=["too long", "http", "not messagepack", "deeply nested", "before the handshake", "ragged slots"],
 )
@@ -76,7 +79,9 @@ def test_a_malformed_frame_is_refused_and_closes_only_its_connection(sidecar, he
 def test_bad_keys_on_the_socket_are_refused_and_the_connection_goes_on(sidecar, hello, bad):
     keys, cause = BAD_KEYS[bad]
     with raw_connection(sidecar) as connection:
-        connection.sendall(hello + wire.frame(2, wire.Reserve(keys, None)) + wire.frame(3, wire.Locate(KEY)))
+        connection.sendall(
+            hello + messages.frame(2, messages.Reserve(keys, None)) + messages.frame(3, messages.Locate(KEY))
+        )
         _, refusal, found = (reply for _, reply in zip(range(3), replies(connection), strict=False))
 
     assert cause in refusal.reason
@@ -86,14 +91,30 @@ def test_bad_keys_on_the_socket_are_refused_and_the_connection_goes_on(sidecar, 
 def test_mangled_calls_end_no_daemon_and_leak_nothing(sidecar, hello):
     chance, keys = random.Random(1), keys_of("mangled", 2).tobytes()
     calls = [
-        *(wire.Reserve(keys, None), wire.Reserve(KEY, wire.Checkpoint("request", 0, 16, 1)), wire.Reserve(b"", None)),
-        *(wire.Commit(2), wire.Commit(3), wire.Abort(4), wire.Release(2, True), wire.Release(-1, False)),
-        *(wire.Load(keys, True), wire.Load(b"", False), wire.Locate(b""), wire.Locate(keys), wire.Demote(keys)),
-        *(wire.EndClaims("request"), wire.Tally(2**63, 1), wire.Tally(-1, -1)),
-        *(wire.Flush(), wire.GetTerms(), wire.Reset()),
+        *(
+            messages.Reserve(keys, None),
+            messages.Reserve(KEY, messages.Checkpoint("request", 0, 16, 1)),
+            messages.Reserve(b"", None),
+        ),
+        *(
+            messages.Commit(2),
+            messages.Commit(3),
+            messages.Abort(4),
+            messages.Release(2, True),
+            messages.Release(-1, False),
+        ),
+        *(
+            messages.Load(keys, True),
+            messages.Load(b"", False),
+            messages.Locate(b""),
+            messages.Locate(keys),
+            messages.Demote(keys),
+        ),
+        *(messages.EndClaims("request"), messages.Tally(2**63, 1), messages.Tally(-1, -1)),
+        *(messages.Flush(), messages.GetTerms(), messages.Reset()),
     ]
     for _ in range(300):
-        data = bytearray(hello + b"".join(wire.frame(chance.randrange(5), c) for c in chance.choices(calls, k=10)))
+        data = bytearray(hello + b"".join(messages.frame(chance.randrange(5), c) for c in chance.choices(calls, k=10)))
         data[chance.randrange(len(data))] = chance.randrange(256)
         with raw_connection(sidecar) as connection:
             connection.sendall(data)
@@ -105,7 +126,7 @@ def test_mangled_calls_end_no_daemon_and_leak_nothing(sidecar, hello):
 
 
 def test_a_connection_past_the_limit_is_refused_at_once(sidecar, hello):
-    rank = wire.frame(1, wire.Attach(wire.PROTOCOL, "raw", None, []))
+    rank = messages.frame(1, messages.Attach(messages.PROTOCOL, "raw", None, []))
     with ExitStack() as stack:
         for _ in range(MAX_CONNECTIONS):  # the bystander has one
             connection = stack.enter_context(raw_connection(sidecar))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kvpool._session import attach_rank
-from kvpool_cli.fleet import Fleet
+from harness.support import eventually
+from kvpool.session.session import attach_rank
+from kvpool_cli.local.fleet import Fleet
 from tests.live.faults.parts import (
     SIZE,
     SLOTS,
@@ -18,7 +19,6 @@ from tests.live.faults.parts import (
     leased,
     restart_daemon,
 )
-from tests.support import eventually
 
 
 @pytest.fixture(scope="module")

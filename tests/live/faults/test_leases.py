@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import kvpool
-from kvpool import _client
-from kvpool import _wire as wire
-from kvpool._crew import Crew
-from kvpool._session import attach_rank
+from harness.support import eventually, hashes_of
+from kvpool import client
+from kvpool.copy_threads import Crew
+from kvpool.protocol import messages
+from kvpool.session.session import attach_rank
 from tests.live.faults.parts import (
     BLOCK,
     FINGERPRINT,
@@ -25,7 +26,6 @@ from tests.live.faults.parts import (
     raw_connection,
     replies,
 )
-from tests.support import eventually, hashes_of
 
 
 @pytest.fixture
@@ -40,8 +40,8 @@ def before_the_copy(monkeypatch):
     """Have the public client stall between its check of a grant and its copy."""
 
     def install(meanwhile):
-        copy_rows = _client.copy_rows
-        monkeypatch.setattr(_client, "copy_rows", lambda *arguments: (meanwhile(), copy_rows(*arguments)))
+        copy_rows = client.copy_rows
+        monkeypatch.setattr(client, "copy_rows", lambda *arguments: (meanwhile(), copy_rows(*arguments)))
 
     return install
 
@@ -144,7 +144,7 @@ def test_an_interrupted_save_frees_no_slot_that_one_of_its_threads_still_copies_
         held.append(leased(sidecar))
 
     monkeypatch.setattr(Crew, "stop", stop_interrupted_once)
-    monkeypatch.setattr(_client, "copy_rows", lambda *arguments: arguments[-1].run(interrupt, [slow_part]))
+    monkeypatch.setattr(client, "copy_rows", lambda *arguments: arguments[-1].run(interrupt, [slow_part]))
 
     with pytest.raises(KeyboardInterrupt):
         pool.save(hashes_of("a", 2), bytes(2 * BLOCK))
@@ -223,7 +223,7 @@ def test_the_pool_is_not_carved_again_while_a_detached_engine_may_write(sidecar,
 def test_an_engine_that_attaches_again_keeps_the_writes_that_it_lists_and_loses_the_others(sidecar, attach):
     engine, keys = attach(sidecar), keys_of("listed", 2)
     listed, link = engine.begin(keys), engine.attachment.link
-    engine._ask(wire.Reserve(keys_of("its grant was lost", 3).tobytes(), None))
+    engine._ask(messages.Reserve(keys_of("its grant was lost", 3).tobytes(), None))
     assert leased(sidecar) == 5
 
     link.cut()
@@ -240,11 +240,11 @@ def test_an_engine_that_attaches_again_has_its_old_connection_closed_first(sidec
 
     with raw_connection(sidecar) as old, raw_connection(sidecar) as new:
         for connection in (old, new):
-            connection.sendall(wire.frame(1, engine.hello()))
-            assert next(replies(connection)) == wire.Attached(len(view))
+            connection.sendall(messages.frame(1, engine.hello()))
+            assert next(replies(connection)) == messages.Attached(len(view))
 
         with pytest.raises(BrokenPipeError):
-            old.sendall(wire.frame(2, wire.Reserve(keys_of("late", 1).tobytes(), None)))
+            old.sendall(messages.frame(2, messages.Reserve(keys_of("late", 1).tobytes(), None)))
 
 
 def test_a_handshake_that_its_engine_gave_up_on_ends_no_later_write(sidecar, attach):
@@ -252,7 +252,7 @@ def test_a_handshake_that_its_engine_gave_up_on_ends_no_later_write(sidecar, att
     grant = engine.begin(keys)
 
     with frozen(sidecar.daemon_pid()), raw_connection(sidecar) as abandoned:
-        abandoned.sendall(wire.frame(1, engine.hello()))
+        abandoned.sendall(messages.frame(1, engine.hello()))
     after_upkeep(sidecar)
 
     assert leased(sidecar) == 2

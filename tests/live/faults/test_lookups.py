@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from kvpool import _wire as wire
-from kvpool_sidecar import shared_index
-from kvpool_sidecar.pool_file import PoolFile
-from kvpool_sidecar.store import Store
+from harness.support import eventually
+from kvpool.protocol import messages
+from kvpool_sidecar.local_pool import Store
+from kvpool_sidecar.storage import shared_index
+from kvpool_sidecar.storage.pool_file import PoolFile
 from tests.live.faults.parts import BLOCK, SLOTS, frozen, keys_of, restart_daemon
-from tests.support import eventually
 
 
 def test_a_frozen_daemon_holds_up_no_lookup(sidecar, attach):
@@ -86,7 +86,9 @@ def test_a_carving_that_fails_leaves_none_in_service(tmp_path, monkeypatch):
         raise OSError(errno.EMFILE, "Too many open files")
 
     def attach(block_bytes):
-        return store.attach(wire.Attach(wire.PROTOCOL, "engine", wire.Identity("f", block_bytes), []), lambda: None)
+        return store.attach(
+            messages.Attach(messages.PROTOCOL, "engine", messages.Identity("f", block_bytes), []), lambda: None
+        )
 
     store = Store(PoolFile(tmp_path, 1 << 20), str(tmp_path / "socket"))
     store.allocate()
@@ -96,5 +98,5 @@ def test_a_carving_that_fails_leaves_none_in_service(tmp_path, monkeypatch):
         attach(2 * BLOCK)
     monkeypatch.undo()
 
-    assert attach(2 * BLOCK) == wire.Attached(1 << 20)
+    assert attach(2 * BLOCK) == messages.Attached(1 << 20)
     assert store.leases.pool.pool_id == store.file.header.pool_id

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from harness.support import eventually
 from tests.faults import directory_errors
 from tests.live.faults.parts import (
     BLOCK,
@@ -17,7 +18,6 @@ from tests.live.faults.parts import (
     restart_daemon,
 )
 from tests.live.peer_calls import lease, relayed, release
-from tests.support import eventually
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import kvpool
-from kvpool._layout import PAGE_BYTES, Header
-from kvpool._session import attach_rank
+from harness.support import eventually, hashes_of
+from kvpool.protocol.layout import PAGE_BYTES, Header
+from kvpool.session.session import attach_rank
 from tests.live.faults.parts import (
     BLOCK,
     FINGERPRINT,
@@ -24,7 +25,6 @@ from tests.live.faults.parts import (
     leased,
     restart_daemon,
 )
-from tests.support import eventually, hashes_of
 
 
 def test_a_killed_daemon_comes_back_with_each_block_in_its_class_and_none_that_was_reset(sidecar, attach):

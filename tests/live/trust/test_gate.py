@@ -12,16 +12,16 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 import pytest
 
+from harness.support import eventually
 from kvpool_common.address import Address
-from kvpool_sidecar.gate import handshake
-from kvpool_sidecar.gate.handshake import Secret
-from kvpool_sidecar.gate.listener import MAX_HANDSHAKES
-from kvpool_sidecar.gate.thread import Gate
-from tests.support import eventually
+from kvpool_sidecar.transport.gate import handshake
+from kvpool_sidecar.transport.gate.handshake import Secret
+from kvpool_sidecar.transport.gate.listener import MAX_HANDSHAKES
+from kvpool_sidecar.transport.gate.thread import Gate
 
 SCRIPT = """
 import select, socket, sys
-from kvpool_sidecar.gate.seccomp import hand_over_socket_calls
+from kvpool_sidecar.transport.gate.seccomp import hand_over_socket_calls
 
 hand_over_socket_calls(socket.socket(fileno=int(sys.argv[1])))
 listener = socket.socket(socket.AF_INET6 if ":" in sys.argv[2] else socket.AF_INET)

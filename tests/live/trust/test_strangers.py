@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvpool_cli.fleet import Fleet
-from kvpool_sidecar.gate import seccomp
+from harness.support import eventually, metric
+from kvpool_cli.local.fleet import Fleet
+from kvpool_sidecar.transport.gate import seccomp
 from tests.live.faults.parts import SIZE, agent_of, classes, keys_of
 from tests.live.peer_calls import lease, relayed
-from tests.support import eventually, metric
 
 
 @pytest.fixture(scope="module")

@@ -6,16 +6,16 @@ from contextlib import closing
 import grpc
 import pytest
 
-from kvpool_cli.fleet import Fleet
+from harness.support import eventually
+from kvpool_cli.local.fleet import Fleet
 from kvpool_common.address import Address
-from kvpool_common.auth import NO_TOKEN, NotAllowed, Token
-from kvpool_common.proto import directory_pb2 as pb
-from kvpool_common.proto.directory_pb2_grpc import DirectoryServicer, DirectoryStub, add_DirectoryServicer_to_server
-from kvpool_common.rpc import open_channel
-from kvpool_sidecar.directory_stream import DirectoryStream, StreamEnded
+from kvpool_common.api.proto import directory_pb2 as pb
+from kvpool_common.api.proto.directory_pb2_grpc import DirectoryServicer, DirectoryStub, add_DirectoryServicer_to_server
+from kvpool_common.auth.token import NO_TOKEN, NotAllowed, Token
+from kvpool_common.serving.rpc import open_channel
+from kvpool_sidecar.directory.stream import DirectoryStream, StreamEnded
 from tests.live.faults.parts import SIZE, agent_of, keys_of, leased
 from tests.live.peer_calls import bearer, lease, relayed, release
-from tests.support import eventually
 
 
 class Pool:

@@ -1,0 +1,147 @@
+"""`kvpool metaserver` and `kvpool sidecar`."""
+
+import grp
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from kvpool.protocol.socket_path import check_socket_path
+from kvpool_cli.commands.options import address, dual_stack_option, option, quantity, widened
+from kvpool_common.address import Address
+from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, MAX_MEMBERS, Policy, Role
+from kvpool_common.process import set_up_logging
+from kvpool_sidecar.settings import Settings
+
+_SMALLEST_POOL = 8 << 10
+_MAX_NAME = 253
+_NO_GROUP = (1 << 32) - 1  # chown reads it as -1
+
+_listen = option("--listen", type=address, default="127.0.0.1:7471", metavar="HOST:PORT", help="For gRPC.")
+_admin = option("--admin", type=address, default="127.0.0.1:7470", metavar="HOST:PORT", help="For the admin API.")
+_token_file = option(
+    "--token-file", type=click.Path(dir_okay=False, path_type=Path), help="The pool's token. Needed off loopback."
+)
+
+
+@click.command()
+@_listen
+@_admin
+@dual_stack_option
+@option("--policy", type=click.Choice([p.value for p in Policy]), default="two-class", help="The pool's policy.")
+@option(
+    "--owner-threshold",
+    type=click.IntRange(2, MAX_MEMBERS),
+    default=DEFAULT_OWNER_THRESHOLD,
+    help="Under two-class, a newly saved block with this many owners is a spare.",
+)
+@_token_file
+def metaserver(
+    *, listen: Address, admin: Address, dual_stack: bool, policy: str, owner_threshold: int, token_file: Path | None
+) -> None:
+    """Keep the directory of who holds which block."""
+    set_up_logging()
+    from kvpool_metaserver.daemon import run
+
+    listen, admin = widened(listen, dual_stack=dual_stack), widened(admin, dual_stack=dual_stack)
+    run(listen=listen, admin=admin, policy=Policy(policy), owner_threshold=owner_threshold, token_file=token_file)
+
+
+def _pool_size(text: str) -> int:
+    if (size := quantity(text)) < _SMALLEST_POOL:
+        raise ValueError(f"{text!r} is {size} bytes, too small for a pool. Add a unit, as in 512Mi or 64Gi.")
+    return size
+
+
+def _socket_path(text: str) -> str:
+    check_socket_path(text)
+    return text
+
+
+def _group(text: str) -> int:
+    """Read a group's name or number. Only root can give files to a group that it is not in."""
+    try:
+        group = int(text) if text.isdecimal() and int(text) < _NO_GROUP else grp.getgrnam(text).gr_gid
+    except KeyError:
+        raise ValueError(f"This machine has no group {text!r}. Give a name or number from `getent group`.") from None
+    if os.geteuid() != 0 and group not in (os.getegid(), *os.getgroups()):
+        raise ValueError(f"The sidecar's user is not in group {text}. Add it to that group, or name one from `id`.")
+    return group
+
+
+def _addresses(text: str) -> list[str]:
+    return [str(Address.parse(each)) for each in text.split(",")]
+
+
+@click.command()
+@option("--size", type=_pool_size, required=True, metavar="BYTES", help="All of the pool's file, such as 64Gi.")
+@option("--pool-dir", required=True, metavar="DIR", help="A folder on hugetlbfs or tmpfs, for the pool's file.")
+@option("--socket", type=_socket_path, required=True, metavar="PATH", help="The Unix socket for engines.")
+@option("--socket-group", type=_group, metavar="GROUP", help="Let this group's engines in, beside this user's.")
+@option("--open-socket", is_flag=True, help="Let anyone who reaches the socket's folder read and write the pool.")
+@_listen
+@_admin
+@dual_stack_option
+@option("--advertise", metavar="HOST[:PORT]", help="Where peers reach this sidecar, if not at --listen.")
+@option("--metaserver", type=_addresses, metavar="HOST:PORT[,...]", help="Its addresses. Without it, no sharing.")
+@option("--role", type=click.Choice([r.value for r in Role]), help="By default the engine's own, or else mixed.")
+@option("--name", help="In the directory. By default the advertised address.")
+@_token_file
+@option("--open-nixl", is_flag=True, help="Let anyone who reaches NIXL's ports read and write the pool.")
+@option("--keep-trying", is_flag=True, help="Never exit, even if a port is busy.")
+def sidecar(
+    *,
+    size: int,
+    pool_dir: str,
+    socket: str,
+    socket_group: int | None,
+    open_socket: bool,
+    listen: Address,
+    admin: Address,
+    dual_stack: bool,
+    advertise: str | None,
+    metaserver: list[str] | None,
+    role: str | None,
+    name: str | None,
+    token_file: Path | None,
+    open_nixl: bool,
+    keep_trying: bool,
+) -> None:
+    """Hold one pod's blocks, and exchange them with peers."""
+    advertised = _advertised(listen, advertise)
+    if name and len(name) > _MAX_NAME:
+        raise click.UsageError(f"--name has {len(name)} characters and the limit is {_MAX_NAME}. Shorten it.")
+    if open_socket and socket_group is not None:
+        raise click.UsageError("--open-socket lets every user in, and --socket-group only some. Choose one.")
+    settings = Settings(
+        size=size,
+        pool_dir=pool_dir,
+        socket=socket,
+        socket_group=socket_group,
+        open_socket=open_socket,
+        listen=widened(listen, dual_stack=dual_stack),
+        admin=widened(admin, dual_stack=dual_stack),
+        advertised=advertised,
+        metaservers=metaserver or [],
+        name=name or str(advertised),
+        role=Role(role) if role else None,
+        token_file=str(token_file) if token_file else None,
+        open_nixl=open_nixl,
+        keep_trying=keep_trying,
+    )
+    # A fresh interpreter, so that the long-lived supervisor carries none of this command's imports.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "kvpool_sidecar.supervisor", settings.to_json()])
+
+
+def _advertised(listen: Address, advertise: str | None) -> Address:
+    advertised = listen
+    if advertise:
+        has_port = advertise.count(":") == 1 or "]:" in advertise
+        try:
+            advertised = Address.parse(advertise if has_port else str(Address(advertise.strip("[] "), listen.port)))
+        except ValueError as error:
+            raise click.UsageError(f"--advertise {advertise!r} is no host. Give this machine's IP address.") from error
+    if advertised.is_wildcard:
+        raise click.UsageError(f"Peers cannot reach {advertised}. Set --advertise to this machine's IP address.")
+    return advertised

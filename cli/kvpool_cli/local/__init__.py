@@ -1,0 +1,1 @@
+"""Daemons as local processes."""

@@ -1,0 +1,1 @@
+"""What kvpool does inside an engine, apart from vLLM."""

@@ -1,0 +1,1 @@
+"""An engine's connection to its sidecar."""

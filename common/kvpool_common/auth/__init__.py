@@ -1,0 +1,1 @@
+"""The pool's token, and how it is proved."""

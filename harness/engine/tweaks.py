@@ -1,0 +1,37 @@
+"""Runs in an engine's process."""
+
+from vllm.v1.kv_offload.base import get_offload_group_idx
+
+from harness.engine import inside
+from kvpool.vllm import connector
+
+
+def be_patient():
+    """These tests count every block, so a busy machine must not pass for a sick sidecar."""
+    connector.CALL_SECONDS = 60
+
+
+def block_size():
+    return inside.core().scheduler.block_size
+
+
+def load_the_previous_state_once():
+    manager = inside.connector()._manager
+
+    def prepare_load(keys, context):
+        del manager.prepare_load
+        status = inside.connector().scheduler._req_status[context.req_id]
+        previous = {}
+        for group, state in zip(status.config.kv_group_configs, status.group_states, strict=True):
+            if group.requires_cow_source:
+                (key,) = (key for key in keys if get_offload_group_idx(key) == group.group_idx)
+                previous[key] = state.offload_keys[state.offload_keys.index(key) - 1]
+        return manager.prepare_load([previous.get(key, key) for key in keys], context)
+
+    manager.prepare_load = prepare_load
+
+
+def policy():
+    """Return the policy as this engine knows it, once it shares. `keeper` also needs the sides' shares."""
+    terms = inside.connector()._manager.pool.session.terms
+    return terms.policy if terms.sharing and (terms.policy != "keeper" or terms.decode_share) else None

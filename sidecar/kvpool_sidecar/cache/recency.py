@@ -1,0 +1,88 @@
+"""Least-recently-used order over slots, kept as a log.
+
+A block moves by being appended with a new stamp. Its older entries stay behind, dead, since an entry is live only
+while its slot still has that stamp. Appends sweep a few old entries each, so the log stays near the live count and
+no call takes long.
+"""
+
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.protocol.keys import Indices
+
+_CHUNK = 1024
+_LOOK_AHEAD = 128  # entries that a pop examines at first, beyond those that it needs
+_SLACK = 1.25
+_SWEPT_PER_APPENDED = 4
+
+Stamps = NDArray[np.int64]
+_Chunk = tuple[NDArray[np.signedinteger], Stamps]
+
+
+class RecencyQueue:
+    """The log is `_swept`, then `_unswept`, then `_recent`, oldest first."""
+
+    def __init__(self, stamps: Stamps) -> None:
+        self._stamps = stamps
+        self._swept: deque[_Chunk] = deque()
+        self._unswept: deque[_Chunk] = deque()
+        self._recent: list[_Chunk] = []
+        self._recent_entries = 0
+        self.entries = 0
+
+    def append(self, slots: Indices, stamps: Stamps, *, live: int) -> None:
+        """`live` is about how many blocks this queue has."""
+        self._stamps[slots] = stamps
+        self._recent.append((slots, stamps))
+        self._recent_entries += len(slots)
+        self.entries += len(slots)
+        if self._recent_entries >= _CHUNK:
+            budget = self._recent_entries * _SWEPT_PER_APPENDED
+            self._seal()
+            while budget > 0 and self.entries > live * _SLACK + 2 * _CHUNK:
+                budget -= self._sweep()
+
+    def pop(self, count: int) -> Indices:
+        """Take the `count` oldest blocks off the queue, or all if there are fewer."""
+        taken, window = [], count + _LOOK_AHEAD
+        while count and self.entries:
+            if not self._swept and not self._unswept:
+                self._seal()
+            chunks = self._swept or self._unswept
+            slots, stamps = chunks.popleft()
+            used, window = min(len(slots), window), 2 * _CHUNK  # past many dead entries, small steps would be slow
+            live = (self._stamps.take(slots[:used]) == stamps[:used]).nonzero()[0]
+            if len(live) > count:
+                live, used = live[:count], int(live[count])
+            if used < len(slots):
+                chunks.appendleft((slots[used:], stamps[used:]))
+            taken.append(slots[live])
+            count -= len(live)
+            self.entries -= used
+        return np.concatenate(taken, dtype=np.intp) if taken else np.empty(0, np.intp)
+
+    def _seal(self) -> None:
+        slots, stamps = _joined(self._recent)
+        for start in range(0, len(slots), 2 * _CHUNK):  # copies, so that no piece keeps a large array alive
+            piece = slice(start, start + 2 * _CHUNK)
+            self._unswept.append((slots[piece].copy(), stamps[piece].copy()))
+        self._recent, self._recent_entries = [], 0
+
+    def _sweep(self) -> int:
+        if not self._unswept:
+            self._swept, self._unswept = self._unswept, self._swept
+        slots, stamps = self._unswept.popleft()
+        live = self._stamps.take(slots) == stamps
+        chunk: _Chunk = slots[live], stamps[live]
+        self.entries -= len(slots) - len(chunk[0])
+        if self._swept and len(self._swept[-1][0]) + len(chunk[0]) <= _CHUNK:
+            chunk = _joined([self._swept.pop(), chunk])
+        self._swept.append(chunk)
+        return len(slots) + 1
+
+
+def _joined(chunks: list[_Chunk]) -> _Chunk:
+    slots, stamps = zip(*chunks, strict=True)
+    return np.concatenate(slots, dtype=np.int32), np.concatenate(stamps)

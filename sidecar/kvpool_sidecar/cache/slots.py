@@ -1,0 +1,195 @@
+"""The life of a slot: free, writing, ready in one of two classes, free again. No policy, no I/O and no clock.
+
+The slot table is the truth, and a kill can come between any two statements. So a row turns ready only once its key
+and check are in place, and stops being ready before anything else about it changes.
+
+Invariants:
+- A ready slot is in the index. If no lease holds it, it is also in its class's queue; otherwise in neither queue.
+- A slot is on the free stack only if it is free and no lease holds it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.protocol.key_table import KeyTable, Places, reserve_zeros, whole
+from kvpool.protocol.keys import Indices, Keys, Mask
+from kvpool.protocol.layout import SlotTable
+from kvpool_sidecar.cache.recency import RecencyQueue
+
+FREE, WRITING, RETAINED, RECLAIMABLE = range(4)
+NO_SLOTS: Indices = np.empty(0, np.intp)
+
+_REBUILD_STEP = 1 << 14
+_ODD = np.uint64(0xD6E8FEB86659FD93)
+
+
+class DamagedTable(Exception):
+    pass
+
+
+class Groundwork(NamedTuple):
+    """For publishing some slots. It holds until any others are published."""
+
+    checks: NDArray[np.uint32]
+    places: Places
+
+
+class Slots:
+    def __init__(self, table: SlotTable, *, pool_id: int, index_type: type[KeyTable] = KeyTable) -> None:
+        """Rebuild from `table`. Slots that were being written stay so until someone calls `give_up`."""
+        self.keys, self.generations, self.stamps, self._checks, self.states = table
+        self.capacity = len(self.states)
+        self._whole_keys = whole(self.keys)
+        self._salt = np.uint64(pool_id)
+        self._leases = reserve_zeros(self.capacity, np.uint32)
+        self._free = reserve_zeros(self.capacity, np.int32)
+        self.free_count = self.leased_count = 0
+        self._free_up((self.states == FREE).nonzero()[0][::-1])
+        self.index = index_type(self.keys, expected=self.capacity)
+        self._list_ready_rows()
+        self.requeue()
+
+    def count(self, block_class: int) -> int:
+        return self._spares if block_class == RECLAIMABLE else len(self.index) - self._spares
+
+    def find(self, keys: Keys) -> Indices:
+        """Return each key's slot, or -1."""
+        return self.index.find(keys)
+
+    def pin(self, slots: Indices) -> None:
+        leases = self._leases.take(slots)
+        self.leased_count += len(slots) - int(np.count_nonzero(leases))
+        self._leases[slots] = leases + 1
+        self.stamps[slots] = 0
+
+    def unpin(self, chain: Indices) -> None:
+        """End one lease on each slot. The chain becomes the most recent, tail first, so that its head goes last."""
+        leases = self._leases.take(chain) - 1
+        self._leases[chain] = leases
+        slots = (chain[leases == 0] if np.count_nonzero(leases) else chain)[::-1]
+        self.leased_count -= len(slots)
+        states = self.states.take(slots)
+        listed = states.tobytes()
+        for state in (RETAINED, RECLAIMABLE, FREE):
+            if count := listed.count(state):
+                alike = slots if count == len(slots) else slots[states == state]
+                self._free_up(alike) if state == FREE else self._enqueue(alike, state)
+
+    def evict(self, block_class: int, count: int) -> Indices:
+        """Free up to `count` of the oldest slots that no lease holds. Their keys stay in the table for now."""
+        if not self.count(block_class):
+            return NO_SLOTS
+        victims = self._queues[block_class].pop(count)
+        self._spares -= len(victims) * (block_class == RECLAIMABLE)
+        self._unlist(victims)
+        self._free_up(victims)
+        return victims
+
+    def unpublish(self, slots: Indices) -> None:
+        """Clear the keys of ready slots. Each becomes free when its last lease ends."""
+        self._spares -= self.states.take(slots).tobytes().count(RECLAIMABLE)
+        self._unlist(slots)
+        self._free_up(slots[self._leases.take(slots) == 0])
+
+    def begin_writes(self, count: int) -> Indices:
+        """Take and pin up to `count` free slots, in rising order so that neighbours can be copied as one."""
+        rest = max(0, self.free_count - count)
+        slots = self._free[rest : self.free_count].astype(np.intp)
+        self.free_count = rest
+        slots.sort()
+        self.generations[slots] += 1
+        self.states[slots] = WRITING
+        self._leases[slots] = 1
+        self.leased_count += len(slots)
+        return slots
+
+    def prepare(self, slots: Indices, keys: Keys) -> Groundwork:
+        """Do most of the work of `publish` while the slots are being written. Nothing can be found in them yet."""
+        return Groundwork(self._name(slots, keys), self.index.places_for(slots))
+
+    def publish(self, slots: Indices, keys: Keys, block_class: int, groundwork: Groundwork | None) -> None:
+        """Make written slots ready, so that they outlive a kill. They stay pinned. The caller must `enlist` them."""
+        self._checks[slots] = groundwork.checks if groundwork else self._name(slots, keys)
+        self.states[slots] = block_class
+        self._spares += len(slots) * (block_class == RECLAIMABLE)
+
+    def enlist(self, slots: Indices, groundwork: Groundwork | None) -> None:
+        self.index.add(slots, groundwork.places if groundwork else None)
+
+    def give_up(self, slots: Indices) -> None:
+        """Free pinned slots that were being written, and that no process can write any more."""
+        self.generations[slots] += 1
+        self.states[slots] = FREE
+        self.unpin(slots)
+
+    def move(self, slots: Indices, block_class: int) -> int:
+        """Put ready slots at the recent end of `block_class`, in their present order. Return how many changed class."""
+        slots = slots[self.states.take(slots) != block_class]
+        if len(slots):
+            self.states[slots] = block_class
+            self._spares += len(slots) if block_class == RECLAIMABLE else -len(slots)
+            unpinned = slots[self._leases.take(slots) == 0]
+            self._enqueue(unpinned[self.stamps.take(unpinned).argsort()], block_class)
+        return len(slots)
+
+    def ready(self, start: int = 0, stop: int | None = None) -> Indices:
+        return (self.states[start:stop] >= RETAINED).nonzero()[0] + start
+
+    def merge_classes(self) -> None:
+        self.states[self.states == RECLAIMABLE] = RETAINED
+        self.requeue()
+
+    def requeue(self) -> None:
+        """Make both queues anew, in the order of the stamps in the table."""
+        self._spares = int(np.count_nonzero(self.states == RECLAIMABLE))
+        self._queues = {RETAINED: RecencyQueue(self.stamps), RECLAIMABLE: RecencyQueue(self.stamps)}
+        self._clock = 1
+        slots = ((self.states >= RETAINED) & (self._leases == 0)).nonzero()[0]
+        # A stamp of 0 wraps round to the recent end: that block was in use when the daemon died.
+        slots = slots[(self.stamps.take(slots) - 1).view(np.uint64).argsort()]
+        for start in range(0, len(slots), _REBUILD_STEP):
+            piece = slots[start : start + _REBUILD_STEP]
+            stamps, states = self._next_stamps(len(piece)), self.states.take(piece)
+            for state, queue in self._queues.items():
+                queue.append(piece[states == state], stamps[states == state], live=self.capacity)
+
+    def _unlist(self, slots: Indices) -> None:
+        self.states[slots] = FREE
+        self._checks[slots] = 0
+        self.stamps[slots] = 0
+        self.index.remove(slots)
+
+    def _name(self, slots: Indices, keys: Keys) -> NDArray[np.uint32]:
+        """Put keys in rows that are not ready, and return their checks."""
+        self._whole_keys[slots] = whole(keys)
+        return self._checks_of(slots, keys)
+
+    def _enqueue(self, slots: Indices, block_class: int) -> None:
+        if len(slots):
+            self._queues[block_class].append(slots, self._next_stamps(len(slots)), live=self.count(block_class))
+
+    def _next_stamps(self, count: int) -> NDArray[np.int64]:
+        self._clock += count
+        return np.arange(self._clock - count, self._clock)
+
+    def _free_up(self, slots: Indices) -> None:
+        self._free[self.free_count : self.free_count + len(slots)] = slots
+        self.free_count += len(slots)
+
+    def _list_ready_rows(self) -> None:
+        for start in range(0, self.capacity, _REBUILD_STEP):
+            slots = self.ready(start, start + _REBUILD_STEP)
+            checks = self._checks_of(slots, self.keys.take(slots, 0))
+            damaged: Mask = (self.states.take(slots) > RECLAIMABLE) | (self._checks.take(slots) != checks)
+            if damaged.any():
+                raise DamagedTable(f"row {slots[damaged][0]} of its slot table is damaged")
+            self.index.add(slots)
+        self.pin((self.states == WRITING).nonzero()[0])
+
+    def _checks_of(self, slots: Indices, keys: Keys) -> NDArray[np.uint32]:
+        mixed = (keys[:, 0] + slots.view(np.uint64) + self._salt) * _ODD
+        mixed = ((mixed >> 32) ^ mixed ^ keys[:, 1]) * _ODD
+        checks: NDArray[np.uint32] = np.maximum(mixed.view(np.uint32)[1::2], 1)  # 0 marks a row that is not ready
+        return checks

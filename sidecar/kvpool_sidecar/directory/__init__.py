@@ -1,0 +1,1 @@
+"""The metaserver's client."""

@@ -1,0 +1,92 @@
+"""Find out whether a pool fits before allocating it: past a cgroup's limit the kernel kills instead of refusing."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from kvpool_sidecar.storage.memory_file import huge_page_of, kernel_folder_of
+
+DAEMON_BYTES = 160 << 20  # the supervisor, the daemon and the NIXL agent
+INDEX_BYTES_PER_SLOT = 64
+
+_MIB = 1 << 20
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class NotEnoughMemory(Exception):
+    pass
+
+
+class Room(NamedTuple):
+    """What can still be had, in bytes. None is no limit."""
+
+    huge_page: int  # 0 for ordinary memory
+    memory_limit: int | None
+    pool_limit: int | None  # the cgroup's limit on hugepages
+    free_pages: int  # on the machine, of the pool's kind
+    free_in_folder: int | None
+
+    @classmethod
+    def measure(cls, pool_fd: int) -> "Room":
+        disk = os.fstatvfs(pool_fd)
+        in_folder = disk.f_bavail * disk.f_frsize if disk.f_blocks else None
+        memory_limit = _cgroup_limit("memory", "memory")
+        if not huge_page_of(disk):
+            return cls(0, memory_limit, None, psutil.virtual_memory().available, in_folder)
+        pages = kernel_folder_of(disk.f_bsize)
+        free, reserved = (int((pages / name).read_text()) for name in ("free_hugepages", "resv_hugepages"))
+        unit = f"{disk.f_bsize >> 30}GB" if disk.f_bsize >> 30 else f"{disk.f_bsize >> 20}MB"
+        pool_limit = _cgroup_limit("hugetlb", f"hugetlb.{unit}")
+        return cls(disk.f_bsize, memory_limit, pool_limit, (free - reserved) * disk.f_bsize, in_folder)
+
+    def beside_pool(self, size: int) -> int | None:
+        """Return the memory left for the index."""
+        if self.memory_limit is None:
+            return None
+        return self.memory_limit - DAEMON_BYTES - (0 if self.huge_page else size)
+
+    def require(self, size: int, *, allocated: int) -> None:
+        """Raise unless a file of `size` bytes fits, of which `allocated` are there already."""
+        kind = "hugepages" if self.huge_page else "memory"
+        needs, lacking = f"The pool needs {_mib(size)} MiB of {kind}", size - allocated
+        lower = "or lower the pool's size (spec.size, or --size)"
+        if self.pool_limit is not None and size > self.pool_limit:
+            raise NotEnoughMemory(
+                f"{needs} but this container may use {_mib(self.pool_limit)} MiB. Raise its hugepages limit, {lower}."
+            )
+        if self.memory_limit is not None and (self.beside_pool(size) or 0) <= 0:
+            raise NotEnoughMemory(
+                f"{needs} and the sidecar {_mib(DAEMON_BYTES)} MiB of memory, but this container's memory limit is "
+                f"{_mib(self.memory_limit)} MiB. Raise that limit, {lower}."
+            )
+        if lacking > self.free_pages:
+            raise NotEnoughMemory(
+                f"{needs} but this machine has {_mib(self.free_pages + allocated)} MiB free. Add {kind}, {lower}."
+            )
+        if self.free_in_folder is not None and lacking > self.free_in_folder:
+            raise NotEnoughMemory(
+                f"{needs} but its folder has room for {_mib(self.free_in_folder + allocated)} MiB. "
+                f"Enlarge the volume behind --pool-dir, {lower}."
+            )
+
+
+def _cgroup_limit(controller: str, prefix: str) -> int | None:
+    """Return the lowest limit from this process's cgroup up, under either version of cgroups."""
+    limits = []
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        name = f"{prefix}.limit_in_bytes" if controllers else f"{prefix}.max"
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such group in this container, or "max"
+                limits.append(int((_CGROUPS / controllers / group / name).read_text()))
+    return min(limits, default=None)
+
+
+def _mib(size: int) -> int:
+    return round(size / _MIB)

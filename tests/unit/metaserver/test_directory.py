@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+from kvpool_common.api.reports import Report
+from kvpool_common.policy import MAX_MEMBERS, Policy
+from kvpool_metaserver.directory.directory import Directory
+from kvpool_metaserver.directory.ownership import DirectoryFull
+from kvpool_sidecar.cache import changes
+from kvpool_sidecar.fetch.routes import next_leg, strike
+from tests.unit.nodes import Node, keys, numbers
+
+
+def directory_of(*holdings):
+    directory = Directory(Policy.TWO_CLASS)
+    for blocks in holdings:
+        directory.apply(directory.join(), Report(1, saved=keys(*blocks)))
+    return directory
+
+
+def test_redundancy_counts_blocks_by_their_owners():
+    directory = directory_of([1, 2, 3, 4, 5], [2, 3, 4, 5], [3, 4, 5], [4, 5], [5])
+
+    assert directory.redundancy() == (5, 15, {"1": 1, "2": 1, "3": 1, "4+": 2})
+    assert directory.redundancy().average == 3
+
+
+def test_removals_come_first_and_may_repeat_or_name_what_is_not_held():
+    directory = directory_of([1, 2], [3])
+
+    directory.apply(0, Report(2, removed=keys(1, 1, 2, 3, 9), spare=keys(2, 2)))
+
+    assert directory.owners(keys(1, 2, 3, 9)).ravel().tolist() == [0, 0b01, 0b10, 0]
+    assert directory.redundancy()[:2] == (2, 2)
+
+
+def test_a_gap_in_the_reports_is_refused():
+    with pytest.raises(ValueError, match="new stream"):
+        directory_of([1]).apply(0, Report(3))
+
+
+def test_a_hidden_member_is_neither_offered_nor_counted_until_it_is_shown():
+    directory = directory_of([1], [1], [])
+
+    directory.hide(0)
+    assert directory.apply(2, Report(2, saved=keys(1))).tolist() == [2]
+    assert directory.owners(keys(1), asker=2).item() == 0b010
+
+    directory.show(0)
+    assert directory.owners(keys(1), asker=2).item() == 0b011
+
+
+def test_a_number_is_not_reused_before_its_records_are_gone():
+    directory = directory_of(range(50_000), [1])
+    directory.leave(0)
+
+    assert directory.join() == 2
+    while directory.sweep():
+        pass
+
+    assert directory.join() == 0
+    assert directory.redundancy()[:2] == (1, 1)
+
+
+def test_members_past_64_are_found_up_to_the_limit():
+    directory = directory_of(*[[]] * (MAX_MEMBERS - 1), [7])
+
+    assert next_leg(directory.owners(keys(7)), first=0) == (MAX_MEMBERS - 1, 1)
+    with pytest.raises(DirectoryFull, match="at most 1024 members"):
+        directory.join()
+
+
+def test_the_longest_unbroken_run_wins_and_ties_take_turns():
+    owners = directory_of([1, 3, 4, 5], [1, 2, 3], [1, 2, 3]).owners(keys(1, 2, 3, 4, 5))
+
+    assert [next_leg(owners, first=first) for first in range(4)] == [(1, 3), (1, 3), (2, 3), (1, 3)]
+    assert next_leg(owners[3:], first=0) == (0, 2)
+    strike(owners, 0)
+    assert next_leg(owners[3:], first=0) is None
+
+
+def test_a_new_stream_lists_the_whole_pool_while_it_changes():
+    node, rng = Node(10_000), np.random.default_rng(0)
+    node.save(*range(10_000))
+    node.directory = directory = Directory(Policy.TWO_CLASS)
+    node.join()
+
+    for head in rng.integers(0, 20_000, 4):
+        directory.apply(node.member, node.pool.journal.take())
+        node.save(*range(head, head + 5000))
+    node.report()
+
+    everything = keys(*range(25_000))
+    assert set(numbers(everything[directory.owners(everything).ravel() != 0])) == node.resident
+
+
+def test_a_journal_that_overflows_stops_until_a_new_stream(monkeypatch):
+    monkeypatch.setattr(changes, "MAX_BACKLOG", 10)
+    node = Node(4, directory=Directory(Policy.TWO_CLASS))
+
+    for block in range(10):
+        node.save(block)
+
+    assert not node.pool.journal.is_open
+    assert not node.pool.journal.pending

@@ -1,0 +1,68 @@
+"""The product's pool and directory, addressed by small integers instead of keys."""
+
+import numpy as np
+
+from kvpool.protocol.keys import KeyMaker
+from kvpool.protocol.layout import SlotTable
+from kvpool_common.policy import Policy
+from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
+
+_KEYS = KeyMaker("test", 1).derive_each([number.to_bytes(16) for number in range(1 << 16)])
+_NUMBERS = {key.tobytes(): number for number, key in enumerate(_KEYS)}
+
+
+def keys(*blocks):
+    return _KEYS[np.array(blocks, np.intp)]
+
+
+def numbers(found):
+    return [_NUMBERS[key.tobytes()] for key in found]
+
+
+class Node:
+    def __init__(self, slots, policy=Policy.TWO_CLASS, *, directory=None, table=None):
+        self.table = table or SlotTable.in_memory(slots)
+        self.pool = BlockPool(self.table, policy=directory.policy if directory else policy)
+        self.directory = directory
+        if directory:
+            self.join()
+
+    def join(self):
+        self.member = self.directory.join()
+        self.pool.journal.open()
+
+    def save(self, *blocks):
+        return self.pool.commit(self.pool.reserve(keys(*blocks)))
+
+    def fetch(self, *blocks):
+        return self.pool.commit(self.pool.reserve(keys(*blocks), fetched=True))
+
+    def hit(self, *blocks):
+        slots = self.pool.pin(keys(*blocks))
+        self.pool.release(slots, hit=True)
+        return len(slots)
+
+    def report(self):
+        while self.pool.journal.pending:
+            report = self.pool.journal.take()
+            self.pool.apply_owner_counts(report, self.directory.apply(self.member, report))
+
+    def hear(self):
+        for hint in self.directory.take_hints(self.member):
+            self.pool.apply_hint(hint)
+
+    def _in(self, state):
+        return set(numbers(self.table.keys[self.table.states == state]))
+
+    @property
+    def retained(self):
+        return self._in(RETAINED)
+
+    @property
+    def reclaimable(self):
+        return self._in(RECLAIMABLE)
+
+    @property
+    def resident(self):
+        return self.retained | self.reclaimable

@@ -1,0 +1,23 @@
+from kvpool_operator import owned
+from tests.unit.operator.builders import IMAGE, pool
+
+
+def template(**spec):
+    return owned.metaserver_deployment(pool(**spec), IMAGE)["spec"]["template"]
+
+
+def test_the_metaserver_is_not_itself_a_member():
+    assert "kvpool.io/pool" not in template()["metadata"]["labels"]
+
+
+def test_only_its_own_settings_restart_the_metaserver():
+    assert template(size="2Gi", salt="x", decodeCheckpoints=2, sidecar={"image": "old", "port": 9000}) == template()
+    flags = template(reclaim={"policy": "keeper", "ownerThreshold": 5})["spec"]["containers"][0]["args"]
+    assert {"--policy=keeper", "--owner-threshold=5"} <= set(flags)
+
+
+def test_an_object_of_the_users_is_told_from_one_of_ours_that_has_drifted():
+    ours = owned.metaserver_service(pool())["metadata"]
+    assert owned.is_ours({"metadata": ours | {"labels": {}}})
+    assert owned.is_ours({"metadata": ours | {"ownerReferences": []}})
+    assert not owned.is_ours({"metadata": {"name": ours["name"]}})

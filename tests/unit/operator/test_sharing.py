@@ -1,0 +1,168 @@
+import pytest
+
+from kvpool_operator.diagnosis import UNPROBED_START_SECONDS
+from kvpool_operator.sharing import PATIENCE_SECONDS, Sharing
+from tests.unit.operator.builders import NOW, manifest, member, moment, pod, pool
+
+
+def lasting(pods, members, of=None):
+    sharing = Sharing()
+    sharing.judge(of or pool(), pods, members, NOW - PATIENCE_SECONDS)
+    return sharing.judge(of or pool(), pods, members, NOW)
+
+
+def unscheduled(why):
+    return {"conditions": [{"type": "PodScheduled", "status": "False", "message": f"0/3 nodes: 3 Insufficient {why}."}]}
+
+
+def of_revision(name, revision, **fields):
+    owner = {"kind": "ReplicaSet", "name": f"chat-{revision}"}
+    return pod(name, labels={"pod-template-hash": revision}, ownerReferences=[owner], **fields)
+
+
+NO_IMAGE = {"initContainerStatuses": [{"name": "kvpool-install", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]}
+PARTS = {"dtype": "bf16", "hashing": "sha256"}
+
+
+@pytest.mark.parametrize(
+    ("odd", "its_member", "reason", "words"),
+    [
+        (pod("odd", sidecar=False), None, "SidecarNotInjected", "rollout restart"),
+        (pod("odd", sidecar=False, base=manifest(annotations={"role": "x"})), None, "SidecarNotInjected", "'x'"),
+        (pod("odd", status=unscheduled("hugepages-2Mi")), None, "InsufficientHugepages", "lower spec.size"),
+        (pod("odd", status=unscheduled("memory")), None, "InsufficientMemory", "lower spec.size"),
+        (pod("odd", status=NO_IMAGE), None, "SidecarNotStarting", "imagePullSecrets"),
+        (pod("odd", pool(salt="old", size="2Gi")), {}, "RestartNeeded", "change of size, salt."),
+        (pod("odd"), None, "SidecarNotJoined", "7471 to chat-metaserver"),
+        (pod("odd"), {"engines": 0}, "EngineNotAttached", "PYTHONPATH"),
+        (pod("odd"), {"engines": 0, "notices": {"memory": "Raise it."}}, "SidecarOutOfMemory", "Raise it."),
+        (pod("odd"), {"engines": 0, "notices": {"stoodDown": "Too old."}}, "PluginStoodDown", "Too old."),
+        (pod("odd"), {"notices": {"engineRefused": "Other size."}}, "EngineRefused", "Other size."),
+        (pod("odd"), {"notices": {"transport": "No device."}}, "TransportUnavailable", "No device."),
+        (pod("odd"), {"fingerprintParts": PARTS | {"hashing": "xx"}}, "HashSettingsDiffer", "'xx', not 'sha256'"),
+        (
+            pod("odd", age=9999),
+            {"fingerprint": "g", "fingerprintParts": PARTS | {"dtype": "fp8"}},
+            "FingerprintsDiffer",
+            "dtype is 'fp8', not 'bf16' as on a",
+        ),
+    ],
+)
+def test_a_fault_names_its_pod_its_cause_and_its_cure(odd, its_member, reason, words):
+    members = [member("a", fingerprintParts=PARTS), member("b", fingerprintParts=PARTS)]
+    members += [] if its_member is None else [member("odd", **its_member)]
+
+    condition, warnings = lasting([pod("a"), pod("b"), odd], members)
+
+    assert (condition.status, condition.reason) == ("False", reason)
+    assert condition.message.startswith("Pod odd: ")
+    assert words in condition.message
+    assert warnings == {reason: condition.message}
+
+
+def of_release(name, release, fingerprint):
+    return member(name, fingerprint=fingerprint, fingerprintParts={"versions": f"vLLM 0.35.0, format {release}"})
+
+
+def test_engines_of_an_earlier_release_are_an_upgrade_and_no_fault():
+    members = [of_release("a", 1, "old"), of_release("b", 1, "old"), of_release("new", 2, "new")]
+
+    condition, warnings = lasting([pod("a"), pod("b"), pod("new")], members)
+
+    assert (condition.status, condition.reason, warnings) == ("Unknown", "UpgradeInProgress", {})
+    assert condition.message.startswith("Pods a, b: started with an earlier kvpool")
+    assert lasting([pod("a"), pod("b")], members[:2]).condition.status == "True"
+
+
+def test_new_engines_that_differ_during_an_upgrade_are_a_fault():
+    members = [of_release("a", 1, "old"), of_release("b", 2, "new"), of_release("odd", 2, "other")]
+
+    condition, _ = lasting([pod("a"), pod("b"), pod("odd")], members)
+
+    assert condition.reason == "FingerprintsDiffer"
+    assert condition.message.startswith("Pod odd: fingerprint is 'other', not 'new' as on b")
+
+
+def test_an_unreachable_peer_counts_only_while_it_is_a_member():
+    members = [member("a", unreachablePeers=["b", "gone"]), member("b")]
+    assert lasting([pod("a"), pod("b")], members).condition.message.startswith("Pod b: a cannot fetch from there.")
+    assert lasting([pod("a")], members[:1]).condition.status == "True"
+
+
+def test_a_sidecar_that_is_out_of_sight_for_a_moment_is_no_fault():
+    sharing, pods = Sharing(), [pod("a")]
+    for seconds, members in [(0, []), (10, []), (12, [member("a")]), (14, []), (24, [])]:
+        assert sharing.judge(pool(), pods, members, NOW + seconds).condition.status != "False"
+    assert sharing.judge(pool(), pods, [], NOW + 30).condition.status == "False"
+
+
+@pytest.mark.parametrize("loading", [pod("a", ready=False), pod("a", base=manifest(), age=UNPROBED_START_SECONDS - 1)])
+def test_an_engine_that_may_still_be_loading_is_no_fault(loading):
+    assert lasting([loading], [member("a", engines=0)]).condition[:2] == ("Unknown", "PodsStarting")
+
+
+def test_an_unprobed_engine_is_not_waited_for_for_ever():
+    assert lasting([pod("a", base=manifest())], [member("a", engines=0)]).condition.reason == "EngineNotAttached"
+
+
+def test_the_old_pods_of_a_rollout_are_no_fault_but_its_new_ones_can_be():
+    old = [of_revision(name, "r1", of=pool(salt="old")) for name in ("a", "b")]
+    members = [member("a"), member("b"), member("new", fingerprint="g")]
+
+    condition, warnings = lasting([*old, of_revision("new", "r2", age=60)], members)
+    assert (condition.status, condition.reason, warnings) == ("Unknown", "RolloutInProgress", {})
+
+    stuck = of_revision("new", "r2", age=60, status=unscheduled("hugepages-2Mi"))
+    assert lasting([*old, stuck], members[:2]).condition.reason == "InsufficientHugepages"
+
+
+def test_a_stuck_rollout_is_still_reported_after_its_old_template_has_made_another_pod():
+    stuck = of_revision("new", "r2", age=600, status=unscheduled("hugepages-2Mi"))
+    pods = [of_revision("a", "r1"), stuck, of_revision("b", "r1", age=60)]
+    assert lasting(pods, [member("a"), member("b")]).condition.reason == "InsufficientHugepages"
+
+
+def test_the_pool_is_not_blamed_where_gpus_are_scarcer_than_its_memory():
+    pending = pod("a", status=unscheduled("nvidia.com/gpu, 2 Insufficient hugepages-2Mi, 2 Insufficient memory"))
+    condition = lasting([pending], []).condition
+    assert (condition.status, condition.reason) == ("Unknown", "PodsStarting")
+    assert "3 Insufficient nvidia.com/gpu" in condition.message
+
+
+def test_a_pod_that_waits_for_the_hugepages_of_one_that_is_ending_is_no_fault():
+    pods = [pod("old", deletionTimestamp=moment(1)), pod("new", status=unscheduled("hugepages-2Mi"))]
+    assert lasting(pods, []).condition.reason == "PodsStarting"
+
+
+def test_pods_that_have_ended_do_not_count():
+    assert lasting([pod("job", sidecar=False, status={"phase": "Succeeded"})], []).condition.reason == "NoPods"
+
+
+def test_changes_that_apply_live_or_that_an_annotation_overrides_need_no_restart():
+    sized = pod("a", base=manifest(annotations={"size": "2Gi"}))
+    changed = pool(size="4Gi", reclaim={"policy": "keeper"}, metaserver={"nodeSelector": {"a": "b"}})
+    assert lasting([sized], [member("a")], changed).condition.status == "True"
+    assert lasting([pod("a")], [member("a")], pool(size="1024Mi")).condition.status == "True"
+
+
+def test_without_a_metaserver_only_what_the_pods_show_is_a_fault():
+    assert lasting([pod("a")], None).condition[:2] == ("Unknown", "MetaserverNotReady")
+    assert lasting([pod("a", sidecar=False)], None).condition.reason == "SidecarNotInjected"
+
+
+def test_checkpoints_that_are_off_give_a_warning_though_the_pod_shares():
+    condition, warnings = lasting([pod("a")], [member("a", notices={"checkpointsOff": "No prefix cache."})])
+    assert (condition.status, warnings) == ("True", {"CheckpointsOff": "Pod a: No prefix cache."})
+
+
+@pytest.mark.parametrize("distinct", [False, True])
+def test_the_condition_stays_small_and_the_same_at_500_faulty_members(distinct):
+    pods = [pod(f"engine-{number:03}") for number in range(500)]
+    members = [
+        member(each.metadata.name, notices={"stoodDown": f"{each.metadata.name * distinct} {'why ' * 900}"})
+        for each in pods
+    ]
+    verdict = lasting(pods, members)
+    assert len(verdict.condition.message) < 3000
+    assert ("496 more causes" if distinct else "engine-002 and 497 more") in verdict.condition.message
+    assert lasting(pods[::-1], members[::-1]) == verdict

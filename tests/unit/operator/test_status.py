@@ -1,0 +1,48 @@
+from kvpool_operator.conditions import Condition, Reason
+from kvpool_operator.members import Census
+from kvpool_operator.status import HitRate, status_of
+from tests.unit.operator.builders import NOW, member, pod, pool
+
+SERVING = {"Ready": Condition("True", Reason.SERVING, "")}
+
+
+def counted(hits, misses):
+    return [member("a", stats={"localHits": hits - hits // 2, "peerHits": hits // 2, "misses": misses})]
+
+
+def test_the_hit_rate_covers_the_last_five_minutes_only():
+    rate, pods = HitRate(), [pod("a")]
+    assert rate.observe(pods, counted(1000, 0), NOW) is None  # from before the operator started
+    assert rate.observe(pods, counted(1010, 20), NOW + 100) == 0.33
+    assert rate.observe(pods, counted(1040, 20), NOW + 399) == 0.67
+    assert rate.observe(pods, counted(1040, 20), NOW + 401) == 1
+    assert rate.observe(pods, counted(1040, 20), NOW + 700) is None
+
+
+def test_the_hit_rate_survives_restarts_of_the_metaserver_and_of_a_daemon():
+    rate, pods = HitRate(), [pod("a", age=10)]
+    assert rate.observe(pods, counted(10, 10), NOW) == 0.5
+    assert rate.observe(pods, [], NOW + 1) == 0.5
+    assert rate.observe(pods, counted(30, 10), NOW + 2) == 0.75
+    assert rate.observe(pods, counted(0, 20), NOW + 3) == 0.5
+
+
+def test_status_adds_up_the_members():
+    classes = {"retained": {"blocks": 5}, "reclaimable": {"blocks": 2}}
+    status = status_of(pool(), SERVING, Census([member(name, classes=classes) for name in "ab"], 1.2345), 0.5, NOW)
+    del status["conditions"]
+    assert status == {
+        "observedGeneration": 1,
+        "members": 2,
+        "blocks": {"retained": 10, "reclaimable": 4},
+        "redundancy": 1.23,
+        "hitRate": 0.5,
+    }
+
+
+def test_status_does_not_change_with_time_alone():
+    first = status_of(pool(), SERVING, None, None, NOW)
+    assert status_of(pool(first), SERVING, None, None, NOW + 60) == first
+
+    down = status_of(pool(first), {"Ready": Condition("False", Reason.APPLY_FAILED, "")}, None, None, NOW + 60)
+    assert down["conditions"][0]["lastTransitionTime"] > first["conditions"][0]["lastTransitionTime"]

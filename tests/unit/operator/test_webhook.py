@@ -1,0 +1,59 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+from kvpool_operator import mesh
+from kvpool_operator.api import ApiError
+from kvpool_operator.install import install
+from kvpool_operator.webhook import admit, mesh_annotations
+from tests.unit.operator.builders import IMAGE, manifest, pool
+
+
+class Answers:
+    """An API server that gives these answers, one for each question about a pool."""
+
+    def __init__(self, *answers):
+        self.answers = iter(answers)
+
+    async def pool(self, namespace, name):
+        if isinstance(answer := next(self.answers), Exception):
+            raise answer
+        return answer
+
+    async def namespace_annotations(self, namespace):
+        return {}
+
+
+def test_a_pool_that_arrives_just_after_its_pod_is_waited_for():
+    pod, warning = asyncio.run(admit(manifest(), Answers(None, None, pool()), IMAGE))
+    assert (pod["spec"]["initContainers"][-1]["name"], warning) == ("kvpool", "")
+
+
+@pytest.mark.parametrize("failure", [ApiError("timed out"), KeyError("a bug")])
+def test_no_failure_of_the_operator_keeps_a_pod_out(failure):
+    pod, warning = asyncio.run(admit(manifest(), Answers(failure), IMAGE))
+    assert pod == manifest()
+    assert "added no sidecar" in warning
+
+
+def test_before_the_mesh_a_pod_gains_only_the_meshs_annotations_and_only_if_it_will_join():
+    early = asyncio.run(mesh_annotations(manifest(), Answers(pool()), IMAGE))
+    assert list(early) == list(mesh.ANNOTATIONS)
+    assert asyncio.run(mesh_annotations(manifest(annotations={"role": "none"}), Answers(pool()), IMAGE)) == {}
+
+
+def test_the_installed_folder_alone_gives_an_engine_the_plugin(tmp_path):
+    install(tmp_path)
+    install(tmp_path)
+    find = "import importlib.metadata as m; print(*(e.load() for e in m.entry_points(group='vllm.general_plugins')))"
+
+    found = subprocess.check_output([sys.executable, "-S", "-c", find], cwd=tmp_path, text=True)
+
+    assert found.startswith("<function register ")
+    assert sorted(path.name.partition("-")[0] for path in tmp_path.iterdir()) == [
+        "kvpool",
+        "kvpool",
+        "sitecustomize.py",
+    ]
