@@ -12,14 +12,13 @@ import numpy as np
 
 from bench.results import require
 from bench.usage import CpuMeter
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import NO_KEYS, Keys
 from kvpool_cli.local.fleet import Daemon, Fleet
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.proto.directory_pb2_grpc import DirectoryStub
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.serving.rpc import open_channel
-
-_HEARTBEAT_SECONDS = 1.0
 
 
 class Member:
@@ -115,9 +114,9 @@ def crowd_of(size: int) -> Iterator[Crowd]:
     ended = threading.Event()
 
     def beat() -> None:
-        while not ended.wait(_HEARTBEAT_SECONDS / 4):
+        while not ended.wait(deadlines.MEMBER_HEARTBEAT / 4):
             for member in members:
-                if time.monotonic() - member.heard_at > _HEARTBEAT_SECONDS:
+                if time.monotonic() - member.heard_at > deadlines.MEMBER_HEARTBEAT:
                     member.ask(pb.Request())
 
     with Fleet() as fleet, ExitStack() as streams:

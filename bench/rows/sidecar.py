@@ -14,7 +14,7 @@ from bench.rows.growth import growth_row, pause_row
 from bench.scale import KEYS_PER_CALL, KIB, Scale
 from bench.stores.base import Chain
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds, family
-from kvpool.client import Pool
+from kvpool.client import Client
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet, Sidecar
 
@@ -22,7 +22,7 @@ _BLOCK_BYTES = 16  # so that the index is all there is to time. A block's bytes 
 
 
 class Traffic:
-    def __init__(self, sidecar: Sidecar, pool: Pool, blocks: int, *, first_prompt: int) -> None:
+    def __init__(self, sidecar: Sidecar, pool: Client, blocks: int, *, first_prompt: int) -> None:
         self.cpu, self.chains = CpuMeter(sidecar.daemon_pid()), blocks // KEYS_PER_CALL
         self._pool, self._next_prompt = pool, first_prompt
         self._random = random.Random(0)

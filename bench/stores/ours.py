@@ -5,9 +5,10 @@ from itertools import compress
 
 import kvpool
 from bench.stores.base import Chain, Store
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
 from kvpool.protocol.messages import Identity
-from kvpool.session.session import SLOW_CALL_SECONDS, Session
+from kvpool.session.session import Session
 
 FINGERPRINT = "bench"
 
@@ -23,7 +24,7 @@ class Kvpool(Store):
         self._maker = KeyMaker(FINGERPRINT, block_bytes)
         identity = Identity(FINGERPRINT, block_bytes)
         self._session = Session(
-            socket, engine=uuid.uuid4().hex, identity=identity, deadline=SLOW_CALL_SECONDS, on_mapping=None
+            socket, engine=uuid.uuid4().hex, identity=identity, deadline=deadlines.REMOTE_CALL, on_mapping=None
         )
 
     def prepare(self, chain: Chain) -> Call:
@@ -39,7 +40,7 @@ class Kvpool(Store):
         hashes = call[0]
         keys = self._maker.derive_each(hashes)
         found = self._session.lookup(keys)
-        if self._session.terms.sharing and not found.all():
+        if self._session.pool_info.sharing and not found.all():
             found = self._session.locate(keys).result()
         return len(set(compress(hashes, found.tolist())))
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from kvpool.copy import copy_rows, warm_up
-from kvpool.copy_threads import Crew
+from kvpool.copy_threads import CopyThreads
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KEY_BYTES, MAX_KEYS, KeyMaker, Keys
 from kvpool.protocol.layout import Bytes
 from kvpool.protocol.messages import Identity
 from kvpool.session.mapping import Grant
-from kvpool.session.session import SLOW_CALL_SECONDS, Session
+from kvpool.session.session import Session
 from kvpool.session.signals import clean_up
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _MAX_FINGERPRINT = 4096
 
 
-class Pool:
+class Client:
     """What `kvpool.connect` returns. Threads may share it.
 
     `hashes` are distinct `bytes` of one length, 16 or more, head of the prefix first.
@@ -45,7 +46,7 @@ class Pool:
             os.fsdecode(socket_path),
             engine=uuid.uuid4().hex,
             identity=Identity(fingerprint, self._block_bytes),
-            deadline=SLOW_CALL_SECONDS,
+            deadline=deadlines.REMOTE_CALL,
         )
         if refusal := self._session.attachment.refusal:
             self.close()
@@ -55,11 +56,11 @@ class Pool:
         """Return how many leading blocks are now in the local pool."""
         keys = self._keys(hashes)
         rows = self._rows(data, len(keys), name="data")
-        lease, crew = self._session.new_lease(), Crew()
+        lease, threads = self._session.new_lease(), CopyThreads()
         try:
-            return self._write(lease, keys, rows, crew)
+            return self._write(lease, keys, rows, threads)
         except BaseException:  # such as Ctrl-C
-            clean_up(lambda: _give_up(crew, self._session.abandon_write, lease))
+            clean_up(lambda: _give_up(threads, self._session.abandon_write, lease))
             raise
 
     def load(self, hashes: Sequence[bytes], out: "Buffer") -> int:
@@ -68,16 +69,16 @@ class Pool:
         rows = self._rows(out, len(keys), name="out")
         if not rows.flags.writeable:
             raise TypeError("out is read-only. Pass a writable buffer, such as a bytearray or a numpy array.")
-        lease, crew, loaded = self._session.new_lease(), Crew(), 0
+        lease, threads, loaded = self._session.new_lease(), CopyThreads(), 0
         try:
             if grant := self._session.fetch(keys, lease=lease).result():
-                loaded = self._read(grant, rows, crew)
+                loaded = self._read(grant, rows, threads)
                 self._session.release(grant, hit=loaded > 0)
         except BaseException:
-            clean_up(lambda: _give_up(crew, self._session.abandon_read, lease))
+            clean_up(lambda: _give_up(threads, self._session.abandon_read, lease))
             raise
         if loaded < len(keys):
-            self._session.tally(misses=len(keys) - loaded)
+            self._session.add_stats(misses=len(keys) - loaded)
         return loaded
 
     def demote(self, hashes: Sequence[bytes]) -> None:
@@ -95,7 +96,7 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _write(self, lease: int, keys: Keys, rows: Bytes, crew: Crew) -> int:
+    def _write(self, lease: int, keys: Keys, rows: Bytes, threads: CopyThreads) -> int:
         grant = self._session.reserve(keys, lease=lease, meanwhile=lambda: warm_up(rows))
         if grant is None:
             return 0
@@ -103,14 +104,14 @@ class Pool:
         if blocks is None:
             self._session.abort(grant)
             return 0
-        copy_rows(blocks, grant.slots, rows, grant.new, crew)
+        copy_rows(blocks, grant.slots, rows, grant.new, threads)
         return self._session.commit(grant)
 
-    def _read(self, grant: Grant, rows: Bytes, crew: Crew) -> int:
+    def _read(self, grant: Grant, rows: Bytes, threads: CopyThreads) -> int:
         blocks = self._blocks(grant)
         if blocks is None:
             return 0
-        copy_rows(rows, np.arange(grant.count), blocks, grant.slots, crew)
+        copy_rows(rows, np.arange(grant.count), blocks, grant.slots, threads)
         if self._blocks(grant) is None:  # the lease ran out, and a slot was given to another block
             rows[: grant.count] = 0
             return 0
@@ -148,6 +149,6 @@ class Pool:
         return np.frombuffer(view, np.uint8).reshape(count, self._block_bytes)
 
 
-def _give_up(crew: Crew, end_lease: Callable[[int], None], lease: int) -> None:
-    crew.stop()  # first: a slot must not change hands while a thread still copies
+def _give_up(threads: CopyThreads, end_lease: Callable[[int], None], lease: int) -> None:
+    threads.stop()  # first: a slot must not change hands while a thread still copies
     end_lease(lease)

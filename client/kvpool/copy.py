@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from kvpool.copy_threads import Crew
+from kvpool.copy_threads import CopyThreads
 from kvpool.protocol.keys import Indices
 from kvpool.protocol.layout import PAGE_BYTES, Bytes
 
@@ -26,16 +26,16 @@ def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
     return first[starts], second[starts], bounds[1:] - starts
 
 
-def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices, crew: Crew) -> None:
+def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices, threads: CopyThreads) -> None:
     """Both arrays are contiguous, and the rows exist."""
-    threads = min(len(target_rows), len(target_rows) * target.shape[1] // _LEAST_PART_BYTES, _MOST_THREADS)
-    if threads < 2:
+    parts = min(len(target_rows), len(target_rows) * target.shape[1] // _LEAST_PART_BYTES, _MOST_THREADS)
+    if parts < 2:
         _copy_part(target, target_rows, source, source_rows)
         return
-    threads = min(threads, len(os.sched_getaffinity(0)))
-    shares = zip(np.array_split(target_rows, threads), np.array_split(source_rows, threads), strict=True)
+    parts = min(parts, len(os.sched_getaffinity(0)))
+    shares = zip(np.array_split(target_rows, parts), np.array_split(source_rows, parts), strict=True)
     own, *others = (functools.partial(_copy_part, target, to, source, rows) for to, rows in shares)
-    crew.run(own, others)
+    threads.run(own, others)
 
 
 def warm_up(source: Bytes) -> None:

@@ -35,7 +35,7 @@ class _Offer:
             self._part = None
 
 
-class Crew:
+class CopyThreads:
     def __init__(self) -> None:
         self._offered: list[_Offer] = []
 

@@ -110,11 +110,11 @@ def saving():
 
 def attached():
     pool = connector()._manager.pool
-    return bool(pool and pool.session.attachment.link)
+    return bool(pool and pool.session.attachment.connection)
 
 
 def sharing():
-    return attached() and connector()._manager.pool.session.terms.sharing
+    return attached() and connector()._manager.pool.session.pool_info.sharing
 
 
 def settle():

@@ -3,12 +3,12 @@
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
 from harness.engine import inside
-from kvpool.vllm import connector
+from kvpool.protocol import deadlines
 
 
 def be_patient():
     """These tests count every block, so a busy machine must not pass for a sick sidecar."""
-    connector.CALL_SECONDS = 60
+    deadlines.SCHEDULER_CALL = 60
 
 
 def block_size():
@@ -33,5 +33,5 @@ def load_the_previous_state_once():
 
 def policy():
     """Return the policy as this engine knows it, once it shares. `keeper` also needs the sides' shares."""
-    terms = inside.connector()._manager.pool.session.terms
+    terms = inside.connector()._manager.pool.session.pool_info
     return terms.policy if terms.sharing and (terms.policy != "keeper" or terms.decode_share) else None

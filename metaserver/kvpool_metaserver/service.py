@@ -33,7 +33,7 @@ _UPKEEP_SECONDS = 0.25
 class _Told:
     """What a stream has been told, so that only changes are sent."""
 
-    terms: tuple[float | None] | None = None
+    pool_info: tuple[float | None] | None = None
     roster: int = -1
 
 
@@ -118,10 +118,10 @@ class DirectoryService(DirectoryServicer):
                     for m in self.members.visible()
                 )
         share = self.members.decode_share(member)
-        if told.terms != (share,):
-            told.terms = (share,)
-            answer.terms.CopyFrom(
-                pb.Terms(policy=self.directory.policy, owner_threshold=self._owner_threshold, decode_share=share)
+        if told.pool_info != (share,):
+            told.pool_info = (share,)
+            answer.pool_info.CopyFrom(
+                pb.PoolInfo(policy=self.directory.policy, owner_threshold=self._owner_threshold, decode_share=share)
             )
         self._add_hints(member, answer)
         return answer

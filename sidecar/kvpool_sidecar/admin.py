@@ -54,7 +54,7 @@ def _metrics(sidecar: Sidecar) -> Iterator[Metric]:
     yield gauge("leased_blocks", "Slots that are being read or written.", stats.leased)
     yield gauge("engines", "Attached engines.", status.engines)
     yield gauge("pool_allocated", "1 once the pool has its memory.", sidecar.store.allocated)
-    yield gauge("metaserver_connected", "1 while the metaserver answers.", sidecar.membership.sharing)
+    yield gauge("metaserver_connected", "1 while the metaserver answers.", sidecar.directory.sharing)
     yield gauge("transport_up", "1 while the NIXL agent runs.", status.transport != "none")
     yield counter("evictions", "Evicted blocks.", {name: c.evicted for name, c in classes.items()}, by="class")
     yield counter("demotions", "Blocks made reclaimable.", {c.value: counts.demoted[c] for c in Cause}, by="cause")

@@ -5,17 +5,18 @@ import socket
 import time
 from pathlib import Path
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.notices import read_notices
 from kvpool_common.api.status import ClassCounts, Classes, MemberStatus, Stats
 from kvpool_common.auth.token import Token
 from kvpool_common.policy import Role
 from kvpool_common.process import start_vital_thread
 from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
-from kvpool_sidecar.directory.client import Membership
+from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.engines.calls import EngineCalls, Line
 from kvpool_sidecar.engines.server import EngineServer
 from kvpool_sidecar.fetch.fetcher import Fetcher
-from kvpool_sidecar.local_pool import Store
+from kvpool_sidecar.local_pool import LocalPool
 from kvpool_sidecar.peers.client import Peers
 from kvpool_sidecar.peers.service import PeerService
 from kvpool_sidecar.settings import Settings
@@ -23,35 +24,34 @@ from kvpool_sidecar.storage.pool_file import PoolFile
 from kvpool_sidecar.transport.nixl import Transport
 
 _ALLOCATION_RETRY_SECONDS = 5.0
-_DRAIN_SECONDS = 3.0
 
 
 class Sidecar:
     def __init__(self, settings: Settings, token: Token) -> None:
         self.settings, self.token = settings, token
-        self.store = Store(PoolFile(Path(settings.pool_dir), settings.size, settings.memory_file), settings.socket)
+        self.store = LocalPool(PoolFile(Path(settings.pool_dir), settings.size, settings.memory_file), settings.socket)
         self._transport = Transport(settings, self.store.file, self.token)
-        self.membership = Membership(settings, self.store, self.token, self.status, lambda: self._transport.group)
+        self.directory = DirectoryClient(settings, self.store, self.token, self.status, lambda: self._transport.group)
         self._peers = Peers(self.token)
-        self._fetcher = Fetcher(self.store, self.membership, self._peers, self._transport)
+        self._fetcher = Fetcher(self.store, self.directory, self._peers, self._transport)
         self.peer_service = PeerService(self.store, self._transport, self.token, settings.listen)
         self._has_served = False
 
     def start(self, engine_listener: socket.socket) -> None:
         start_vital_thread("pool", self._allocate_then_share)
         start_vital_thread("engines", lambda: EngineServer(self.store, self._calls_for).serve(engine_listener))
-        start_vital_thread("membership", self.membership.run)
+        start_vital_thread("directory", self.directory.run)
 
     def keep_up(self) -> None:
         with self.store.lock:
             self.store.keep_up()
         self.peer_service.end_stale_leases()
-        self._peers.keep_only(self.membership.roster)
+        self._peers.keep_only(self.directory.roster)
 
     def leave(self) -> None:
         """Leave the directory, and let peers finish reading."""
-        self.membership.leave()
-        self.peer_service.drain(_DRAIN_SECONDS)
+        self.directory.leave()
+        self.peer_service.drain(deadlines.DRAIN)
 
     def close(self) -> None:
         """The process must end next: the store's lock is never given back."""
@@ -63,7 +63,7 @@ class Sidecar:
         with self.store.lock:
             if self.store.leases:
                 self.store.leases.pool.reset()
-        self.membership.report_soon()
+        self.directory.report_soon()
         logging.info("Emptied the pool, as asked through the admin API.")
 
     def unready(self) -> str | None:
@@ -71,7 +71,7 @@ class Sidecar:
             return self.store.memory_trouble or "Allocating the pool."
         # Sharing gets one try first. It is no condition, since local hits need none of it.
         transport_tried = not self.settings.metaservers or self._transport.agent or self._transport.trouble
-        self._has_served |= bool(transport_tried and self.membership.has_tried)
+        self._has_served |= bool(transport_tried and self.directory.has_tried)
         return None if self._has_served else "Starting to share."
 
     def status(self) -> MemberStatus:
@@ -127,9 +127,9 @@ class Sidecar:
 
     def _calls_for(self, engine: str, line: Line) -> EngineCalls:
         assert self.store.leases is not None, "an attached engine has a carved pool"
-        self.membership.report_soon()
+        self.directory.report_soon()
         return EngineCalls(
-            engine, line, store=self.store, leases=self.store.leases, membership=self.membership, fetcher=self._fetcher
+            engine, line, store=self.store, leases=self.store.leases, directory=self.directory, fetcher=self._fetcher
         )
 
     def _allocate_then_share(self) -> None:
@@ -141,6 +141,6 @@ class Sidecar:
             self.settings.socket,
             self.settings.admin,
         )
-        self.membership.report_soon()
+        self.directory.report_soon()
         if self.settings.metaservers:
             self._transport.run()

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from kvpool.protocol import deadlines
 from kvpool_common.api.proto.peer_pb2_grpc import add_PeerServicer_to_server
 from kvpool_common.auth.token import Token
 from kvpool_common.errors import StartupError
@@ -38,7 +39,7 @@ def run(settings: Settings, heartbeat_fd: int) -> None:
         os.write(heartbeat_fd, b".")
         stop.wait(HEARTBEAT_SECONDS)
     sidecar.leave()
-    peer_server.stop(grace=1).wait(2)  # the answer to the last Release may still be on its way
+    peer_server.stop(grace=1).wait(deadlines.LAST_ANSWERS)  # the answer to the last Release may still be on its way
     sidecar.close()
     os.unlink(settings.socket)
     logging.info("Stopped.")

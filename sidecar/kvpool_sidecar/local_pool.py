@@ -47,7 +47,7 @@ class Tallies:
     protocol_errors: Counter[str] = field(default_factory=Counter)  # by who broke the protocol
 
 
-class Store:
+class LocalPool:
     def __init__(self, file: PoolFile, socket_path: str) -> None:
         self.lock = threading.Lock()
         self.file = file

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from typing import IO, NamedTuple
 
+from kvpool.protocol import deadlines
 from kvpool_common.process import set_up_logging, stop_requested
 from kvpool_sidecar.crashes import STEADY_SECONDS, Streak, records
 from kvpool_sidecar.settings import Settings
@@ -23,9 +24,8 @@ HEARTBEAT_SECONDS = 0.5
 CANNOT_START = 78  # the daemon has printed why
 
 # In waits of one heartbeat, which unlike the clock do not pass while this process is itself frozen.
-_FROZEN_AFTER = 10
+_FROZEN_AFTER = deadlines.FROZEN_DAEMON / HEARTBEAT_SECONDS
 _STARTING_FOR = 120
-_STOP_SECONDS = 8.0
 _DAEMON_ENVIRONMENT = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -73,7 +73,7 @@ def _run_daemon(settings: Settings, stop: threading.Event, streak: Streak) -> _R
     elif stop.is_set():
         daemon.terminate()
     with suppress(subprocess.TimeoutExpired):
-        daemon.wait(_STOP_SECONDS)
+        daemon.wait(deadlines.STOP_DAEMON)
     daemon.kill()
     status = daemon.wait()
     os.close(heartbeats)

@@ -13,7 +13,7 @@ import numpy as np
 import kvpool
 from kvpool import client as pool_client
 from kvpool.protocol.keys import KeyMaker
-from kvpool.session.connection import Link
+from kvpool.session.connection import Connection
 from kvpool_common.process import die_with_parent
 from tests.chaos.board import BLOCK_BYTES, DEADLINE_SECONDS, FINGERPRINT, THREADS, content, open_board
 
@@ -105,13 +105,13 @@ def _chain(*name):
 
 
 def _watch_the_client():
-    copy_rows, settle = pool_client.copy_rows, Link.settle
+    copy_rows, settle = pool_client.copy_rows, Connection.settle
 
-    def copy_in_halves(target, target_rows, source, source_rows, crew):
+    def copy_in_halves(target, target_rows, source, source_rows, threads):
         half = len(target_rows) // 2
-        copy_rows(target, target_rows[:half], source, source_rows[:half], crew)
+        copy_rows(target, target_rows[:half], source, source_rows[:half], threads)
         threading.current_thread().dawdle()
-        copy_rows(target, target_rows[half:], source, source_rows[half:], crew)
+        copy_rows(target, target_rows[half:], source, source_rows[half:], threads)
 
     def settle_and_note_progress(link, call, *, wait):
         first_deadline, over, worker = call.deadline, settle(link, call, wait=wait), threading.current_thread()
@@ -119,7 +119,7 @@ def _watch_the_client():
             worker.note_progress(call.deadline - call.patience)
         return over
 
-    pool_client.copy_rows, Link.settle = copy_in_halves, settle_and_note_progress
+    pool_client.copy_rows, Connection.settle = copy_in_halves, settle_and_note_progress
 
 
 def main(socket_path, board_path, client, seed, parent):

@@ -53,7 +53,7 @@ class Storm:
         self._wait_for_a_hit()
 
     def _wait_for_a_hit(self):
-        """Faults that only strike a pool that is down prove nothing."""
+        """Faults that only exclude_owner a pool that is down prove nothing."""
         before, since = self._rig.total("loaded_foreign"), time.monotonic()
         while self._rig.total("loaded_foreign") == before:
             assert time.monotonic() - since < _LONGEST_DROUGHT_SECONDS, "no client gets another node's blocks any more"

@@ -54,7 +54,7 @@ class Hosts:
 
     def attach(self, sidecar):
         engine = self._stack.enter_context(closing(Engine(sidecar.socket)))
-        eventually(lambda: engine.attachment.link, 60)
+        eventually(lambda: engine.attachment.connection, 60)
         return engine
 
     def _start(self, daemon, ports=PORTS):

@@ -12,7 +12,7 @@ def attach():
 
         def attached(sidecar, *, seconds=60, **options):
             engine = stack.enter_context(closing(Engine(sidecar.socket, **options)))
-            eventually(lambda: engine.attachment.link, seconds)
+            eventually(lambda: engine.attachment.connection, seconds)
             return engine
 
         yield attached

@@ -37,5 +37,5 @@ def test_an_engine_keeps_its_mapping_while_the_same_file_waits_for_memory(fleet)
         sidecar.flags = flags
         sidecar.start()
 
-        eventually(lambda: rank.link, 90)
+        eventually(lambda: rank.connection, 90)
         assert rank.mapping is mapping

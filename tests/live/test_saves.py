@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 
 from harness.support import eventually, hashes_of
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
 from kvpool.protocol.layout import size_for
 from kvpool.protocol.messages import Identity
 from kvpool.session.session import Session
-from kvpool.vllm.pool import STEP_SECONDS, Pool
+from kvpool.vllm.pool import Pool
 from kvpool.vllm.saves import Chain, Save, Saves, Source
 
 SLOTS, BLOCK_BYTES = 8, 64
@@ -22,7 +23,7 @@ class Scheduler:
         self.sidecar, self.saves = sidecar, Saves(ranks=2, next_job=itertools.count().__next__)
         self.session = Session(sidecar.socket, engine=str(id(self)), identity=Identity("m", BLOCK_BYTES), deadline=30)
         self.saves.pool = Pool(self.session, KeyMaker("m", BLOCK_BYTES), BLOCK_BYTES)
-        eventually(lambda: self.session.attachment.link)
+        eventually(lambda: self.session.attachment.connection)
         sidecar.post("/v1/reset")
         self._before = sidecar.get("/v1/stats")
 
@@ -121,7 +122,7 @@ def test_a_slow_sidecar_costs_a_step_one_wait_and_the_other_saves_follow(schedul
     reserve = scheduler.session.reserve
 
     def slowly(*args, **named):
-        time.sleep(STEP_SECONDS)
+        time.sleep(deadlines.SCHEDULER_STEP)
         return reserve(*args, **named)
 
     with mock.patch.object(scheduler.session, "reserve", slowly):

@@ -186,7 +186,7 @@ def test_a_new_policy_takes_effect_on_running_sidecars_and_loses_no_block(nodes,
     third.reset(), first.flush(), second.flush()
     assert sorted([first.classes(), second.classes()]) == [(0, 5), (5, 0)]
     assert metric(first.sidecar, "kvpool_promotions_total") == promoted + first.classes()[0]
-    eventually(lambda: first.pool._session.terms.decode_share == pytest.approx(1 / 3))
+    eventually(lambda: first.pool._session.pool_info.decode_share == pytest.approx(1 / 3))
 
 
 def test_members_are_listed_with_their_roles_and_classes(nodes, metaserver):

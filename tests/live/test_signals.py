@@ -15,7 +15,7 @@ import pytest
 import kvpool
 from harness.support import bytes_of, eventually, hashes_of
 from kvpool import copy
-from kvpool.copy_threads import Crew
+from kvpool.copy_threads import CopyThreads
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
 
@@ -116,7 +116,7 @@ def test_a_call_may_be_interrupted_anywhere(pool, sidecar, monkeypatch, call, er
 
 @pytest.mark.parametrize("call", ["save", "load", "demote"])
 def test_an_alarm_ends_a_wait_for_a_frozen_sidecar_and_costs_no_connection(pool, sidecar, call):
-    hashes, daemon, link = saved(pool), sidecar.daemon_pid(), pool._session.attachment.link
+    hashes, daemon, link = saved(pool), sidecar.daemon_pid(), pool._session.attachment.connection
     arguments = {"save": [bytes_of(hashes, BLOCK)], "load": [bytearray(COUNT * BLOCK)], "demote": []}[call]
     caller = threading.main_thread().ident
 
@@ -137,7 +137,7 @@ def test_an_alarm_ends_a_wait_for_a_frozen_sidecar_and_costs_no_connection(pool,
         os.kill(daemon, signal.SIGCONT)
 
     assert leased(pool, sidecar) == 0
-    assert pool._session.attachment.link is link
+    assert pool._session.attachment.connection is link
 
 
 def test_an_alarm_ends_a_wait_for_a_handshake(tmp_path):
@@ -164,14 +164,14 @@ def test_an_absent_sidecar_is_no_error_behind_a_library_that_wraps_sockets(tmp_p
 
 
 def test_signals_during_the_clean_up_do_not_keep_it_from_its_end(pool, sidecar, monkeypatch):
-    stop, signals = Crew.stop, iter(range(4))
+    stop, signals = CopyThreads.stop, iter(range(4))
 
-    def interrupted_stop(crew):
+    def interrupted_stop(threads):
         if next(signals, None) is not None:
             raise KeyboardInterrupt
-        stop(crew)
+        stop(threads)
 
-    monkeypatch.setattr(Crew, "stop", interrupted_stop)
+    monkeypatch.setattr(CopyThreads, "stop", interrupted_stop)
     monkeypatch.setattr(copy, "_LEAST_PART_BYTES", BLOCK)
 
     with pytest.raises(KeyboardInterrupt):

@@ -30,7 +30,7 @@ class Node:
 
     def join(self):
         self.member = self.directory.join()
-        self.pool.journal.open()
+        self.pool.changes.open()
 
     def save(self, *blocks):
         return self.pool.commit(self.pool.reserve(keys(*blocks)))
@@ -44,8 +44,8 @@ class Node:
         return len(slots)
 
     def report(self):
-        while self.pool.journal.pending:
-            report = self.pool.journal.take()
+        while self.pool.changes.pending:
+            report = self.pool.changes.take()
             self.pool.apply_owner_counts(report, self.directory.apply(self.member, report))
 
     def hear(self):

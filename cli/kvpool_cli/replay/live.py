@@ -13,7 +13,7 @@ import numpy as np
 
 from kvpool.protocol.keys import KEY_BYTES, Indices, KeyMaker, Keys
 from kvpool.protocol.layout import Bytes, size_for
-from kvpool.protocol.messages import Identity, Terms
+from kvpool.protocol.messages import Identity, PoolInfo
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Session
 from kvpool_cli.local.fleet import Daemon, Fleet, Sidecar
@@ -74,7 +74,7 @@ def attached(
             for sidecar in sidecars
         ]
         for sidecar, session in zip(sidecars, sessions, strict=True):
-            _insist(sidecar, partial(_has_terms, session, Terms(policy, sharing=True, decode_share=share)))
+            _insist(sidecar, partial(_has_terms, session, PoolInfo(policy, sharing=True, decode_share=share)))
         yield LiveCluster(workload, metaserver, sidecars, sessions)
 
 
@@ -99,7 +99,7 @@ class LiveCluster:
             session.release(grant, hit=True)
             if wrong := np.count_nonzero(loaded != _contents(keys[: grant.count])):
                 raise ReplayFailed(f"Sidecar {node} served {wrong} wrong bytes. That is a bug in kvpool: report it.")
-        session.tally(misses=len(keys) - (grant.count if grant else 0))
+        session.add_stats(misses=len(keys) - (grant.count if grant else 0))
         self._asked += len(keys)
 
     def save(self, node: int, blocks: Indices) -> Indices:
@@ -115,12 +115,12 @@ class LiveCluster:
         self._sessions[node].demote(self._keys.take(blocks, 0))
 
     def decode_share(self, node: int) -> float | None:
-        return self._sessions[node].terms.decode_share
+        return self._sessions[node].pool_info.decode_share
 
     def settle(self) -> None:
         for node in self._unreported:
             self._flush(node)
-            if self._sessions[node].terms.policy == Policy.KEEPER:
+            if self._sessions[node].pool_info.policy == Policy.KEEPER:
                 self._awaiting_hints.update(other for other in range(len(self._sessions)) if other != node)
         self._unreported.clear()
 
@@ -171,8 +171,8 @@ def _contents(keys: Keys) -> Bytes:
     return words.view(np.uint8)
 
 
-def _has_terms(session: Session, terms: Terms) -> bool:
-    return session.terms == terms
+def _has_terms(session: Session, terms: PoolInfo) -> bool:
+    return session.pool_info == terms
 
 
 def _insist(sidecar: Sidecar, attempt: Callable[[], bool]) -> None:

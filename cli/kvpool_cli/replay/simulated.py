@@ -8,7 +8,7 @@ from kvpool_cli.replay.workload import Workload
 from kvpool_common.policy import Policy, Role
 from kvpool_metaserver.directory.directory import Directory, Redundancy, decode_share
 from kvpool_sidecar.cache.block_pool import BlockPool
-from kvpool_sidecar.fetch.routes import next_leg, strike
+from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
 
 
 class SimulatedCluster:
@@ -23,7 +23,7 @@ class SimulatedCluster:
         self._unreported = dict.fromkeys(self._pools)  # a set, in the order of the changes
         self._lookups = self._hits = self._missed = 0
         for pool in self._pools.values():
-            pool.journal.open()
+            pool.changes.open()
 
     def load(self, node: int, blocks: Indices) -> None:
         pool, keys = self._pools[node], self._keys.take(blocks, 0)
@@ -57,8 +57,8 @@ class SimulatedCluster:
             return
         for node in self._unreported:
             pool = self._pools[node]
-            while pool.journal.pending:
-                report = pool.journal.take()
+            while pool.changes.pending:
+                report = pool.changes.take()
                 pool.apply_owner_counts(report, self._directory.apply(node, report))
         self._unreported.clear()
         for node, pool in self._pools.items():
@@ -78,11 +78,11 @@ class SimulatedCluster:
         """Return how many leading keys the peers supply."""
         owners = self._directory.owners(keys, asker=to)
         served = 0
-        while served < len(keys) and (leg := next_leg(owners[served:], first=self._lookups % len(self._pools))):
-            count = _read(self._pools[leg.member], keys[served : served + leg.length])
+        while served < len(keys) and (run := longest_run(owners[served:], first=self._lookups % len(self._pools))):
+            count = _read(self._pools[run.member], keys[served : served + run.length])
             served += count
-            if count < leg.length:  # evicted, and not reported yet
-                strike(owners, leg.member, among=slice(served, served + 1))
+            if count < run.length:  # evicted, and not reported yet
+                exclude_owner(owners, run.member, among=slice(served, served + 1))
         return served
 
 

@@ -89,7 +89,7 @@ class EndClaims(Message):
     request: str
 
 
-class Tally(Message):
+class AddStats(Message):
     misses: int
     lookups: int
     dropped: int = 0
@@ -103,7 +103,7 @@ class Flush(Message):
     pass
 
 
-class GetTerms(Message):
+class GetPoolInfo(Message):
     pass
 
 
@@ -139,16 +139,28 @@ class Progress(Message):
     """The call is getting on, so its deadline starts again."""
 
 
-class Terms(Message):
+class PoolInfo(Message):
     policy: str = "two-class"
     sharing: bool = False  # whether the metaserver answers
     decode_share: float | None = None  # under `keeper`, the decode nodes' part of this fingerprint's capacity
 
 
 Request = (
-    Attach | Locate | Load | Release | Reserve | Commit | Abort | Demote | EndClaims | Tally | Reset | Flush | GetTerms
+    Attach
+    | Locate
+    | Load
+    | Release
+    | Reserve
+    | Commit
+    | Abort
+    | Demote
+    | EndClaims
+    | AddStats
+    | Reset
+    | Flush
+    | GetPoolInfo
 )
-Reply = Attached | Refused | Found | Granted | Counted | Progress | Terms
+Reply = Attached | Refused | Found | Granted | Counted | Progress | PoolInfo
 
 M = TypeVar("M")
 

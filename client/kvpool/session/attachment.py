@@ -7,23 +7,23 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.index import KeyFinder
 from kvpool.protocol.messages import Attach, Attached, FrameReader, ProtocolError, Refused, Reply, frame
 from kvpool.protocol.socket_path import check_socket_path
-from kvpool.session.connection import Link
+from kvpool.session.connection import Connection
 from kvpool.session.listener_check import check_listener
 from kvpool.session.mapping import Mapping
 from kvpool.session.signals import reraise_if_callers
 
 logger = logging.getLogger("kvpool")
 
-_HANDSHAKE_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
 _PROBE_SECONDS = 0.5
 
 
 class Attachment:
-    """`link` is the connection, if there is one, and `index` lasts as long. `mapping` outlives it, for running copies.
+    """`connection` is None while detached, and `index` lasts as long. `mapping` outlives it, for running copies.
 
     The sidecar counts this process as a writer for as long as the mapping exists.
     `introduce` makes the first message of each connection, and `probe` is called twice a second while one stands.
@@ -35,7 +35,7 @@ class Attachment:
         socket_path: str,
         *,
         introduce: Callable[[], Attach],
-        probe: Callable[[Link], None] = lambda link: None,
+        probe: Callable[[Connection], None] = lambda connection: None,
         on_mapping: Callable[[Mapping, threading.Event], None] | None = Mapping.prefault,
     ) -> None:
         check_socket_path(socket_path)
@@ -44,39 +44,39 @@ class Attachment:
         self.refusal: str | None = None  # why the sidecar will not take this engine as it is
         self._path = socket_path
         self._introduce, self._probe, self._on_mapping = introduce, probe, on_mapping
-        self._link: Link | None = None
+        self._connection: Connection | None = None
         self._trouble: str | None = None
         self._pid = os.getpid()
         self._closing = threading.Event()
-        self._keeper = threading.Thread(target=self._stay_attached, name="kvpool-attach", daemon=True)
+        self._thread = threading.Thread(target=self._stay_attached, name="kvpool-attach", daemon=True)
 
     def start(self) -> None:
         """Try once, for at most two seconds, and go on in the background."""
         self._attach()
-        self._keeper.start()
+        self._thread.start()
 
     @property
-    def link(self) -> Link | None:
-        link = self._link
+    def connection(self) -> Connection | None:
+        connection = self._connection
         # A forked child shares its parent's socket, and would take the parent's replies.
-        return None if link is None or link.broken or os.getpid() != self._pid else link
+        return None if connection is None or connection.broken or os.getpid() != self._pid else connection
 
     def close(self) -> None:
         """Open write leases end once this process holds no view of the pool any more."""
         if self._closing.is_set() or os.getpid() != self._pid:
             return
         self._closing.set()
-        if link := self.link:
-            link.hang_up()
-        self._keeper.join(2 * _HANDSHAKE_SECONDS)
+        if connection := self.connection:
+            connection.hang_up()
+        self._thread.join(2 * deadlines.HANDSHAKE)
 
     def _stay_attached(self) -> None:
         while True:
-            if link := self._link:
-                while link.lasts(_PROBE_SECONDS) and not self._closing.is_set():
-                    self._probe(link)
-                self._link = self.index = None
-                link.close()
+            if connection := self._connection:
+                while connection.lasts(_PROBE_SECONDS) and not self._closing.is_set():
+                    self._probe(connection)
+                self._connection = self.index = None
+                connection.close()
                 if not self._closing.is_set():
                     self._note_trouble("The sidecar closed the connection or missed a deadline.")
             if self._closing.wait(_RETRY_SECONDS):
@@ -85,31 +85,31 @@ class Attachment:
             self._attach()
 
     def _attach(self) -> None:
-        connection = socket.socket(socket.AF_UNIX)
+        sock = socket.socket(socket.AF_UNIX)
         try:
-            connection.settimeout(_HANDSHAKE_SECONDS)
-            connection.connect(self._path)
-            check_listener(connection)
-            reply = self._shake_hands(connection)
+            sock.settimeout(deadlines.HANDSHAKE)
+            sock.connect(self._path)
+            check_listener(sock)
+            reply = self._shake_hands(sock)
         except (OSError, ValueError, ProtocolError) as error:
             reraise_if_callers(error)
             reply = Refused(f"No sidecar answers at {self._path}: {error}", for_now=True)
         if isinstance(reply, Refused):
-            with connection, suppress(OSError):  # so that a late sidecar knows, even if a forked child holds it open
-                connection.shutdown(socket.SHUT_RDWR)
+            with sock, suppress(OSError):  # so that a late sidecar knows, even if a forked child holds it open
+                sock.shutdown(socket.SHUT_RDWR)
             self.refusal = None if reply.for_now else reply.reason
             self._note_trouble(reply.reason)
             return
-        link = Link(connection)
-        self._probe(link)
-        self._link, self.refusal = link, None
+        connection = Connection(sock)
+        self._probe(connection)
+        self._connection, self.refusal = connection, None
         if self._trouble:
             logger.warning("kvpool: attached to the sidecar again.")
         self._trouble = None
 
-    def _shake_hands(self, connection: socket.socket) -> Attached | Refused:
-        connection.sendall(frame(1, self._introduce()), socket.MSG_NOSIGNAL)
-        data, fds, _, _ = socket.recv_fds(connection, 1 << 16, 2)
+    def _shake_hands(self, sock: socket.socket) -> Attached | Refused:
+        sock.sendall(frame(1, self._introduce()), socket.MSG_NOSIGNAL)
+        data, fds, _, _ = socket.recv_fds(sock, 1 << 16, 2)
         try:
             match FrameReader[Reply](Reply).feed(data):
                 case [(_, Refused() as refused)]:

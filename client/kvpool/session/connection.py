@@ -3,7 +3,7 @@
 There is no reader thread, whose wake-up would double the cost of a call. Whoever waits for a reply reads the socket
 and files the replies of others. Nothing here waits past a deadline.
 
-A signal handler may raise after any call here. If a frame may then be half sent or half read, the link is cut.
+A signal handler may raise after any call here. If a frame may then be half sent or half read, the connection is cut.
 """
 
 import select
@@ -27,7 +27,7 @@ class Call:
     reply: Reply | None = None
 
 
-class Link:
+class Connection:
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(False)
         self.broken = False

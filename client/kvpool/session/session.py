@@ -14,48 +14,45 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from kvpool.protocol import messages
+from kvpool.protocol import deadlines, messages
 from kvpool.protocol.keys import MAX_KEYS, Keys, Mask
 from kvpool.session.attachment import Attachment
-from kvpool.session.connection import Call, Link
+from kvpool.session.connection import Call, Connection
 from kvpool.session.dropped_saves import DroppedSaves
 from kvpool.session.mapping import Grant, Mapping
 
 T = TypeVar("T")
 OnMapping = Callable[[Mapping, threading.Event], None] | None
 
-SLOW_CALL_SECONDS = 4.5  # without progress, for calls that involve other machines
-_PROBE_DEADLINE_SECONDS = 2.0
-
 
 class Pending(Generic[T]):
-    """A call that involves other machines. It is over after SLOW_CALL_SECONDS without progress."""
+    """A call that involves other machines. It is over after deadlines.REMOTE_CALL without progress."""
 
     def __init__(
         self,
-        link: Link | None,
+        connection: Connection | None,
         call: Call | None,
         finish: Callable[[messages.Reply | None], T],
         abandon: Callable[[], None] = lambda: None,
     ) -> None:
-        self._link, self._call, self._finish, self._abandon = link, call, finish, abandon
+        self._connection, self._call, self._finish, self._abandon = connection, call, finish, abandon
 
     def done(self) -> bool:
         """Never waits."""
-        return self._link is None or self._call is None or self._link.settle(self._call, wait=False)
+        return self._connection is None or self._call is None or self._connection.settle(self._call, wait=False)
 
     def result(self) -> T:
-        if self._link is None or self._call is None:
+        if self._connection is None or self._call is None:
             return self._finish(None)
-        self._link.settle(self._call, wait=True)
+        self._connection.settle(self._call, wait=True)
         if self._call.reply is None:
             self._abandon()
         return self._finish(self._call.reply)
 
     def cancel(self) -> None:
         """For a call whose result will not be taken."""
-        if self._link is not None and self._call is not None:
-            self._link.forget(self._call.id)
+        if self._connection is not None and self._call is not None:
+            self._connection.forget(self._call.id)
             self._abandon()
 
 
@@ -84,7 +81,7 @@ class Session:
     ) -> None:
         self._writer, self._identity, self._deadline = _writer_name(engine), identity, deadline
         self._ids = itertools.count(1)
-        self._terms = messages.Terms()
+        self._pool_info = messages.PoolInfo()
         self._lookups = 0  # since the last tally
         self._open_writes: dict[int, Grant] = {}
         self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
@@ -94,23 +91,23 @@ class Session:
         self.attachment.start()
 
     @property
-    def terms(self) -> messages.Terms:
+    def pool_info(self) -> messages.PoolInfo:
         """The pool's policy and whether it shares, as of half a second ago. Makes no call."""
-        return self._terms if self.attachment.link else messages.Terms()
+        return self._pool_info if self.attachment.connection else messages.PoolInfo()
 
     def lookup(self, keys: Keys) -> Mask:
         """Say which keys are in the local pool. Makes no call, so it may not show the last commit yet."""
         self._lookups += 1
         present, index = np.zeros(len(keys), bool), self.attachment.index
-        if index and self.attachment.link:
+        if index and self.attachment.connection:
             present[:MAX_KEYS] = index.find(keys[:MAX_KEYS]) >= 0
         return present
 
     def locate(self, keys: Keys) -> Pending[Mask]:
         """Say which keys are in the local pool or listed at a peer. Changes nothing."""
-        link = self.attachment.link
-        call = self._start_slow(link, next(self._ids), messages.Locate(_pack(keys)))
-        return Pending(link, call, lambda reply: _found(reply, len(keys)))
+        connection = self.attachment.connection
+        call = self._start_slow(connection, next(self._ids), messages.Locate(_pack(keys)))
+        return Pending(connection, call, lambda reply: _found(reply, len(keys)))
 
     def pin(self, keys: Keys) -> Grant | None:
         """Lease the leading keys that are in the local pool, to read them."""
@@ -122,9 +119,9 @@ class Session:
 
     def fetch(self, keys: Keys, *, lease: int | None = None) -> Pending[Grant | None]:
         """Like `pin`, once the sidecar has fetched from peers the leading keys that it lacks."""
-        link, lease = self.attachment.link, lease or self.new_lease()
-        call = self._start_slow(link, lease, messages.Load(_pack(keys), fetch=True))
-        return Pending(link, call, lambda reply: _grant(lease, reply), lambda: self.abandon_read(lease))
+        connection, lease = self.attachment.connection, lease or self.new_lease()
+        call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True))
+        return Pending(connection, call, lambda reply: _grant(lease, reply), lambda: self.abandon_read(lease))
 
     def release(self, grant: Grant, *, hit: bool) -> None:
         """End a read lease. With `hit`, its blocks are counted: as peer hits if they were fetched since last used."""
@@ -132,8 +129,8 @@ class Session:
 
     def abandon_read(self, lease: int) -> None:
         """End a read lease that may be granted, still on its way, ended already, or never asked for."""
-        if link := self.attachment.link:
-            link.forget(lease)
+        if connection := self.attachment.connection:
+            connection.forget(lease)
         self._tell(messages.Release(lease, False))
 
     def reserve(
@@ -146,15 +143,15 @@ class Session:
         meanwhile: Callable[[], object] = lambda: None,
     ) -> Grant | None:
         """Lease slots for the absent keys, and hold the present ones. Every grant needs a `commit` or an `abort`."""
-        link, lease = self.attachment.link, lease or self.new_lease()
-        if link is None:
+        connection, lease = self.attachment.connection, lease or self.new_lease()
+        if connection is None:
             return None
-        call = link.start(lease, messages.Reserve(_pack(keys), checkpoint, retried), self._deadline)
+        call = connection.start(lease, messages.Reserve(_pack(keys), checkpoint, retried), self._deadline)
         meanwhile()
-        grant = _grant(lease, _reply_to(link, call))
+        grant = _grant(lease, _reply_to(connection, call))
         with self._writes_lock:
-            # Once the link is broken, a handshake may have left this lease out, and the sidecar freed its slots.
-            if grant is None or link.broken:
+            # Once the connection is broken, a handshake may have left this lease out, and the sidecar freed its slots.
+            if grant is None or connection.broken:
                 return None
             self._open_writes[lease] = grant
         return grant
@@ -168,9 +165,9 @@ class Session:
     def start_commit(self, grant: Grant) -> Pending[int]:
         """Like `commit`, with the answer to be taken later."""
         self._close_write(grant.lease)
-        link = self.attachment.link
-        call = self._start_slow(link, next(self._ids), messages.Commit(grant.lease))
-        return Pending(link, call, lambda reply: reply.count if isinstance(reply, messages.Counted) else 0)
+        connection = self.attachment.connection
+        call = self._start_slow(connection, next(self._ids), messages.Commit(grant.lease))
+        return Pending(connection, call, lambda reply: reply.count if isinstance(reply, messages.Counted) else 0)
 
     def commit_soon(self, grant: Grant) -> None:
         """Like `commit`, without waiting."""
@@ -193,9 +190,9 @@ class Session:
         """Say that `request` saves no more checkpoints. Those it has kept stay, under the reclaim policy."""
         self._tell(messages.EndClaims(request))
 
-    def tally(self, *, misses: int = 0, dropped: int = 0) -> None:
+    def add_stats(self, *, misses: int = 0, dropped: int = 0) -> None:
         lookups, self._lookups = self._lookups, 0
-        self._tell(messages.Tally(misses, lookups, dropped))
+        self._tell(messages.AddStats(misses, lookups, dropped))
 
     def note_dropped(self, keys: Keys) -> None:
         """Give these saves up. Within half a second of being attached, those that the pool lacks are counted."""
@@ -209,13 +206,13 @@ class Session:
 
     def barrier(self) -> bool:
         """Wait until the sidecar has handled all earlier calls, and return whether it has."""
-        return self._ask(messages.GetTerms())[1] is not None
+        return self._ask(messages.GetPoolInfo())[1] is not None
 
     def flush(self) -> bool:
         """Wait until the directory has all of this pool's changes, and the hints in its answer are applied."""
-        link = self.attachment.link
-        call = self._start_slow(link, next(self._ids), messages.Flush())
-        return Pending(link, call, lambda reply: reply == messages.Counted(1)).result()
+        connection = self.attachment.connection
+        call = self._start_slow(connection, next(self._ids), messages.Flush())
+        return Pending(connection, call, lambda reply: reply == messages.Counted(1)).result()
 
     def close(self) -> None:
         self.attachment.close()
@@ -226,52 +223,54 @@ class Session:
             writes = [messages.OpenWrite(g.lease, g.pool_id, g.slots.tobytes()) for g in self._open_writes.values()]
         return messages.Attach(messages.PROTOCOL, self._writer, self._identity, writes)
 
-    def _probe(self, link: Link) -> None:
-        # A write that ended during the handshake had no link to say so on.
+    def _probe(self, connection: Connection) -> None:
+        # A write that ended during the handshake had no connection to say so on.
         with self._writes_lock:
             ended = self._listed_writes - self._open_writes.keys()
             self._listed_writes -= ended
         for lease in ended:
-            link.send(0, messages.Abort(lease), _PROBE_DEADLINE_SECONDS)
+            connection.send(0, messages.Abort(lease), deadlines.PROBE)
         if resetting := self._owes_reset:
-            link.send(0, messages.Reset(), _PROBE_DEADLINE_SECONDS)
-        reply = self._call(link, next(self._ids), messages.GetTerms(), _PROBE_DEADLINE_SECONDS)
-        if not isinstance(reply, messages.Terms):
+            connection.send(0, messages.Reset(), deadlines.PROBE)
+        reply = self._call(connection, next(self._ids), messages.GetPoolInfo(), deadlines.PROBE)
+        if not isinstance(reply, messages.PoolInfo):
             return
-        self._terms = reply
+        self._pool_info = reply
         if resetting:
             self._owes_reset = False
         if (index := self.attachment.index) and (dropped := self._dropped.take(index)):
-            link.send(0, messages.Tally(0, 0, dropped), _PROBE_DEADLINE_SECONDS)
+            connection.send(0, messages.AddStats(0, 0, dropped), deadlines.PROBE)
 
     def _close_write(self, lease: int) -> None:
         with self._writes_lock:
             self._open_writes.pop(lease, None)
 
     def _tell(self, request: messages.Request) -> None:
-        if link := self.attachment.link:
-            link.send(0, request, self._deadline)
+        if connection := self.attachment.connection:
+            connection.send(0, request, self._deadline)
 
     def _ask(self, request: messages.Request) -> tuple[int, messages.Reply | None]:
-        link, call_id = self.attachment.link, next(self._ids)
-        return call_id, self._call(link, call_id, request, self._deadline) if link else None
+        connection, call_id = self.attachment.connection, next(self._ids)
+        return call_id, self._call(connection, call_id, request, self._deadline) if connection else None
 
-    def _call(self, link: Link, call_id: int, request: messages.Request, deadline: float) -> messages.Reply | None:
-        return _reply_to(link, link.start(call_id, request, deadline))
+    def _call(
+        self, connection: Connection, call_id: int, request: messages.Request, deadline: float
+    ) -> messages.Reply | None:
+        return _reply_to(connection, connection.start(call_id, request, deadline))
 
-    def _start_slow(self, link: Link | None, call_id: int, request: messages.Request) -> Call | None:
-        if link is None:
+    def _start_slow(self, connection: Connection | None, call_id: int, request: messages.Request) -> Call | None:
+        if connection is None:
             return None
-        call = link.start(call_id, request, self._deadline)  # sending is local, and has the short deadline
-        call.deadline += SLOW_CALL_SECONDS - call.patience
-        call.patience = SLOW_CALL_SECONDS
+        call = connection.start(call_id, request, self._deadline)  # sending is local, and has the short deadline
+        call.deadline += deadlines.REMOTE_CALL - call.patience
+        call.patience = deadlines.REMOTE_CALL
         return call
 
 
-def _reply_to(link: Link, call: Call) -> messages.Reply | None:
-    link.settle(call, wait=True)
+def _reply_to(connection: Connection, call: Call) -> messages.Reply | None:
+    connection.settle(call, wait=True)
     if call.reply is None:
-        link.cut()
+        connection.cut()
     return call.reply
 
 

@@ -35,6 +35,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvpool.protocol import deadlines
 from kvpool.session.session import Session
 from kvpool.vllm import early_flush, fingerprint, origin, rank_facts
 from kvpool.vllm.checkpoints import DecodeCheckpoints
@@ -49,8 +50,6 @@ from kvpool.vllm.saves import Copy, Saves
 from kvpool.vllm.scheduling import Scheduling
 from kvpool.vllm.settings import FROM_PLUGIN, Settings
 from kvpool.vllm.worker import IdleWorker, PoolWorker, Transfer
-
-CALL_SECONDS = 0.25  # for a call to the sidecar. After one is missed, none is made until it answers again.
 
 _START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
 _REST_SECONDS = 0.001
@@ -284,7 +283,11 @@ class KVPoolConnector(OffloadingConnector):
                 raise Unsupported("Not all of the engine's ranks reported their pages.")
             identity = fingerprint.identify(config, self._offloading, ranks, settings, self._snapshot)
             session = Session(
-                settings.socket, engine=ranks[0].engine, identity=identity, deadline=CALL_SECONDS, on_mapping=None
+                settings.socket,
+                engine=ranks[0].engine,
+                identity=identity,
+                deadline=deadlines.SCHEDULER_CALL,
+                on_mapping=None,
             )
         except Exception as error:
             self._manager.retired = True

@@ -100,7 +100,7 @@ class PoolManager(OffloadingManager):
     def end_search(self, request_id: str, hit_tokens: int) -> None:
         """The request is admitted. If it is preempted later, it searches afresh."""
         if (progress := self.requests.get(request_id)) and progress.search and self.pool:
-            self.pool.session.tally(misses=progress.search.missing_after(hit_tokens))
+            self.pool.session.add_stats(misses=progress.search.missing_after(hit_tokens))
             self._drop_search(request_id)
 
     def is_waiting(self) -> bool:
@@ -141,7 +141,7 @@ class PoolManager(OffloadingManager):
         loaded = not progress.status.load_failed
         self._stop_reading(progress, hit=loaded)
         if not loaded:
-            pool.session.tally(misses=len(keys))
+            pool.session.add_stats(misses=len(keys))
 
     def prepare_store(self, *offer: Any, **named: Any) -> None:
         raise AssertionError("vLLM is told that this manager only reads.")

@@ -113,7 +113,7 @@ class Offers:
 
     def _wanted(self, keys: Sequence[OffloadKey], progress: Progress) -> list[OffloadKey]:
         pool, position = self._manager.pool, progress.status.req_context.get_offload_key_position
-        own = progress.handover.own_part(keys, progress.status, pool.session.terms.decode_share if pool else None)
+        own = progress.handover.own_part(keys, progress.status, pool.session.pool_info.decode_share if pool else None)
         return [key for key in own if progress.save_limit is None or position(key) <= progress.save_limit]
 
     def _blocks_in_table(self, keys: Sequence[OffloadKey], context: ReqContext) -> list[int]:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
 from kvpool.session.session import Session
-
-STEP_SECONDS = 0.25  # of a step for searches and their leases, and as much for saves
 
 
 class Pool(NamedTuple):
@@ -21,7 +20,7 @@ class Budget:
     """A step makes a call for each request, so a sidecar that is slow but misses no deadline could stall them all."""
 
     def __init__(self) -> None:
-        self.left = STEP_SECONDS
+        self.left = deadlines.SCHEDULER_STEP
 
     @contextmanager
     def spending(self) -> Iterator[None]:

@@ -15,13 +15,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys
 from kvpool.protocol.messages import Checkpoint
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Pending
 from kvpool.vllm.pool import Budget, Pool
 
-PATIENCE_SECONDS = 3.0  # for which an engine with nothing else to do waits for a sidecar that has gone away
 MAX_ATTEMPTS = 5  # that reach the sidecar
 
 _FIRST_RETRY_SECONDS = 0.1  # doubled after each attempt
@@ -160,7 +160,7 @@ class Saves:
 
     def _reachable_pool(self) -> Pool | None:
         pool = self.pool
-        return pool if pool and pool.session.attachment.link and self._budget.left > 0 else None
+        return pool if pool and pool.session.attachment.connection and self._budget.left > 0 else None
 
     def _start_waiting(self) -> list[Copy]:
         copies: list[Copy] = []
@@ -270,14 +270,14 @@ class Saves:
 
     def _note_presence(self) -> None:
         now = time.monotonic()
-        if self.pool and self.pool.session.attachment.link:
+        if self.pool and self.pool.session.attachment.connection:
             self._away_since = None
             if self._dropped_early:
-                self.pool.session.tally(dropped=self._dropped_early)
+                self.pool.session.add_stats(dropped=self._dropped_early)
                 self._dropped_early = 0
         elif self._away_since is None:
             self._away_since = now
-        self._patient = self._away_since is None or now - self._away_since < PATIENCE_SECONDS
+        self._patient = self._away_since is None or now - self._away_since < deadlines.SIDECAR_AWAY
 
     def _drop_lost(self, save: Save) -> None:
         self._count_dropped(save.lost)

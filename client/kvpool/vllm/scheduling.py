@@ -19,7 +19,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-PLACE_SECONDS = 1.0  # for which a request that searches keeps its place in the queue; a sick peer may take far longer
+from kvpool.protocol import deadlines
 
 _WRAPPED = ("add_request", "finish_requests", "reset_prefix_cache", "_next_waiting_queue", "_preempt_request")
 
@@ -58,7 +58,7 @@ class Scheduling:
         return True
 
     def keep_place(self, searching_for: float) -> None:
-        self._places_kept += searching_for < PLACE_SECONDS
+        self._places_kept += searching_for < deadlines.QUEUE_PLACE
 
     def has_loaded(self, request: Request) -> bool:
         """If vLLM looks such a request up again, its load has failed or was given up."""

@@ -10,12 +10,10 @@ from itertools import compress
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
 from vllm.v1.kv_offload.base import OffloadKey, make_offload_key
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker, Keys, Mask
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Pending, Session
-
-LOCATE_SECONDS = 2.0
-FETCH_SECONDS = 15.0  # in all; a fetch that makes no progress ends sooner
 
 # vLLM's own matching: how many tokens every cache group can supply, from the keys in `Search.present`.
 Match = Callable[[], int]
@@ -69,11 +67,11 @@ class Search:
         if not self._candidates:
             return True
         self.present = set(compress(self._candidates, self._session.lookup(self._keys).tolist()))
-        may_ask = self._session.terms.sharing and not self._asked_peers
+        may_ask = self._session.pool_info.sharing and not self._asked_peers
         if not may_ask or self.present.issuperset(self._needed(start, self._furthest())):
             return True
         self._asked_peers = True
-        self._locating, self._deadline = self._session.locate(self._keys), time.monotonic() + LOCATE_SECONDS
+        self._locating, self._deadline = self._session.locate(self._keys), time.monotonic() + deadlines.LOCATE
         return False
 
     def _fetch(self, listed: set[OffloadKey], match: Match) -> bool:
@@ -85,7 +83,7 @@ class Search:
         if local.issuperset(needed):
             return False
         self._fetching = self._session.fetch(self._maker.derive_each(head_first(needed, self._status)))
-        self._deadline = time.monotonic() + FETCH_SECONDS
+        self._deadline = time.monotonic() + deadlines.WHOLE_FETCH
         return True
 
     def _cancel(self) -> None:

@@ -9,14 +9,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvpool.protocol import deadlines
 from kvpool_common.api.reports import Hint
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.policy import Policy
 from kvpool_metaserver.directory.directory import Directory, decode_share
 from kvpool_metaserver.directory.groups import Group
-
-HIDE_AFTER_SECONDS = 3.0
-FORGET_AFTER_SECONDS = 20.0
 
 
 @dataclass(eq=False)
@@ -77,9 +75,9 @@ class Members:
 
     def expire(self, now: float) -> None:
         for member in list(self._by_address.values()):
-            if now - member.heard_at > FORGET_AFTER_SECONDS:
+            if now - member.heard_at > deadlines.FORGET_MEMBER:
                 self._dismiss(member, "stayed silent and is forgotten")
-            elif now - member.heard_at > HIDE_AFTER_SECONDS and not member.hidden:
+            elif now - member.heard_at > deadlines.HIDE_MEMBER and not member.hidden:
                 member.hidden = True
                 self._directory.hide(member.number)
                 self._changed(member, "is silent and hidden")

@@ -19,7 +19,7 @@ from kvpool.protocol.keys import Indices, Keys, Mask, leading
 from kvpool.protocol.layout import SlotTable
 from kvpool_common.api.reports import Hint, OwnerCounts, Report
 from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, Policy
-from kvpool_sidecar.cache.changes import Journal
+from kvpool_sidecar.cache.changes import ChangeQueue
 from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED, WRITING, Groundwork, Slots
 
 Foretell = Callable[[int], None] | None
@@ -53,7 +53,7 @@ class Counts:
 
 
 @dataclass(slots=True)
-class Write:
+class WriteLease:
     """A write lease. `chain` has a pinned slot for each admitted key; those at the positions `new` are unwritten."""
 
     keys: Keys
@@ -78,7 +78,7 @@ class BlockPool:
     ) -> None:
         self.pool_id = pool_id
         self.slots = Slots(table, pool_id=pool_id, index_type=index_type)
-        self.journal = Journal(self.slots)
+        self.changes = ChangeQueue(self.slots)
         self.counts = counts or Counts()
         self._unused_fetches = reserve_zeros(self.slots.capacity, np.bool_)
         self._commits = self._resets = 0
@@ -108,7 +108,7 @@ class BlockPool:
             self.counts.local_hits += len(slots) - from_peers
         self.slots.unpin(slots)
 
-    def reserve(self, keys: Keys, *, fetched: bool = False, retried: bool = False) -> Write:
+    def reserve(self, keys: Keys, *, fetched: bool = False, retried: bool = False) -> WriteLease:
         """Set the resident blocks of a chain aside, and evict until the absent ones fit or nothing more can go.
 
         Saves that get no slot count as dropped, unless they will be `retried`.
@@ -126,14 +126,14 @@ class BlockPool:
         if not (fetched or retried):
             self.counts.dropped_saves += absent - len(slots)
         chain[new] = slots
-        return Write(keys[: len(chain)], chain, new, slots, fetched, self._commits, self._resets)
+        return WriteLease(keys[: len(chain)], chain, new, slots, fetched, self._commits, self._resets)
 
-    def prepare(self, write: Write) -> None:
+    def prepare(self, write: WriteLease) -> None:
         """Use the time of the writer's copy to shorten its commit. This changes no outcome."""
         if len(write.slots):
             write.groundwork = self.slots.prepare(write.slots, write.keys.take(write.new, 0))
 
-    def commit(self, write: Write, foretell: Foretell = None) -> int:
+    def commit(self, write: WriteLease, foretell: Foretell = None) -> int:
         """Publish the written blocks, end the lease, and return how many leading keys are now here.
 
         `foretell` gets that number as soon as the table has the blocks, which is before most of the work.
@@ -157,13 +157,13 @@ class BlockPool:
         if self.policy is Policy.KEEPER and not write.fetched:
             kept = write.chain[here]
             self.counts.promoted += self.slots.move(kept, RETAINED)
-            self.journal.note_insertion(kept, saved=True)
+            self.changes.note_insertion(kept, saved=True)
         else:
-            self.journal.note_insertion(write.slots, saved=not write.fetched)
+            self.changes.note_insertion(write.slots, saved=not write.fetched)
         self.slots.unpin(write.chain)
         return stored
 
-    def abort(self, write: Write) -> None:
+    def abort(self, write: WriteLease) -> None:
         self.slots.give_up(write.slots)
         self.slots.unpin(np.delete(write.chain, write.new))
 
@@ -191,7 +191,7 @@ class BlockPool:
 
     def withdraw(self, slots: Indices) -> None:
         """Remove the keys of ready slots at once. Leases on them run on, with the right bytes."""
-        self.journal.note_removal(slots)
+        self.changes.note_removal(slots)
         self.slots.unpublish(slots)
 
     def reset(self) -> None:
@@ -207,11 +207,11 @@ class BlockPool:
         for block_class in (RECLAIMABLE, RETAINED):
             lacking = count - self.slots.free_count
             if lacking > 0 and len(victims := self.slots.evict(block_class, lacking)):
-                self.journal.note_removal(victims)
+                self.changes.note_removal(victims)
                 self.counts.evicted[block_class] += len(victims)
         return self.slots.begin_writes(count)
 
-    def _take_in(self, write: Write) -> None:
+    def _take_in(self, write: WriteLease) -> None:
         self.slots.enlist(write.slots, write.groundwork)
         self._unused_fetches[write.slots] = write.fetched
         self._commits += 1
@@ -220,7 +220,7 @@ class BlockPool:
         else:
             self.counts.saved += len(write.slots)
 
-    def _yield_to_earlier_writers(self, write: Write) -> None:
+    def _yield_to_earlier_writers(self, write: WriteLease) -> None:
         """Where another write published the same key first, use its slot and give up this one."""
         theirs = self.slots.find(write.keys.take(write.new, 0))
         late = theirs >= 0
@@ -233,4 +233,4 @@ class BlockPool:
     def _unchanged(self, keys: Keys, number: int) -> Indices:
         slots = self.slots.find(keys)
         slots = slots[slots >= 0]
-        return slots[self.journal.unchanged_since(slots, number)]
+        return slots[self.changes.unchanged_since(slots, number)]

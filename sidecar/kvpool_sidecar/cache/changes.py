@@ -25,7 +25,7 @@ _UNSENT_SAVE = 2**32 - 1
 _UNSENT_FETCH = 2**32 - 2
 
 
-class Journal:
+class ChangeQueue:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         self._removed: deque[Keys] = deque()
@@ -46,7 +46,7 @@ class Journal:
         self.is_open = True
 
     def close(self) -> None:
-        """Stop recording. The journal also does so by itself when it overflows: the stream must then start again."""
+        """Stop recording. The changes also does so by itself when it overflows: the stream must then start again."""
         self.is_open = False
         self._removed.clear()
         self._inserted.clear()

@@ -13,7 +13,7 @@ import numpy as np
 from kvpool.protocol.key_table import reserve_zeros
 from kvpool.protocol.keys import Indices
 from kvpool.protocol.messages import Checkpoint
-from kvpool_sidecar.cache.block_pool import BlockPool, Write
+from kvpool_sidecar.cache.block_pool import BlockPool, WriteLease
 from kvpool_sidecar.cache.slots import RETAINED
 
 
@@ -34,12 +34,12 @@ class Checkpoints:
         self._claims = reserve_zeros(pool.slots.capacity, np.int32)
         self._claimed_generations = reserve_zeros(pool.slots.capacity, np.uint64)
 
-    def note_plain_save(self, write: Write) -> None:
+    def note_plain_save(self, write: WriteLease) -> None:
         """A state that is also saved as a prompt's stays."""
         if self._pool.counts.checkpoints_admitted:
             self._claims[write.chain] = 0
 
-    def note_checkpoint(self, write: Write, checkpoint: Checkpoint, claims: Claims) -> None:
+    def note_checkpoint(self, write: WriteLease, checkpoint: Checkpoint, claims: Claims) -> None:
         """Call this once the write of one state is committed."""
         held = claims.setdefault(checkpoint.request, {}).setdefault(checkpoint.group, [])
         slot = int(write.chain[0])

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvpool.protocol.keys import NO_KEYS, Indices, Keys
 from kvpool.protocol.messages import Checkpoint, OpenWrite
-from kvpool_sidecar.cache.block_pool import BlockPool, Foretell, Write
+from kvpool_sidecar.cache.block_pool import BlockPool, Foretell, WriteLease
 from kvpool_sidecar.cache.checkpoints import Checkpoints, Claims
 
 MAX_LEASES = 1 << 16  # of each kind; an engine has one or two for each request that it is running
@@ -24,7 +24,7 @@ class _Read(NamedTuple):
 
 
 class _Write(NamedTuple):
-    write: Write
+    write: WriteLease
     checkpoint: Checkpoint | None
 
 
@@ -79,12 +79,12 @@ class Leases:
         fetched: bool = False,
         retried: bool = False,
         checkpoint: Checkpoint | None = None,
-    ) -> Write:
+    ) -> WriteLease:
         held = self._writes[writer]
         if len(held) >= MAX_LEASES:
             raise TooManyLeases
         if lease in held:
-            raise ValueError(f"Write lease {lease} is open already.")
+            raise ValueError(f"WriteLease lease {lease} is open already.")
         if checkpoint and (len(keys) != 1 or checkpoint.keep < 1):
             raise ValueError("A checkpoint is one block, and a request keeps at least one.")
         held[lease] = _Write(self.pool.reserve(keys, fetched=fetched, retried=retried), checkpoint)
@@ -127,7 +127,9 @@ class Leases:
         for lease in listed.keys() - held.keys():
             theirs = np.isin(self._inherited, np.frombuffer(listed[lease].slots, np.intp))
             slots, self._inherited = self._inherited[theirs], self._inherited[~theirs]
-            held[lease] = _Write(Write(NO_KEYS, slots, np.arange(len(slots)), slots, False, 0, resets_seen=-1), None)
+            held[lease] = _Write(
+                WriteLease(NO_KEYS, slots, np.arange(len(slots)), slots, False, 0, resets_seen=-1), None
+            )
         self._claims.pop(writer, None)  # it may have finished requests while it could not say so
 
     def forget(self, writer: str) -> None:

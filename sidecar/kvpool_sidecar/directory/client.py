@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys, distinct, unpack_keys
-from kvpool.protocol.messages import Terms
+from kvpool.protocol.messages import PoolInfo
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.reports import Hint, OwnerMasks, Report
 from kvpool_common.api.status import MemberStatus
@@ -23,14 +24,10 @@ from kvpool_common.process import StateLog
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.changes import REPORT_KEYS
 from kvpool_sidecar.directory.stream import DirectoryStream, StreamEnded
-from kvpool_sidecar.local_pool import Store
+from kvpool_sidecar.local_pool import LocalPool
 from kvpool_sidecar.settings import Settings
 
-QUERY_SECONDS = 1.0
-
-_HEARTBEAT_SECONDS = 1.0
 _STATUS_SECONDS = 0.25  # at the most often
-_ANSWER_SECONDS = 3.0
 _MERGE_SECONDS = 0.1  # after a report, changes gather for this long: the metaserver pays by the call
 _RETRY_SECONDS = 0.5
 _MAX_FLUSHES = 1024
@@ -47,11 +44,11 @@ class Owners(NamedTuple):
     roster: dict[int, Peer]
 
 
-class Membership:
+class DirectoryClient:
     def __init__(
         self,
         settings: Settings,
-        store: Store,
+        store: LocalPool,
         token: Token,
         status: Callable[[], MemberStatus],
         group: Callable[[], str],
@@ -71,8 +68,8 @@ class Membership:
     def sharing(self) -> bool:
         return self._stream is not None
 
-    def terms(self) -> Terms:
-        return Terms(self._store.policy.value, self.sharing, self._share if self.sharing else None)
+    def pool_info(self) -> PoolInfo:
+        return PoolInfo(self._store.policy.value, self.sharing, self._share if self.sharing else None)
 
     def report_soon(self) -> None:
         if not self._changed.is_set():
@@ -91,7 +88,7 @@ class Membership:
         if (stream := self._stream) is None or not len(keys):
             return None
         try:
-            packed = stream.ask(pb.Request(query=keys.tobytes()), timeout=QUERY_SECONDS).owner_masks
+            packed = stream.ask(pb.Request(query=keys.tobytes()), timeout=deadlines.DIRECTORY_QUERY).owner_masks
         except StreamEnded:
             return None
         if not packed or len(packed) % (8 * len(keys)):
@@ -121,7 +118,9 @@ class Membership:
         stream = DirectoryStream(address, self._token, on_answer=self._take_in, on_end=self._wake)
         try:
             hello = pb.Hello(address=str(self._settings.advertised), group=self._group())
-            stream.ask(pb.Request(hello=hello, status=self._status().model_dump_json()), timeout=_ANSWER_SECONDS)
+            stream.ask(
+                pb.Request(hello=hello, status=self._status().model_dump_json()), timeout=deadlines.DIRECTORY_ANSWER
+            )
             self._stream, self.has_tried = stream, True
             self._log.note(logging.INFO, f"Joined the metaserver at {address}.")
             self._report_changes(stream, hello.group)
@@ -130,7 +129,7 @@ class Membership:
             with self._store.lock:
                 self._stream = None
                 if self._listed:
-                    self._listed.journal.close()
+                    self._listed.changes.close()
                 self._listed, flushes, self._flushes = None, self._flushes, []
             for then in flushes:
                 then(False)
@@ -143,16 +142,16 @@ class Membership:
             with self._store.lock:
                 if not self._follow_carving():
                     return
-                journal = self._listed.journal if self._listed else None
-                report = journal.take() if journal and journal.pending else None
-                behind, flushes = bool(journal and journal.pending), len(self._flushes)
+                changes = self._listed.changes if self._listed else None
+                report = changes.take() if changes and changes.pending else None
+                behind, flushes = bool(changes and changes.pending), len(self._flushes)
             request = pb.Request(report=_packed(report) if report else None)
             stale = time.monotonic() - status_sent < _STATUS_SECONDS
             if not stale:
                 if group != self._group() or not self._token.is_still(stream.token):
                     return
                 request.status, status_sent = self._status().model_dump_json(), time.monotonic()
-            answer = stream.ask(request, timeout=_ANSWER_SECONDS)
+            answer = stream.ask(request, timeout=deadlines.DIRECTORY_ANSWER)
             if report:
                 self._apply_counts(report, answer.owner_counts)
             if behind or answer.more_hints:
@@ -161,7 +160,7 @@ class Membership:
                 done, self._flushes = self._flushes[:flushes], self._flushes[flushes:]
             for then in done:
                 then(True)
-            self._rest(report, until_heartbeat=_STATUS_SECONDS if stale else _HEARTBEAT_SECONDS)
+            self._rest(report, until_heartbeat=_STATUS_SECONDS if stale else deadlines.MEMBER_HEARTBEAT)
         raise StreamEnded("leaving")
 
     def _rest(self, sent: Report | None, *, until_heartbeat: float) -> None:
@@ -174,8 +173,8 @@ class Membership:
         pool = self._store.leases.pool if self._store.leases else None
         if self._listed is None and pool is not None:
             self._listed = pool
-            pool.journal.open()
-        return pool is self._listed and (pool is None or pool.journal.is_open)
+            pool.changes.open()
+        return pool is self._listed and (pool is None or pool.changes.is_open)
 
     def _apply_counts(self, report: Report, packed: bytes) -> None:
         with self._store.lock:
@@ -189,13 +188,13 @@ class Membership:
     def _take_in(self, answer: pb.Answer) -> None:
         if answer.HasField("roster"):
             self.roster = {m.number: Peer(m.address, m.name, m.stream) for m in answer.roster.members}
-        if answer.HasField("terms"):
-            terms = answer.terms
-            self._share = terms.decode_share if terms.HasField("decode_share") else None
+        if answer.HasField("pool_info"):
+            pool_info = answer.pool_info
+            self._share = pool_info.decode_share if pool_info.HasField("decode_share") else None
             # A policy of a later release: any of ours is safe, since a policy only sets priorities.
-            policy = Policy(terms.policy) if terms.policy in list(Policy) else Policy.TWO_CLASS
+            policy = Policy(pool_info.policy) if pool_info.policy in list(Policy) else Policy.TWO_CLASS
             with self._store.lock:
-                self._store.set_policy(policy, terms.owner_threshold)
+                self._store.set_policy(policy, pool_info.owner_threshold)
         for hint in answer.hints:
             with self._store.lock:
                 if pool := self._current_pool():

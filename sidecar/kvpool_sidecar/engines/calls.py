@@ -7,14 +7,12 @@ fetcher's threads, and their replies may overtake later ones.
 import time
 from typing import Protocol
 
-from kvpool.protocol import messages
+from kvpool.protocol import deadlines, messages
 from kvpool.protocol.keys import Indices, Keys, unpack_distinct_keys, unpack_keys
 from kvpool_sidecar.cache.leases import Leases
-from kvpool_sidecar.directory.client import Membership
-from kvpool_sidecar.fetch.fetcher import Errand, Fetcher
-from kvpool_sidecar.local_pool import Store
-
-READ_LEASE_SECONDS = 30.0
+from kvpool_sidecar.directory.client import DirectoryClient
+from kvpool_sidecar.fetch.fetcher import Fetch, Fetcher
+from kvpool_sidecar.local_pool import LocalPool
 
 
 class Line(Protocol):
@@ -28,12 +26,12 @@ class EngineCalls:
     """The pool is not carved again while an engine is attached, so `leases` stays the store's until `close`."""
 
     def __init__(
-        self, engine: str, line: Line, *, store: Store, leases: Leases, membership: Membership, fetcher: Fetcher
+        self, engine: str, line: Line, *, store: LocalPool, leases: Leases, directory: DirectoryClient, fetcher: Fetcher
     ) -> None:
         self.engine, self.closed = engine, False
         self._line, self._store, self._leases, self._pool = line, store, leases, leases.pool
-        self._membership, self._fetcher = membership, fetcher
-        self._fetching: dict[int, Errand] = {}
+        self._directory, self._fetcher = directory, fetcher
+        self._fetching: dict[int, Fetch] = {}
 
     def handle(self, call: int, request: messages.Request) -> None:
         with self._store.lock:
@@ -44,7 +42,7 @@ class EngineCalls:
             except ValueError as error:
                 self._store.tallies.protocol_errors["engine"] += 1
                 reply = messages.Refused(str(error))
-            changed = self._pool.journal.pending
+            changed = self._pool.changes.pending
         if call and reply is not None:
             self._line.send(call, reply)
         if isinstance(request, messages.Reserve) and isinstance(reply, messages.Granted):
@@ -52,10 +50,10 @@ class EngineCalls:
                 if not self.closed:
                     self._leases.prepare(self.engine, call)
         if changed:
-            self._membership.report_soon()
+            self._directory.report_soon()
 
     def close(self) -> None:
-        """Under the store's lock. Write leases run on, since a rank may still be copying."""
+        """Under the store's lock. WriteLease leases run on, since a rank may still be copying."""
         if not self.closed:
             self.closed = True
             self._leases.release_all(self)
@@ -76,10 +74,10 @@ class EngineCalls:
                 return self._commit(call, request.lease)
             case messages.Locate():
                 return self._locate(call, unpack_keys(request.keys))
-            case messages.GetTerms():
-                return self._membership.terms()
+            case messages.GetPoolInfo():
+                return self._directory.pool_info()
             case messages.Flush():
-                flushing = self._membership.flush(lambda done: self._line.send(call, messages.Counted(int(done))))
+                flushing = self._directory.flush(lambda done: self._line.send(call, messages.Counted(int(done))))
                 return None if flushing else messages.Counted(0)
         self._obey(request)
         return None
@@ -96,7 +94,7 @@ class EngineCalls:
                 self._pool.demote(unpack_distinct_keys(request.keys))
             case messages.EndClaims():
                 self._leases.end_claims(self.engine, request.request)
-            case messages.Tally():
+            case messages.AddStats():
                 self._store.tallies.misses += max(0, request.misses)
                 self._store.tallies.lookups += max(0, request.lookups)
                 self._pool.counts.dropped_saves += max(0, request.dropped)
@@ -117,14 +115,14 @@ class EngineCalls:
     def _load(self, call: int, keys: Keys, *, fetch: bool) -> messages.Reply | None:
         self._store.tallies.lookups += fetch
         slots = self._lease(call, keys)
-        if fetch and len(slots) < len(keys) and self._membership.sharing and call not in self._fetching:
-            errand = Errand(self._leases, keys, lambda: self._line.send(call, messages.Progress()))
+        if fetch and len(slots) < len(keys) and self._directory.sharing and call not in self._fetching:
+            errand = Fetch(self._leases, keys, lambda: self._line.send(call, messages.Progress()))
             if self._fetcher.fetch(errand, then=lambda: self._finish_load(call, errand)):
                 self._fetching[call] = errand
                 return None
         return self._read_grant(slots)
 
-    def _finish_load(self, call: int, errand: Errand) -> None:
+    def _finish_load(self, call: int, errand: Fetch) -> None:
         with self._store.lock:
             del self._fetching[call]
             try:
@@ -137,14 +135,14 @@ class EngineCalls:
     def _locate(self, call: int, keys: Keys) -> messages.Reply | None:
         self._store.tallies.lookups += 1
         here = self._pool.has(keys)
-        if self._membership.sharing and self._fetcher.locate(
+        if self._directory.sharing and self._fetcher.locate(
             keys, here, then=lambda found: self._line.send(call, messages.Found(found.tobytes()))
         ):
             return None
         return messages.Found(here.tobytes())
 
     def _lease(self, call: int, keys: Keys) -> Indices:
-        return self._leases.read(self, call, keys, expires=time.monotonic() + READ_LEASE_SECONDS)
+        return self._leases.read(self, call, keys, expires=time.monotonic() + deadlines.READ_LEASE)
 
     def _read_grant(self, slots: Indices) -> messages.Reply:
         return self._granted(len(slots), slots) if len(slots) else messages.Counted(0)

@@ -11,20 +11,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from kvpool.protocol import messages
+from kvpool.protocol import deadlines, messages
 from kvpool_common.descriptors import RETRY_SECONDS, note_if_shortage
 from kvpool_common.process import start_vital_thread
 from kvpool_sidecar.cache.leases import MAX_LEASES
 from kvpool_sidecar.engines.calls import EngineCalls, Line
-from kvpool_sidecar.local_pool import Store
+from kvpool_sidecar.local_pool import LocalPool
 from kvpool_sidecar.storage.writer_lock import open_as_writer
 
 MAX_CONNECTIONS = 256
-PATIENCE_SECONDS = 5  # for all of a handshake, and for an engine to take a reply
 
 
 class EngineServer:
-    def __init__(self, store: Store, calls_for: Callable[[str, Line], EngineCalls]) -> None:
+    def __init__(self, store: LocalPool, calls_for: Callable[[str, Line], EngineCalls]) -> None:
         self._store, self._calls_for = store, calls_for
         self._room = threading.Semaphore(MAX_CONNECTIONS)
 
@@ -49,8 +48,10 @@ class EngineServer:
 
 
 class _Connection:
-    def __init__(self, accepted: socket.socket, store: Store, calls_for: Callable[[str, Line], EngineCalls]) -> None:
-        accepted.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", PATIENCE_SECONDS, 0))
+    def __init__(
+        self, accepted: socket.socket, store: LocalPool, calls_for: Callable[[str, Line], EngineCalls]
+    ) -> None:
+        accepted.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", deadlines.SLOW_ENGINE, 0))
         self._socket, self._store, self._calls_for = accepted, store, calls_for
         self._sending = threading.Lock()
         self._calls: EngineCalls | None = None
@@ -58,7 +59,7 @@ class _Connection:
 
     def run(self) -> None:
         frames: messages.FrameReader[messages.Request] = messages.FrameReader(messages.Request)
-        attach_by = time.monotonic() + PATIENCE_SECONDS
+        attach_by = time.monotonic() + deadlines.SLOW_ENGINE
         try:
             while (self._attached or self._speaks_before(attach_by)) and (data := self._socket.recv(1 << 16)):
                 for call, request in frames.feed(data):

@@ -17,34 +17,33 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvpool.copy import runs
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Indices, Keys, Mask, leading
 from kvpool_common.api.proto.peer_pb2 import LeaseAnswer
 from kvpool_common.api.reports import OwnerMasks
 from kvpool_sidecar.cache.leases import Leases
-from kvpool_sidecar.directory.client import Membership, Peer
-from kvpool_sidecar.fetch.routes import next_leg, strike
-from kvpool_sidecar.local_pool import FETCHER, Store
+from kvpool_sidecar.directory.client import DirectoryClient, Peer
+from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
+from kvpool_sidecar.local_pool import FETCHER, LocalPool
 from kvpool_sidecar.peers.client import PeerFailed, Peers
 from kvpool_sidecar.transport.agent_messages import Read
 from kvpool_sidecar.transport.nixl import Transport
 
 MAX_ERRANDS = 1024
-PATIENCE_SECONDS = 3.0  # without progress; one last call to a peer still fits within the client's deadline
 
-_FAIR_READ_SECONDS = 1.0  # a source that was given less is not to blame for being late
 _THREADS = 16
 _PIECE_BYTES = 64 << 20
 _PIECE_BLOCKS = 8192
 
 
 @dataclass(eq=False)
-class Errand:
+class Fetch:
     leases: Leases
     keys: Keys
     tell_progress: Callable[[], None]
     wanted: bool = True
     has_second_source: bool = False  # for the piece at hand
-    deadline: float = field(default_factory=lambda: time.monotonic() + PATIENCE_SECONDS)
+    deadline: float = field(default_factory=lambda: time.monotonic() + deadlines.FETCH_PROGRESS)
     pinned: list[Indices] = field(default_factory=list)  # so that the errand never evicts its own blocks
 
     @property
@@ -57,13 +56,13 @@ class Errand:
         return max(0.0, self.deadline - time.monotonic()) / (2 if self.has_second_source else 1)
 
     def progress(self) -> None:
-        self.deadline = time.monotonic() + PATIENCE_SECONDS
+        self.deadline = time.monotonic() + deadlines.FETCH_PROGRESS
         self.tell_progress()
 
 
 class Fetcher:
-    def __init__(self, store: Store, membership: Membership, peers: Peers, transport: Transport) -> None:
-        self._store, self._membership, self._peers, self._transport = store, membership, peers, transport
+    def __init__(self, store: LocalPool, directory: DirectoryClient, peers: Peers, transport: Transport) -> None:
+        self._store, self._directory, self._peers, self._transport = store, directory, peers, transport
         self._fetching = ThreadPoolExecutor(_THREADS, "fetch")
         self._locating = ThreadPoolExecutor(_THREADS, "locate")  # apart, so that slow fetches delay no lookup
         self._room = threading.Semaphore(MAX_ERRANDS)
@@ -74,7 +73,7 @@ class Fetcher:
         """Find which keys are here or at a usable peer. Return False, and never call `then`, if too busy."""
         return self._submit(self._locating, lambda: then(here | self._sources(keys, ~here)[0].any(1)))
 
-    def fetch(self, errand: Errand, *, then: Callable[[], None]) -> bool:
+    def fetch(self, errand: Fetch, *, then: Callable[[], None]) -> bool:
         """Call `then` while what was fetched is still pinned. Return False, and never call it, if too busy."""
 
         def run() -> None:
@@ -100,17 +99,17 @@ class Fetcher:
 
     def _sources(self, keys: Keys, wanted: Mask) -> tuple[OwnerMasks, dict[int, Peer]]:
         """Return the usable owners of the `wanted` keys, with a row for every key."""
-        owners = self._membership.owners(keys[wanted]) if self._transport.agent else None
+        owners = self._directory.owners(keys[wanted]) if self._transport.agent else None
         if owners is None:
             return np.zeros((len(keys), 1), np.uint64), {}
         masks = np.zeros((len(keys), owners.masks.shape[1]), np.uint64)
         masks[wanted] = owners.masks
         if avoided := self._peers.avoided():
             for member in (member for member, peer in owners.roster.items() if peer in avoided):
-                strike(masks, member)
+                exclude_owner(masks, member)
         return masks, owners.roster
 
-    def _fetch(self, errand: Errand) -> None:
+    def _fetch(self, errand: Fetch) -> None:
         pool = errand.leases.pool
         keys = errand.keys[: pool.slots.capacity]
         with self._store.lock:
@@ -121,21 +120,21 @@ class Fetcher:
         masks, roster = self._sources(keys, absent)
         missing = self._pin_present(errand, np.arange(leading(~absent | (np.bitwise_or.reduce(masks, axis=1) != 0))))
         while len(missing) and errand.seconds_left > 0:
-            leg = next_leg(masks[missing[:piece_blocks]], first=random.choice([0, *roster]))
-            if leg is None:
+            run = longest_run(masks[missing[:piece_blocks]], first=random.choice([0, *roster]))
+            if run is None:
                 return
-            piece, peer = missing[: leg.length], roster.get(leg.member)
+            piece, peer = missing[: run.length], roster.get(run.member)
             errand.has_second_source = bool(np.bitwise_count(masks[piece[0]]).sum() > 1)
             # The errand that this one waited for may have found the peer wanting.
             tried = peer is None or peer in self._peers.avoided() or self._fetch_once(errand, piece, peer)
             still_missing = self._pin_present(errand, piece)
-            missing = np.concatenate([still_missing, missing[leg.length :]])
+            missing = np.concatenate([still_missing, missing[run.length :]])
             if tried and len(still_missing):
-                strike(masks, leg.member)
+                exclude_owner(masks, run.member)
             if len(still_missing) < len(piece) and len(missing):
                 errand.progress()
 
-    def _pin_present(self, errand: Errand, positions: Indices) -> Indices:
+    def _pin_present(self, errand: Fetch, positions: Indices) -> Indices:
         """Return the positions whose blocks are not here."""
         with self._store.lock:
             if not errand.wanted:  # its engine may be gone, and the pool carved again
@@ -145,7 +144,7 @@ class Fetcher:
             errand.leases.pool.slots.pin(errand.pinned[-1])
         return positions[slots < 0]
 
-    def _fetch_once(self, errand: Errand, piece: Indices, peer: Peer) -> bool:
+    def _fetch_once(self, errand: Fetch, piece: Indices, peer: Peer) -> bool:
         """Fetch a piece, or wait for the errand that is fetching its start already and return False."""
         keys, ended = errand.keys.take(piece, 0), threading.Event()
         name = keys[0].tobytes()
@@ -178,7 +177,7 @@ class Fetcher:
             self._peers.release(peer, lease.lease)
             raise PeerFailed(str(error)) from error
 
-    def _transfer(self, errand: Errand, keys: Keys, peer: Peer, lease: LeaseAnswer) -> None:
+    def _transfer(self, errand: Fetch, keys: Keys, peer: Peer, lease: LeaseAnswer) -> None:
         leases, write_id = errand.leases, next(self._lease_ids)
         with self._store.lock:
             write = leases.write(FETCHER, write_id, keys, fetched=True) if errand.wanted else None
@@ -199,7 +198,7 @@ class Fetcher:
                 error = reading.result(patience)
             except TimeoutError:
                 reading.add_done_callback(abort)
-                if patience < _FAIR_READ_SECONDS:
+                if patience < deadlines.FAIR_READ:
                     return
                 self._transport.forget(lease.agent)
                 raise PeerFailed("a READ took too long") from None
@@ -211,9 +210,9 @@ class Fetcher:
         if write:
             self._commit(errand, write_id, write.keys, len(write.slots) * header.block_bytes)
 
-    def _commit(self, errand: Errand, write_id: int, keys: Keys, moved_bytes: int) -> None:
+    def _commit(self, errand: Fetch, write_id: int, keys: Keys, moved_bytes: int) -> None:
         with self._store.lock:
             errand.leases.commit(FETCHER, write_id)
             errand.pinned.append(errand.leases.pool.pin(keys))
             self._store.tallies.fetched_bytes += moved_bytes
-        self._membership.report_soon()
+        self._directory.report_soon()

@@ -8,12 +8,12 @@ from kvpool.protocol.keys import leading
 from kvpool_common.api.reports import OwnerMasks
 
 
-class Leg(NamedTuple):
+class Run(NamedTuple):
     member: int
     length: int
 
 
-def next_leg(owners: OwnerMasks, *, first: int) -> Leg | None:
+def longest_run(owners: OwnerMasks, *, first: int) -> Run | None:
     """Return the member with the longest unbroken run from the first key, or None if nobody has that key.
 
     Ties go to the lowest number from `first` on, and then from 0.
@@ -24,10 +24,10 @@ def next_leg(owners: OwnerMasks, *, first: int) -> Leg | None:
         return None
     tied = int.from_bytes(throughout[length - 1].tobytes(), "little")
     tied = (tied >> first << first) or tied
-    return Leg((tied & -tied).bit_length() - 1, length)
+    return Run((tied & -tied).bit_length() - 1, length)
 
 
-def strike(owners: OwnerMasks, member: int, *, among: slice = slice(None)) -> None:
+def exclude_owner(owners: OwnerMasks, member: int, *, among: slice = slice(None)) -> None:
     """Note that `member` is no source for the keys `among` these."""
     if member // 64 < owners.shape[1]:
         owners[among, member // 64] &= ~np.uint64(1 << member % 64)

@@ -6,6 +6,7 @@ import time
 
 import grpc
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys
 from kvpool_common.api.proto import peer_pb2 as pb
 from kvpool_common.api.proto.peer_pb2_grpc import PeerStub
@@ -14,9 +15,6 @@ from kvpool_common.serving.rpc import describe, open_channel
 from kvpool_sidecar.directory.client import Peer
 from kvpool_sidecar.peers import auth
 from kvpool_sidecar.transport.nixl import RunningAgent
-
-CALL_SECONDS = 1.0
-AVOID_SECONDS = 3.0
 
 _SHOWN_SECONDS = 60.0
 _MOST_SHOWN = 8
@@ -39,7 +37,7 @@ class Peers:
             request.agent = reader.name
             request.agent_ports.extend(map(str, reader.ports()))
         try:
-            answer = auth.call(self._stub(peer).Lease, request, self._token.to_offer(), timeout=CALL_SECONDS)
+            answer = auth.call(self._stub(peer).Lease, request, self._token.to_offer(), timeout=deadlines.PEER_CALL)
         except (grpc.RpcError, OSError, ValueError) as error:
             raise PeerFailed(describe(error)) from error
         if len(answer.slots) % 8 or len(answer.slots) > 8 * len(keys):
@@ -50,7 +48,9 @@ class Peers:
         """Return whether the peer confirms that the lease held throughout."""
         request = pb.ReleaseRequest(lease=lease)
         try:
-            return auth.call(self._stub(peer).Release, request, self._token.to_offer(), timeout=CALL_SECONDS).held
+            return auth.call(
+                self._stub(peer).Release, request, self._token.to_offer(), timeout=deadlines.PEER_CALL
+            ).held
         except (grpc.RpcError, OSError, ValueError):
             return False
 
@@ -68,7 +68,7 @@ class Peers:
 
     def avoided(self) -> set[Peer]:
         with self._lock:
-            return {peer for peer, at in self._failed_at.items() if time.monotonic() - at < AVOID_SECONDS}
+            return {peer for peer, at in self._failed_at.items() if time.monotonic() - at < deadlines.AVOID_PEER}
 
     def unreachable(self) -> list[str]:
         with self._lock:

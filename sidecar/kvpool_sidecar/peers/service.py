@@ -5,22 +5,22 @@ import uuid
 
 import grpc
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.keys import unpack_distinct_keys
 from kvpool_common.address import Address
 from kvpool_common.api.proto import peer_pb2 as pb
 from kvpool_common.api.proto.peer_pb2_grpc import PeerServicer
 from kvpool_common.auth.token import Token
 from kvpool_sidecar.cache.leases import TooManyLeases
-from kvpool_sidecar.local_pool import Store
+from kvpool_sidecar.local_pool import LocalPool
 from kvpool_sidecar.peers.auth import CheckedCall
 from kvpool_sidecar.transport.nixl import RunningAgent, Transport
 
 MAX_CALLS = 64
-PEER_LEASE_SECONDS = 10.0
 
 
 class PeerService(PeerServicer):
-    def __init__(self, store: Store, transport: Transport, token: Token, address: Address) -> None:
+    def __init__(self, store: LocalPool, transport: Transport, token: Token, address: Address) -> None:
         self._store, self._transport, self._token, self._address = store, transport, token, address
         self._leasing_for: RunningAgent | None = None
         self._draining = False
@@ -73,7 +73,7 @@ class PeerService(PeerServicer):
             if leases is None or header.block_bytes != request.block_bytes:
                 return pb.LeaseAnswer()
             self._follow(agent)
-            slots = leases.read(self, lease, keys, expires=time.monotonic() + PEER_LEASE_SECONDS)
+            slots = leases.read(self, lease, keys, expires=time.monotonic() + deadlines.PEER_LEASE)
         return pb.LeaseAnswer(
             lease=lease,
             slots=slots.tobytes(),

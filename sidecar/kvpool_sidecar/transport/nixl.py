@@ -19,6 +19,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.messages import FrameReader, ProtocolError, frame
 from kvpool_common.address import Address
 from kvpool_common.auth.token import NotAllowed, Token
@@ -30,11 +31,9 @@ from kvpool_sidecar.transport.agent_messages import Ended, FromAgent, NoGate, Re
 from kvpool_sidecar.transport.gate.handshake import Secret
 from kvpool_sidecar.transport.gate.thread import Gate
 
-STUCK_READ_SECONDS = 15.0
-
 # In half-second waits, which unlike the clock do not pass while this process is itself frozen.
 _TICK_SECONDS = 0.5
-_SILENT_TICKS = 8
+_SILENT_TICKS = deadlines.FROZEN_AGENT / _TICK_SECONDS
 _STARTING_TICKS = 60
 _STARTING_TICKS_PER_GIB = 4  # registering a pool with an RDMA device pins every page
 
@@ -254,7 +253,7 @@ class Transport:
         now = time.monotonic()
         if not self._token.is_still(agent.token):  # connections outlive their handshake
             raise _AgentEnded("the token has changed")
-        if any(now - since > STUCK_READ_SECONDS for since, _ in list(self._reads.values())):
+        if any(now - since > deadlines.STUCK_READ for since, _ in list(self._reads.values())):
             raise _AgentEnded("a READ from a stalled peer cannot be cancelled otherwise")
         if self.trouble and self._up_since and now - self._up_since >= _SOUND_AFTER_SECONDS:
             self._note_up(agent)

@@ -112,7 +112,7 @@ class ModellessEngine:
         self.rank.close()
 
     def ready(self):
-        return bool(self.rank.mapping and self.session.terms.sharing)
+        return bool(self.rank.mapping and self.session.pool_info.sharing)
 
     def submit(self, text, prompt_tokens, answer_tokens=1, stop=None, *, name=None, priority=0):
         """The model goes on with `text`, or with zeros past its end."""

@@ -56,7 +56,7 @@ class Engine(Session):
         return grant.count
 
     def has(self, keys):
-        eventually(lambda: self.attachment.link)
+        eventually(lambda: self.attachment.connection)
         self.barrier()
         return self.lookup(keys).tolist()
 
@@ -69,7 +69,7 @@ class Engine(Session):
         return messages.Attach(messages.PROTOCOL, self._writer, self._identity, [])
 
     def wait_for_new_link(self, old):
-        eventually(lambda: self.attachment.link not in (None, old), 60)
+        eventually(lambda: self.attachment.connection not in (None, old), 60)
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def frozen(*pids):
 
 def restart_daemon(sidecar, *engines):
     """kill -9 the daemon, and wait for its successor and for these engines to attach to it."""
-    daemon, links = psutil.Process(sidecar.daemon_pid()), [engine.attachment.link for engine in engines]
+    daemon, links = psutil.Process(sidecar.daemon_pid()), [engine.attachment.connection for engine in engines]
     daemon.send_signal(signal.SIGKILL)
     eventually(lambda: not daemon.is_running() and sidecar.is_ready(), 90)
     for engine, link in zip(engines, links, strict=True):
@@ -129,7 +129,7 @@ def classes(sidecar):
 def after_upkeep(sidecar):
     """Return once the daemon has looked for dead writers, as it does in each engine's handshake."""
     passer_by = Engine(sidecar.socket)
-    eventually(lambda: passer_by.attachment.link)
+    eventually(lambda: passer_by.attachment.connection)
     passer_by.close()
 
 

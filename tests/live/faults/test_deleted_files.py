@@ -54,7 +54,7 @@ def test_a_rank_keeps_its_dead_schedulers_slots_when_the_sockets_folder_is_repla
         half_done_writer(sidecar, "engine") as scheduler,
         closing(attach_rank(sidecar.socket, engine="engine")) as rank,
     ):
-        eventually(lambda: rank.link)
+        eventually(lambda: rank.connection)
         replace_the_folder(sidecar)
         scheduler.kill()
         scheduler.wait()

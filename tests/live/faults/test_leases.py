@@ -10,7 +10,7 @@ import pytest
 import kvpool
 from harness.support import eventually, hashes_of
 from kvpool import client
-from kvpool.copy_threads import Crew
+from kvpool.copy_threads import CopyThreads
 from kvpool.protocol import messages
 from kvpool.session.session import attach_rank
 from tests.live.faults.parts import (
@@ -31,7 +31,7 @@ from tests.live.faults.parts import (
 @pytest.fixture
 def pool(sidecar):
     with kvpool.connect(sidecar.socket, fingerprint=FINGERPRINT, block_bytes=BLOCK) as pool:
-        eventually(lambda: pool._session.attachment.link)
+        eventually(lambda: pool._session.attachment.connection)
         yield pool
 
 
@@ -101,7 +101,7 @@ def test_a_dead_schedulers_write_lease_lasts_while_one_of_its_ranks_lives(sideca
         half_done_writer(sidecar, "engine") as scheduler,
         closing(attach_rank(sidecar.socket, engine="engine")) as rank,
     ):
-        eventually(lambda: rank.link)
+        eventually(lambda: rank.connection)
         scheduler.kill()
         scheduler.wait()
         eventually(lambda: sidecar.get("/v1/status")["engines"] == 0)
@@ -128,14 +128,14 @@ def test_closing_a_pool_frees_no_slot_that_another_thread_still_copies_to(sideca
 
 
 def test_an_interrupted_save_frees_no_slot_that_one_of_its_threads_still_copies_to(sidecar, pool, monkeypatch):
-    begun, held, stop = threading.Event(), [], Crew.stop
+    begun, held, stop = threading.Event(), [], CopyThreads.stop
 
     def interrupt():
         begun.wait()
         raise KeyboardInterrupt
 
-    def stop_interrupted_once(crew):
-        monkeypatch.setattr(Crew, "stop", stop)
+    def stop_interrupted_once(threads):
+        monkeypatch.setattr(CopyThreads, "stop", stop)
         raise KeyboardInterrupt
 
     def slow_part():
@@ -143,7 +143,7 @@ def test_an_interrupted_save_frees_no_slot_that_one_of_its_threads_still_copies_
         after_upkeep(sidecar)
         held.append(leased(sidecar))
 
-    monkeypatch.setattr(Crew, "stop", stop_interrupted_once)
+    monkeypatch.setattr(CopyThreads, "stop", stop_interrupted_once)
     monkeypatch.setattr(client, "copy_rows", lambda *arguments: arguments[-1].run(interrupt, [slow_part]))
 
     with pytest.raises(KeyboardInterrupt):
@@ -180,7 +180,7 @@ def test_a_load_whose_slots_were_taken_during_the_copy_is_zeroed_and_reported(si
     other.save(keys_of("a", 2))
 
     def lose_the_lease():
-        pool._session.attachment.link.cut()
+        pool._session.attachment.connection.cut()
         eventually(lambda: other.churn() == SLOTS)
 
     before_the_copy(lose_the_lease)
@@ -222,7 +222,7 @@ def test_the_pool_is_not_carved_again_while_a_detached_engine_may_write(sidecar,
 
 def test_an_engine_that_attaches_again_keeps_the_writes_that_it_lists_and_loses_the_others(sidecar, attach):
     engine, keys = attach(sidecar), keys_of("listed", 2)
-    listed, link = engine.begin(keys), engine.attachment.link
+    listed, link = engine.begin(keys), engine.attachment.connection
     engine._ask(messages.Reserve(keys_of("its grant was lost", 3).tobytes(), None))
     assert leased(sidecar) == 5
 
@@ -256,7 +256,7 @@ def test_a_handshake_that_its_engine_gave_up_on_ends_no_later_write(sidecar, att
     after_upkeep(sidecar)
 
     assert leased(sidecar) == 2
-    eventually(lambda: engine.attachment.link)
+    eventually(lambda: engine.attachment.connection)
     assert engine.commit(grant) == 2
 
 

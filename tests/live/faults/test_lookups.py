@@ -9,7 +9,7 @@ import pytest
 
 from harness.support import eventually
 from kvpool.protocol import messages
-from kvpool_sidecar.local_pool import Store
+from kvpool_sidecar.local_pool import LocalPool
 from kvpool_sidecar.storage import shared_index
 from kvpool_sidecar.storage.pool_file import PoolFile
 from tests.live.faults.parts import BLOCK, SLOTS, frozen, keys_of, restart_daemon
@@ -53,7 +53,7 @@ def test_a_lookup_finds_nothing_after_a_reset_or_without_a_sidecar(sidecar, atta
     engine.save(keys)
     assert all(engine.has(keys))
     with frozen(sidecar.daemon_pid()):
-        engine.attachment.link.cut()
+        engine.attachment.connection.cut()
         assert not engine.lookup(keys).any()
 
 
@@ -62,7 +62,7 @@ def test_lookups_are_counted(sidecar, attach):
 
     for _ in range(3):
         engine.lookup(keys_of("a", 1))
-        engine.tally(misses=0)
+        engine.add_stats(misses=0)
     engine.barrier()
 
     assert sidecar.get("/v1/stats")["lookups"] == before + 3
@@ -90,7 +90,7 @@ def test_a_carving_that_fails_leaves_none_in_service(tmp_path, monkeypatch):
             messages.Attach(messages.PROTOCOL, "engine", messages.Identity("f", block_bytes), []), lambda: None
         )
 
-    store = Store(PoolFile(tmp_path, 1 << 20), str(tmp_path / "socket"))
+    store = LocalPool(PoolFile(tmp_path, 1 << 20), str(tmp_path / "socket"))
     store.allocate()
     attach(BLOCK)
     monkeypatch.setattr(shared_index, "_memory_file", out_of_descriptors)

@@ -170,7 +170,7 @@ def test_sharing_resumes_after_a_frozen_metaserver(metaserver, engines, sharing_
     with frozen(metaserver.pid):
         assert source.save(keys) == source.load(keys) == 2
         assert reader.load(keys) == 0
-        eventually(lambda: not source.terms.sharing)
+        eventually(lambda: not source.pool_info.sharing)
 
     sharing_resumes()
 
@@ -186,7 +186,7 @@ def test_a_sidecar_that_is_replaced_by_an_empty_one_at_its_address_is_used_afres
     (source, reader), keys = engines, keys_of("a", 4)
     source.save(keys)
     eventually(lambda: reader.load(keys[:1]))
-    link = source.attachment.link
+    link = source.attachment.connection
 
     pair[0].kill()
     shutil.rmtree(pair[0].pool_dir)
@@ -200,7 +200,7 @@ def test_a_sidecar_that_is_replaced_by_an_empty_one_at_its_address_is_used_afres
 def test_on_sigterm_a_sidecar_leaves_lets_a_running_read_end_and_exits(pair, metaserver, engines):
     source, keys, agent = engines[0], keys_of("a", 2), agent_of(pair[0])
     source.save(keys)
-    running, link = lease(pair[0], keys), source.attachment.link
+    running, link = lease(pair[0], keys), source.attachment.connection
 
     pair[0].terminate()
     try:

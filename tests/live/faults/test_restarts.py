@@ -73,7 +73,7 @@ def test_a_new_daemon_frees_half_written_slots_only_once_every_earlier_writer_is
         half_done_writer(sidecar, "engine") as scheduler,
         closing(attach_rank(sidecar.socket, engine="engine")) as rank,
     ):
-        eventually(lambda: rank.link)
+        eventually(lambda: rank.connection)
         scheduler.kill()
         restart_daemon(sidecar)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvpool.copy import copy_rows
-from kvpool.copy_threads import Crew
+from kvpool.copy_threads import CopyThreads
 
 ROWS = {"none": [], "in order": [2, 3, 4, 5], "shuffled within a stretch": [2, 4, 3, 5], "scattered": [7, 0, 1, 5]}
 PAIRS = [(one, other) for one in ROWS for other in ROWS if len(ROWS[one]) == len(ROWS[other])]
@@ -26,6 +26,6 @@ def test_the_named_rows_are_copied_and_no_others(width, into_page, to, start, mo
     for target_row, source_row in zip(ROWS[to], ROWS[start], strict=True):
         expected[target_row] = source[source_row]
 
-    copy_rows(target, np.array(ROWS[to], np.intp), source, np.array(ROWS[start], np.intp), Crew())
+    copy_rows(target, np.array(ROWS[to], np.intp), source, np.array(ROWS[start], np.intp), CopyThreads())
 
     assert np.array_equal(target, expected)

@@ -72,8 +72,8 @@ class Distant:
         self.node, self.reports, self.hints = node, deque(), deque()
 
     def send(self):
-        if self.node.pool.journal.pending:
-            self.reports.append(self.node.pool.journal.take())
+        if self.node.pool.changes.pending:
+            self.reports.append(self.node.pool.changes.take())
 
     def arrive(self):
         if self.reports:

@@ -40,7 +40,7 @@ def test_rule_3_counts_are_those_after_the_insert_in_the_order_asked():
     first.save(1, 2), second.save(2), first.report(), second.report()
     third.save(3, 2, 1)
 
-    counts = third.directory.apply(third.member, third.pool.journal.take())
+    counts = third.directory.apply(third.member, third.pool.changes.take())
 
     assert counts.tolist() == [1, 3, 2]
 
@@ -73,7 +73,7 @@ def test_rule_3_missing_or_misaligned_counts_are_never_applied(counts):
     node.save(1, 2)
 
     with pytest.raises(ValueError, match="2 saved blocks"):
-        node.pool.apply_owner_counts(node.pool.journal.take(), np.array(counts, np.uint16))
+        node.pool.apply_owner_counts(node.pool.changes.take(), np.array(counts, np.uint16))
 
     assert node.retained == {1, 2}
 
@@ -81,7 +81,7 @@ def test_rule_3_missing_or_misaligned_counts_are_never_applied(counts):
 def test_rule_3_a_late_count_does_not_touch_a_newer_copy():
     [node] = nodes(1)
     node.save(1)
-    report = node.pool.journal.take()
+    report = node.pool.changes.take()
     node.pool.reset()
     node.save(1)
 

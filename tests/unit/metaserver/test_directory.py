@@ -6,7 +6,7 @@ from kvpool_common.policy import MAX_MEMBERS, Policy
 from kvpool_metaserver.directory.directory import Directory
 from kvpool_metaserver.directory.ownership import DirectoryFull
 from kvpool_sidecar.cache import changes
-from kvpool_sidecar.fetch.routes import next_leg, strike
+from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
 from tests.unit.nodes import Node, keys, numbers
 
 
@@ -64,7 +64,7 @@ def test_a_number_is_not_reused_before_its_records_are_gone():
 def test_members_past_64_are_found_up_to_the_limit():
     directory = directory_of(*[[]] * (MAX_MEMBERS - 1), [7])
 
-    assert next_leg(directory.owners(keys(7)), first=0) == (MAX_MEMBERS - 1, 1)
+    assert longest_run(directory.owners(keys(7)), first=0) == (MAX_MEMBERS - 1, 1)
     with pytest.raises(DirectoryFull, match="at most 1024 members"):
         directory.join()
 
@@ -72,10 +72,10 @@ def test_members_past_64_are_found_up_to_the_limit():
 def test_the_longest_unbroken_run_wins_and_ties_take_turns():
     owners = directory_of([1, 3, 4, 5], [1, 2, 3], [1, 2, 3]).owners(keys(1, 2, 3, 4, 5))
 
-    assert [next_leg(owners, first=first) for first in range(4)] == [(1, 3), (1, 3), (2, 3), (1, 3)]
-    assert next_leg(owners[3:], first=0) == (0, 2)
-    strike(owners, 0)
-    assert next_leg(owners[3:], first=0) is None
+    assert [longest_run(owners, first=first) for first in range(4)] == [(1, 3), (1, 3), (2, 3), (1, 3)]
+    assert longest_run(owners[3:], first=0) == (0, 2)
+    exclude_owner(owners, 0)
+    assert longest_run(owners[3:], first=0) is None
 
 
 def test_a_new_stream_lists_the_whole_pool_while_it_changes():
@@ -85,7 +85,7 @@ def test_a_new_stream_lists_the_whole_pool_while_it_changes():
     node.join()
 
     for head in rng.integers(0, 20_000, 4):
-        directory.apply(node.member, node.pool.journal.take())
+        directory.apply(node.member, node.pool.changes.take())
         node.save(*range(head, head + 5000))
     node.report()
 
@@ -100,5 +100,5 @@ def test_a_journal_that_overflows_stops_until_a_new_stream(monkeypatch):
     for block in range(10):
         node.save(block)
 
-    assert not node.pool.journal.is_open
-    assert not node.pool.journal.pending
+    assert not node.pool.changes.is_open
+    assert not node.pool.changes.pending

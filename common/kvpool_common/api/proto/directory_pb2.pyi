@@ -121,7 +121,7 @@ class Answer(_message.Message):
     OWNER_MASKS_FIELD_NUMBER: _builtins.int
     HINTS_FIELD_NUMBER: _builtins.int
     MORE_HINTS_FIELD_NUMBER: _builtins.int
-    TERMS_FIELD_NUMBER: _builtins.int
+    POOL_INFO_FIELD_NUMBER: _builtins.int
     ROSTER_FIELD_NUMBER: _builtins.int
     owner_counts: _builtins.bytes
     """a uint16 for each saved key"""
@@ -131,7 +131,7 @@ class Answer(_message.Message):
     @_builtins.property
     def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hint]: ...
     @_builtins.property
-    def terms(self) -> Global___Terms:
+    def pool_info(self) -> Global___PoolInfo:
         """with the first answer, and whenever they change"""
 
     @_builtins.property
@@ -145,12 +145,12 @@ class Answer(_message.Message):
         owner_masks: _builtins.bytes = ...,
         hints: _abc.Iterable[Global___Hint] | None = ...,
         more_hints: _builtins.bool = ...,
-        terms: Global___Terms | None = ...,
+        pool_info: Global___PoolInfo | None = ...,
         roster: Global___Roster | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["roster", b"roster", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pool_info", b"pool_info", "roster", b"roster"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "roster", b"roster", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,7 +182,7 @@ class Hint(_message.Message):
 Global___Hint: _TypeAlias = Hint  # noqa: Y015
 
 @_typing.final
-class Terms(_message.Message):
+class PoolInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     POLICY_FIELD_NUMBER: _builtins.int
@@ -206,7 +206,7 @@ class Terms(_message.Message):
     _WhichOneofArgType__decode_share: _TypeAlias = _typing.Literal["_decode_share", b"_decode_share"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__decode_share) -> _WhichOneofReturnType__decode_share | None: ...
 
-Global___Terms: _TypeAlias = Terms  # noqa: Y015
+Global___PoolInfo: _TypeAlias = PoolInfo  # noqa: Y015
 
 @_typing.final
 class Roster(_message.Message):

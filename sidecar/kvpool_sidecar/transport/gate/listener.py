@@ -12,11 +12,11 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
+from kvpool.protocol import deadlines
 from kvpool_sidecar.transport.gate import handshake
 from kvpool_sidecar.transport.gate.sockaddr import SocketAddress
 
 MAX_HANDSHAKES = 128  # one more ends the oldest, so that silent callers cannot keep a member out
-ADMIT_SECONDS = 3.0
 
 _MAX_ADMITTED = 128  # that the agent has yet to take
 _ACCEPT_RETRY_SECONDS = 0.1
@@ -74,7 +74,7 @@ class Listener:
 
     async def _admit(self, caller: Caller) -> None:
         try:
-            async with asyncio.timeout(ADMIT_SECONDS):
+            async with asyncio.timeout(deadlines.GATE_ADMIT):
                 await handshake.admit(caller.connection, self._secret)
         except OSError:
             return

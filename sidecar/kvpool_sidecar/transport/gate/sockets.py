@@ -11,15 +11,12 @@ import socket
 import struct
 from collections.abc import Callable
 
+from kvpool.protocol import deadlines
 from kvpool_common.address import Address
 from kvpool_sidecar.transport.gate import handshake, sockaddr
 from kvpool_sidecar.transport.gate.listener import Caller, Listener
 from kvpool_sidecar.transport.gate.seccomp import Call, TrappedProcess
 from kvpool_sidecar.transport.gate.sockaddr import SocketAddress
-
-CONNECT_SECONDS = (
-    2.0  # the agent stands still meanwhile, so this is well below the time after which it counts as frozen
-)
 
 _LENGTH = struct.Struct("I")  # socklen_t
 
@@ -121,7 +118,7 @@ class AgentSockets:
             # The agent lets go of the socket until the handshake is over, in case a signal ends its call.
             with new_socket(address) as unconnected:
                 agent.replace_socket(call, unconnected)
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout(deadlines.GATE_CONNECT):
                 await asyncio.get_running_loop().sock_connect(ours, address.to_python())
                 await handshake.enter(ours, self._own._replace(agent=name))
             agent.replace_socket(call, ours)

@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from kvpool.protocol import deadlines
 from kvpool_common.address import Address
 from kvpool_common.process import start_vital_thread
 from kvpool_sidecar.transport.gate import handshake
 from kvpool_sidecar.transport.gate.seccomp import TrappedProcess
 from kvpool_sidecar.transport.gate.sockaddr import SocketAddress
 from kvpool_sidecar.transport.gate.sockets import AgentSockets, new_socket
-
-KNOCK_SECONDS = 1.0
 
 _KNOWN_SECONDS = 30.0  # since its last READ; the agent keeps its connection for longer
 _MAX_PORTS = 64
@@ -121,7 +120,7 @@ async def _knock(port: Address, secret: handshake.Secret) -> str | None:
     address = SocketAddress(*port)
     try:
         with new_socket(address) as connection:
-            async with asyncio.timeout(KNOCK_SECONDS):
+            async with asyncio.timeout(deadlines.GATE_KNOCK):
                 await asyncio.get_running_loop().sock_connect(connection, address.to_python())
                 await handshake.knock(connection, secret)
     except TimeoutError:

@@ -1,0 +1,34 @@
+"""Whoever waits must wait longer than whoever works."""
+
+import pytest
+
+from kvpool.protocol import deadlines as d
+
+ORDERS = {
+    "a fetch and its last call to the peer end before the engine gives up": (
+        d.FETCH_PROGRESS + d.PEER_CALL,
+        d.REMOTE_CALL,
+    ),
+    "a peer's lease outlasts the engine's patience": (d.REMOTE_CALL, d.PEER_LEASE),
+    "an agent is killed only for a READ that can no longer be confirmed": (d.PEER_LEASE, d.STUCK_READ),
+    "a fetch's own blocks stay leased for as long as it may run": (max(d.STUCK_READ, d.WHOLE_FETCH), d.READ_LEASE),
+    "the first of two sources gets a fair READ": (d.FAIR_READ, d.FETCH_PROGRESS / 2),
+    "the directory answers before the search gives up": (d.DIRECTORY_QUERY, d.LOCATE),
+    "the query leaves a fetch time for a fair READ": (d.DIRECTORY_QUERY + d.FAIR_READ, d.FETCH_PROGRESS),
+    "a search stops holding up the queue before it gives up": (d.QUEUE_PLACE, d.LOCATE),
+    "an engine waits for one stalled piece at least": (d.REMOTE_CALL, d.WHOLE_FETCH),
+    "an agent that waits for its gate does not count as frozen": (d.GATE_CONNECT, d.FROZEN_AGENT),
+    "a gate admits for as long as its callers try": (max(d.GATE_KNOCK, d.GATE_CONNECT), d.GATE_ADMIT),
+    "an engine gives up a handshake before the sidecar does": (d.HANDSHAKE, d.SLOW_ENGINE),
+    "a slow query does not end the stream": (d.DIRECTORY_QUERY, d.DIRECTORY_ANSWER),
+    "one lost heartbeat hides no member": (2 * d.MEMBER_HEARTBEAT, d.HIDE_MEMBER),
+    "a member is hidden before it is forgotten": (d.HIDE_MEMBER, d.FORGET_MEMBER),
+    "peers are sent elsewhere before a frozen daemon is replaced": (d.HIDE_MEMBER, d.FROZEN_DAEMON),
+    "a daemon that is stopping has time to drain": (d.DRAIN + d.LAST_ANSWERS, d.STOP_DAEMON),
+}
+
+
+@pytest.mark.parametrize("rule", ORDERS)
+def test_the_deadlines_keep_their_order(rule):
+    shorter, longer = ORDERS[rule]
+    assert shorter < longer
