@@ -4,7 +4,7 @@ Each turn goes to the pod that did not serve the one before, and replays the who
 """
 
 from harness.engine.hybrid_pods import Pods, held
-from harness.engine.nursery import Nursery, prompt
+from harness.engine.nursery import Answer, Engine, Nursery, prompt
 from kvpool_cli.local.fleet import Fleet
 
 CHATS, TURNS, MESSAGE_TOKENS, ANSWER_TOKENS = 4, 4, 40, 200
@@ -13,14 +13,16 @@ SETTINGS = {"0": 0, "2": 2, "all": 64}
 BRANCHES = {"Late branch": 32, "Early branch": 128}
 
 
-def ask_all(engine, texts, count):
+def ask_all(engine: Engine, texts: list[list[int]], count: int) -> tuple[list[Answer], int]:
     """Return the answers, and how many of the prompts' tokens were computed."""
     answers = [engine.collect(name) for name in [engine.submit(text, count) for text in texts]]
     return answers, sum(len(text) - answer.cached for text, answer in zip(texts, answers, strict=True))
 
 
-def play(pods, engines):
-    chats, prefilled = [[] for _ in range(CHATS)], 0
+def play(pods: Pods, engines: tuple[Engine, Engine]) -> list[int]:
+    """Return the figures of one line of the table."""
+    chats: list[list[int]] = [[] for _ in range(CHATS)]
+    prefilled = 0
     for turn in range(TURNS):
         chats = [chat + prompt(MESSAGE_TOKENS, seed=100 * number + turn) for number, chat in enumerate(chats)]
         answers, computed = ask_all(engines[turn % 2], chats, ANSWER_TOKENS)
@@ -33,7 +35,7 @@ def play(pods, engines):
     return figures
 
 
-def main():
+def main() -> None:
     print("| Checkpoints kept | Tokens recomputed | Bytes held |", " | ".join(BRANCHES), "|")
     with Nursery() as nursery, Fleet() as fleet:
         pods = Pods(fleet)

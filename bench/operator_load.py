@@ -14,14 +14,14 @@ import yaml
 
 from harness.cluster import light
 from harness.cluster.kube import Namespace, api_server, run, until
-from harness.cluster.local_operator import local_operator
+from harness.cluster.local_operator import LocalOperator, local_operator
 from harness.cluster.release import CHART, ROOT, SYSTEM, image_flags, wait_for_webhook
 
 POOLS, PODS = 50, 500
 SETTLE_SECONDS = 70  # long enough for each pool to read everything again
 
 
-def register_webhook(operator):
+def register_webhook(operator: LocalOperator) -> None:
     chart = yaml.safe_load_all(run("helm", "template", CHART, "--kube-version=1.30.0", *image_flags()).stdout)
     for configuration in [each for each in chart if each and each["kind"] == "MutatingWebhookConfiguration"]:
         [webhook] = configuration["webhooks"]
@@ -32,11 +32,12 @@ def register_webhook(operator):
         run("kubectl", "apply", "-f", "-", stdin=yaml.dump(configuration))
 
 
-def create_pods(space):
+def create_pods(space: Namespace) -> tuple[list[float], list[float]]:
     """Return the milliseconds that each labelled pod took, and each plain one."""
     _, deployment, _ = yaml.safe_load_all((ROOT / "examples/chat.yaml").read_text())
     spec = deployment["spec"]["template"]["spec"]
-    labelled, plain = [], []
+    labelled: list[float] = []
+    plain: list[float] = []
     for number in range(PODS):
         for times, labels in ((labelled, {"kvpool.io/pool": f"pool-{number % POOLS}"}), (plain, {})):
             start = time.perf_counter()
@@ -46,12 +47,12 @@ def create_pods(space):
     return labelled, plain
 
 
-def peak_megabytes(pid):
+def peak_megabytes(pid: int) -> float:
     status = dict(line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024 / 1e6
 
 
-def main():
+def main() -> None:
     run("kubectl", "create", "namespace", SYSTEM)
     run("kubectl", "apply", "-f", str(ROOT / "crds"))
     run("kubectl", "wait", "--for=condition=Established", "crd/kvpools.kvpool.io")

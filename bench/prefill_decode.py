@@ -17,12 +17,14 @@ NEW_TOKENS, ANSWER_TOKENS = 4 * BLOCK, 8
 BLOCKS_PER_POD = 96
 
 
-def chat(port, number):
+def chat(port: int, number: int) -> list[float]:
     """Return each turn's time to its first token."""
-    tokens, waits = [], []
+    tokens: list[int] = []
+    waits: list[float] = []
     for turn in range(TURNS):
         tokens += prompt(NEW_TOKENS, seed=number * TURNS + turn)
-        start, answer = time.monotonic(), []
+        answer: list[int] = []
+        start = time.monotonic()
         with post_completion(port, tokens, ANSWER_TOKENS, stream=True) as events:
             for event in filter(lambda line: line.startswith(b"data: {"), events):
                 if not answer:
@@ -33,12 +35,13 @@ def chat(port, number):
     return waits
 
 
-def counters(pods):
+def counters(pods: Deployment) -> dict[str, int]:
     evicted = sum(each["evicted"] for status in pods.statuses() for each in status["classes"].values())
     return {"Evicted blocks": evicted, "Missed blocks": pods.total("misses"), "Peer hits": pods.total("peerHits")}
 
 
-def run(pods, policy):
+def run(pods: Deployment, policy: str) -> dict[str, float]:
+    """Play every chat on empty pools, and return the figures by their titles."""
     pods.begin(policy)
     before, start = counters(pods), time.monotonic()
     with ThreadPoolExecutor(CLIENTS) as clients:
@@ -52,10 +55,11 @@ def run(pods, policy):
     } | {name: count - before[name] for name, count in counters(pods).items()}
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5, help="of each policy (default: 5)")
-    runs, results = parser.parse_args().runs, {policy: [] for policy in POLICIES}
+    runs = parser.parse_args().runs
+    results: dict[str, list[dict[str, float]]] = {policy: [] for policy in POLICIES}
     with Nursery() as nursery, Deployment() as pods:
         pods.start(nursery, blocks_per_pod=BLOCKS_PER_POD)
         with ThreadPoolExecutor(CLIENTS) as clients:  # NIXL's first handshakes are slow
