@@ -7,25 +7,24 @@ import click
 
 from kvpool_common.errors import StartupError
 
-# Loaded on demand: each brings heavy imports that the others do not need.
-_COMMANDS = {
-    "metaserver": "kvpool_cli.commands.daemons:metaserver",
-    "sidecar": "kvpool_cli.commands.daemons:sidecar",
-    "operator": "kvpool_cli.commands.operator:command",
-    "replay": "kvpool_cli.commands.replay:replay",
-    "simulate": "kvpool_cli.commands.replay:simulate",
-}
+# In the order of `--help`. Each is the `command` of its module in `kvpool_cli.commands`.
+_COMMANDS = ("metaserver", "sidecar", "operator", "replay", "simulate")
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """Imports a command only when it is asked for, since each brings libraries that the others do not need."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return pkgutil.resolve_name(_COMMANDS[cmd_name]) if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = pkgutil.resolve_name(f"kvpool_cli.commands.{cmd_name}:command")
+        return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="kvpool", message="kvpool %(version)s")
 def _kvpool() -> None:
     """One shared KV cache for a fleet of vLLM pods."""

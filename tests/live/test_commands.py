@@ -10,7 +10,8 @@ import pytest
 
 import kvpool
 from harness.support import eventually
-from kvpool_cli.commands import daemons
+from kvpool_cli.commands.metaserver import command as metaserver_command
+from kvpool_cli.commands.sidecar import command as sidecar_command
 from kvpool_cli.local.fleet import Daemon
 from kvpool_common.address import Address
 from kvpool_sidecar.settings import Settings
@@ -26,7 +27,7 @@ def settings(monkeypatch):
     def parse(*flags):
         handed = []
         monkeypatch.setattr(os, "execv", lambda _, arguments: handed.append(arguments[-1]))
-        daemons.sidecar(flags, standalone_mode=False)
+        sidecar_command(flags, standalone_mode=False)
         return Settings.from_json(*handed)
 
     return parse
@@ -39,7 +40,7 @@ def fails_in_one_line(*arguments):
     return line
 
 
-@pytest.mark.parametrize("command", [daemons.sidecar, daemons.metaserver])
+@pytest.mark.parametrize("command", [sidecar_command, metaserver_command])
 def test_every_flag_has_a_variable(command):
     assert [flag.envvar for flag in command.params] == [f"KVPOOL_{flag.name.upper()}" for flag in command.params]
 

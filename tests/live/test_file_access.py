@@ -9,7 +9,7 @@ import pytest
 
 import kvpool
 from harness.support import bytes_of, hashes_of
-from kvpool_cli.commands import daemons
+from kvpool_cli.commands.sidecar import command as sidecar_command
 from kvpool_common.errors import StartupError
 from kvpool_sidecar.engines.listener import listen_for_engines, prepare_socket_folder
 from kvpool_sidecar.storage.pool_file import PoolFile
@@ -159,6 +159,6 @@ def test_a_bad_group_names_its_cure(monkeypatch, flags, cure):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
 
     with pytest.raises(click.UsageError) as error:
-        daemons.sidecar(["--size", "1Mi", "--pool-dir", "p", "--socket", "s", *flags], standalone_mode=False)
+        sidecar_command(["--size", "1Mi", "--pool-dir", "p", "--socket", "s", *flags], standalone_mode=False)
 
     assert cure in error.value.format_message()

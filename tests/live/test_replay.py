@@ -9,7 +9,7 @@ import pytest
 
 from harness.support import eventually
 from kvpool.protocol.layout import size_for
-from kvpool_cli.commands.replay import replay
+from kvpool_cli.commands.replay import command as replay
 from kvpool_cli.replay.live import BLOCK_BYTES, ReplayFailed, attached
 from kvpool_common.policy import Policy, Role
 from tests.unit.cli.support import chatty_prompts, results, trace_text, workload_of

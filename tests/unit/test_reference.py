@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from kvpool_cli.commands import daemons, operator
+from kvpool_cli.commands import metaserver, operator, sidecar
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
 
 
 @pytest.mark.parametrize(
-    "command", [daemons.metaserver, daemons.sidecar, operator.command], ids=lambda command: command.name
+    "command", [metaserver.command, sidecar.command, operator.command], ids=lambda command: command.name
 )
 def test_the_reference_lists_each_flag_with_its_default(command):
     section = REFERENCE.split(f"## `kvpool {command.name}`")[1].split("\n## ")[0]

@@ -1,3 +1,5 @@
+"""`kvpool operator`."""
+
 import asyncio
 from pathlib import Path
 

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -21,6 +22,11 @@ def address(text: str) -> Address:
     return Address.parse(text)
 
 
+listen_option = option("--listen", type=address, default="127.0.0.1:7471", metavar="HOST:PORT", help="For gRPC.")
+admin_option = option("--admin", type=address, default="127.0.0.1:7470", metavar="HOST:PORT", help="For the admin API.")
+token_file_option = option(
+    "--token-file", type=click.Path(dir_okay=False, path_type=Path), help="The pool's token. Needed off loopback."
+)
 dual_stack_option = option(
     "--dual-stack", is_flag=True, help="Where told 0.0.0.0, listen on IPv6 too, unless the kernel has it off."
 )

@@ -1,205 +1,32 @@
-"""The two commands. They take the same options and print the same results."""
+"""`kvpool replay`: run a study on live daemons."""
 
-import json
-import os
 import signal
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvpool_cli.commands.options import Command, quantity
-from kvpool_cli.replay import live, report
-from kvpool_cli.replay.cases import Bound, Case, Study, simulate_cases
-from kvpool_cli.replay.chart import chart
-from kvpool_cli.replay.topology import Routing, Topology
-from kvpool_cli.replay.trace import BadTrace, doubt_about_time, read_trace
-from kvpool_cli.replay.workload import Workload, demo, multi_turn
+from kvpool_cli.commands.study import Output, load_study, run_study, study_options
+from kvpool_cli.replay import live
 from kvpool_common.policy import Policy
 
-_BUILT_IN = {"demo": demo, "multi-turn": multi_turn}
-_UNLIMITED_COLUMNS = 1000
 
-Runner = Callable[[Study, Callable[[], object]], Iterator[Case]]
-
-
-@dataclass(frozen=True)
-class _Output:
-    bytes_per_token: int | None
-    svg: Path | None
-    as_json: bool
-
-
-def _study_options(known: list[Policy | Bound]) -> Callable[[Command], Command]:
-    def policies(text: str) -> list[Policy | Bound]:
-        by_name = {str(policy): policy for policy in known}
-        for name in (names := _items(text.lower())):
-            if name not in by_name:
-                only = " Only `kvpool simulate` has that bound." if name in set(Bound) else ""
-                raise ValueError(f"{name!r} is not one of {', '.join(by_name)}.{only}")
-        return [by_name[name] for name in names]
-
-    options = [
-        click.argument("source", metavar="WORKLOAD"),
-        click.option(
-            "--topology",
-            type=Topology.parse,
-            default="2P2D",
-            show_default=True,
-            metavar="SHAPE",
-            help="Prefill and decode nodes, as 2P6D, or mixed replicas, as 4mixed.",
-        ),
-        click.option(
-            "--tokens",
-            "sizes",
-            type=_sizes,
-            metavar="LIST",
-            help="Capacity over all nodes, as 4M or 2M,4M,8M.  [default: the workload's own; 4M for a trace]",
-        ),
-        click.option(
-            "--policy",
-            "policies",
-            type=policies,
-            default=",".join(known),
-            show_default=True,
-            metavar="LIST",
-            help="What to compare.",
-        ),
-        click.option(
-            "--routing",
-            type=click.Choice([str(routing) for routing in Routing]),
-            default=str(Routing.ROUND_ROBIN),
-            show_default=True,
-            help="affine sends a prompt where its longest prefix went before.",
-        ),
-        click.option(
-            "--bytes-per-token",
-            type=quantity,
-            metavar="BYTES",
-            help="The model's KV cache per token, over all layers and ranks, as 128Ki. Adds the spec.size to write.",
-        ),
-        click.option(
-            "--svg",
-            type=click.Path(dir_okay=False, writable=True, path_type=Path),
-            help="Draw redundancy over time, or with several sizes the hit rate by size.",
-        ),
-        click.option("--json", "as_json", is_flag=True, help="Print a list with one object per policy and size."),
-    ]
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-def _items(text: str) -> list[str]:
-    return list(dict.fromkeys(item.strip() for item in text.strip(", ").split(",")))
-
-
-def _sizes(text: str) -> list[int]:
-    if any(item.startswith("0") and item.isdigit() for item in _items(text)[1:]):
-        raise ValueError(f"commas separate sizes, so {text!r} is several. Write a size as 4M or 4000000.")
-    return sorted({quantity(item) for item in _items(text)})
-
-
-@click.command()
-@_study_options(list(Policy))
-def replay(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choices: Any) -> None:
+@click.command("replay")
+@study_options(list(Policy))
+def command(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choices: Any) -> None:
     """Compare reclaim policies on a live metaserver and sidecars, with real bytes.
 
     WORKLOAD is demo, multi-turn, or a trace in Mooncake's format, plain or gzipped.
     """
-    study = _study(**choices)
+    study = load_study(**choices)
     with ExitStack() as restore:
         for number in (signal.SIGTERM, signal.SIGHUP):  # end as on Ctrl-C, so that no daemon is left behind
             if signal.getsignal(number) is signal.SIG_DFL:
                 restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         try:
-            _run(study, live.replay_cases, _Output(bytes_per_token, svg, as_json), method=live.METHOD)
+            run_study(study, live.replay_cases, Output(bytes_per_token, svg, as_json), method=live.METHOD)
         except live.ReplayFailed as error:
             raise click.ClickException(str(error)) from error
         except (ConnectionError, TimeoutError) as error:
             raise click.ClickException(f"A daemon stopped answering ({error}). Run it again.") from error
-
-
-@click.command()
-@_study_options([*Policy, *Bound])
-def simulate(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choices: Any) -> None:
-    """Find the memory and the policy that a workload needs, on a virtual clock.
-
-    WORKLOAD is demo, multi-turn, or a trace in Mooncake's format, plain or gzipped.
-    """
-    method = "Simulated with the daemons' own pool and directory. No bytes move."
-    _run(_study(**choices), simulate_cases, _Output(bytes_per_token, svg, as_json), method=method)
-
-
-def _study(
-    source: str, topology: Topology, sizes: list[int] | None, policies: list[Policy | Bound], routing: str
-) -> Study:
-    workload = _BUILT_IN[source]() if source in _BUILT_IN else _trace(source)
-    study = Study(workload, topology, Routing(routing), sizes or list(workload.default_sizes), policies)
-    if not study.slots(study.sizes[0]):
-        raise click.ClickException(
-            f"{study.sizes[0]:,} tokens leave the {topology.nodes} nodes less than one block each. "
-            f"Give --tokens {topology.nodes * workload.block_tokens} or more; 4M is four million."
-        )
-    return study
-
-
-def _trace(source: str) -> Workload:
-    try:
-        workload = read_trace(Path(source))
-    except OSError as error:
-        raise click.ClickException(
-            f"Cannot read {source!r}: {error.strerror}. WORKLOAD is {', '.join(_BUILT_IN)} or a trace file."
-        ) from error
-    except BadTrace as error:
-        raise click.ClickException(f"Cannot use {source!r}: {error}") from error
-    if doubt := doubt_about_time(workload):
-        click.echo(f"kvpool: {doubt}", err=True)
-    return workload
-
-
-def _run(study: Study, runner: Runner, output: _Output, *, method: str) -> None:
-    if output.svg and not os.access(output.svg if output.svg.exists() else f"{output.svg.parent}/", os.W_OK):
-        raise click.ClickException(f"Cannot write {str(output.svg)!r}: its folder is missing or read-only.")
-    cases = _with_progress(study, runner)
-    results = report.records(study, cases, bytes_per_token=output.bytes_per_token)
-    if output.as_json:
-        click.echo(json.dumps(results, indent=2))
-    else:
-        console = Console(markup=False, highlight=False, emoji=False)
-        if not console.is_terminal:
-            console.width = _UNLIMITED_COLUMNS
-        click.echo("\n".join([*report.heading(study, bytes_per_token=output.bytes_per_token), method]))
-        console.print(report.table(results))
-        click.echo("\n".join(report.advice(study, cases, bytes_per_token=output.bytes_per_token)))
-    if output.svg:
-        try:
-            output.svg.write_text(chart(study, cases), encoding="utf-8")
-        except OSError as error:
-            raise click.ClickException(f"Cannot write {str(output.svg)!r}: {error.strerror}.") from error
-
-
-def _with_progress(study: Study, runner: Runner) -> list[Case]:
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    names = [f"{policy}, {report.short(tokens)} tokens" for tokens in study.sizes for policy in study.policies]
-    cases = []
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=len(names) * len(study.workload.requests))
-        running = runner(study, lambda: bar.advance(task))
-        bar.update(task, description=names[0])
-        for case in running:
-            cases.append(case)
-            bar.update(task, description=names[min(len(cases), len(names) - 1)])
-    return cases

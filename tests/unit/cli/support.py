@@ -3,7 +3,7 @@ import json
 import numpy as np
 from click.testing import CliRunner
 
-from kvpool_cli.commands.replay import simulate
+from kvpool_cli.commands.simulate import command as simulate
 from kvpool_cli.replay.workload import Request, Workload
 
 

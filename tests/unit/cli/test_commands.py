@@ -4,7 +4,7 @@ import pytest
 
 from kvpool.protocol.layout import slots_in
 from kvpool_cli.commands.options import quantity
-from kvpool_cli.commands.replay import replay
+from kvpool_cli.commands.replay import command as replay
 from kvpool_cli.replay.sizing import spec_size
 from tests.unit.cli.support import chatty_prompts, results, run, trace_text
 

@@ -1,4 +1,4 @@
-"""`kvpool metaserver` and `kvpool sidecar`."""
+"""`kvpool sidecar`: check the flags, and become the sidecar's supervisor."""
 
 import grp
 import os
@@ -8,44 +8,22 @@ from pathlib import Path
 import click
 
 from kvpool.protocol.socket_path import check_socket_path
-from kvpool_cli.commands.options import address, dual_stack_option, option, quantity, widened
+from kvpool_cli.commands.options import (
+    admin_option,
+    dual_stack_option,
+    listen_option,
+    option,
+    quantity,
+    token_file_option,
+    widened,
+)
 from kvpool_common.address import Address
-from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, MAX_MEMBERS, Policy, Role
-from kvpool_common.process import set_up_logging
+from kvpool_common.policy import Role
 from kvpool_sidecar.settings import Settings
 
 _SMALLEST_POOL = 8 << 10
 _MAX_NAME = 253
 _NO_GROUP = (1 << 32) - 1  # chown reads it as -1
-
-_listen = option("--listen", type=address, default="127.0.0.1:7471", metavar="HOST:PORT", help="For gRPC.")
-_admin = option("--admin", type=address, default="127.0.0.1:7470", metavar="HOST:PORT", help="For the admin API.")
-_token_file = option(
-    "--token-file", type=click.Path(dir_okay=False, path_type=Path), help="The pool's token. Needed off loopback."
-)
-
-
-@click.command()
-@_listen
-@_admin
-@dual_stack_option
-@option("--policy", type=click.Choice([p.value for p in Policy]), default="two-class", help="The pool's policy.")
-@option(
-    "--owner-threshold",
-    type=click.IntRange(2, MAX_MEMBERS),
-    default=DEFAULT_OWNER_THRESHOLD,
-    help="Under two-class, a newly saved block with this many owners is a spare.",
-)
-@_token_file
-def metaserver(
-    *, listen: Address, admin: Address, dual_stack: bool, policy: str, owner_threshold: int, token_file: Path | None
-) -> None:
-    """Keep the directory of who holds which block."""
-    set_up_logging()
-    from kvpool_metaserver.daemon import run
-
-    listen, admin = widened(listen, dual_stack=dual_stack), widened(admin, dual_stack=dual_stack)
-    run(listen=listen, admin=admin, policy=Policy(policy), owner_threshold=owner_threshold, token_file=token_file)
 
 
 def _pool_size(text: str) -> int:
@@ -74,23 +52,23 @@ def _addresses(text: str) -> list[str]:
     return [str(Address.parse(each)) for each in text.split(",")]
 
 
-@click.command()
+@click.command("sidecar")
 @option("--size", type=_pool_size, required=True, metavar="BYTES", help="All of the pool's file, such as 64Gi.")
 @option("--pool-dir", required=True, metavar="DIR", help="A folder on hugetlbfs or tmpfs, for the pool's file.")
 @option("--socket", type=_socket_path, required=True, metavar="PATH", help="The Unix socket for engines.")
 @option("--socket-group", type=_group, metavar="GROUP", help="Let this group's engines in, beside this user's.")
 @option("--open-socket", is_flag=True, help="Let anyone who reaches the socket's folder read and write the pool.")
-@_listen
-@_admin
+@listen_option
+@admin_option
 @dual_stack_option
 @option("--advertise", metavar="HOST[:PORT]", help="Where peers reach this sidecar, if not at --listen.")
 @option("--metaserver", type=_addresses, metavar="HOST:PORT[,...]", help="Its addresses. Without it, no sharing.")
 @option("--role", type=click.Choice([r.value for r in Role]), help="By default the engine's own, or else mixed.")
 @option("--name", help="In the directory. By default the advertised address.")
-@_token_file
+@token_file_option
 @option("--open-nixl", is_flag=True, help="Let anyone who reaches NIXL's ports read and write the pool.")
 @option("--keep-trying", is_flag=True, help="Never exit, even if a port is busy.")
-def sidecar(
+def command(
     *,
     size: int,
     pool_dir: str,

@@ -1,0 +1,40 @@
+"""`kvpool metaserver`."""
+
+from pathlib import Path
+
+import click
+
+from kvpool_cli.commands.options import (
+    admin_option,
+    dual_stack_option,
+    listen_option,
+    option,
+    token_file_option,
+    widened,
+)
+from kvpool_common.address import Address
+from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, MAX_MEMBERS, Policy
+from kvpool_common.process import set_up_logging
+
+
+@click.command("metaserver")
+@listen_option
+@admin_option
+@dual_stack_option
+@option("--policy", type=click.Choice([p.value for p in Policy]), default="two-class", help="The pool's policy.")
+@option(
+    "--owner-threshold",
+    type=click.IntRange(2, MAX_MEMBERS),
+    default=DEFAULT_OWNER_THRESHOLD,
+    help="Under two-class, a newly saved block with this many owners is a spare.",
+)
+@token_file_option
+def command(
+    *, listen: Address, admin: Address, dual_stack: bool, policy: str, owner_threshold: int, token_file: Path | None
+) -> None:
+    """Keep the directory of who holds which block."""
+    set_up_logging()
+    from kvpool_metaserver.daemon import run
+
+    listen, admin = widened(listen, dual_stack=dual_stack), widened(admin, dual_stack=dual_stack)
+    run(listen=listen, admin=admin, policy=Policy(policy), owner_threshold=owner_threshold, token_file=token_file)
