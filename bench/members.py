@@ -14,7 +14,8 @@ from bench.results import require
 from bench.usage import CpuMeter
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import NO_KEYS, Keys
-from kvpool_cli.local.fleet import Daemon, Fleet
+from kvpool_cli.local.fleet import Fleet
+from kvpool_cli.local.processes import DaemonProcess
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.proto.directory_pb2_grpc import DirectoryStub
 from kvpool_common.api.status import MemberStatus
@@ -61,7 +62,7 @@ class Member:
 class Crowd:
     """A metaserver and its members, who take turns. Every key has one owner, which costs the most per record."""
 
-    def __init__(self, metaserver: Daemon, members: list[Member]) -> None:
+    def __init__(self, metaserver: DaemonProcess, members: list[Member]) -> None:
         self.metaserver, self.cpu = metaserver, CpuMeter(metaserver.pid)
         self.records = 0
         self._random = np.random.default_rng(0)

@@ -16,13 +16,14 @@ from bench.stores.base import Chain
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds, family
 from kvpool.client import Client
 from kvpool.protocol.layout import size_for
-from kvpool_cli.local.fleet import Fleet, Sidecar
+from kvpool_cli.local.fleet import Fleet
+from kvpool_cli.local.processes import SidecarProcess
 
 _BLOCK_BYTES = 16  # so that the index is all there is to time. A block's bytes are its hash.
 
 
 class Traffic:
-    def __init__(self, sidecar: Sidecar, pool: Client, blocks: int, *, first_prompt: int) -> None:
+    def __init__(self, sidecar: SidecarProcess, pool: Client, blocks: int, *, first_prompt: int) -> None:
         self.cpu, self.chains = CpuMeter(sidecar.daemon_pid()), blocks // KEYS_PER_CALL
         self._pool, self._next_prompt = pool, first_prompt
         self._random = random.Random(0)

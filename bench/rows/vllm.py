@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from bench.results import OURS, Check, Row, in_turns, interleave, require
 from bench.scale import Scale
 from harness.engine.nursery import BLOCK, RIG, Nursery, prompt
-from kvpool_cli.local.fleet import Fleet, Sidecar
+from kvpool_cli.local.fleet import Fleet
+from kvpool_cli.local.processes import SidecarProcess
 
 _OFF, _OWN_CACHE, _PEER = "off", "vLLM's own cache", "peer"
 _COLD_TURNS_PER_ROUND = 3  # their target is narrower than the scatter of single requests
@@ -54,7 +55,7 @@ def _cold(name: str, engines: dict[str, Any], scale: Scale) -> Iterator[Row]:
     yield Row(f"{name}, decode rate", "tokens/s", rates, [Check(_OFF, at_least=0.97)])
 
 
-def _warm(name: str, off: Any, here: Any, there: Any, its_sidecar: Sidecar, scale: Scale) -> Iterator[Row]:
+def _warm(name: str, off: Any, here: Any, there: Any, its_sidecar: SidecarProcess, scale: Scale) -> Iterator[Row]:
     tokens = prompt(scale.warm_tokens, seed=_COLD_TURNS_PER_ROUND * scale.rounds + 1)
     for engine in (off, here):
         engine.begin("bench.inside_vllm:timed_request", tokens, 1)

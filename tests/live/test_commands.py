@@ -12,7 +12,7 @@ import kvpool
 from harness.support import eventually
 from kvpool_cli.commands.metaserver import command as metaserver_command
 from kvpool_cli.commands.sidecar import command as sidecar_command
-from kvpool_cli.local.fleet import Daemon
+from kvpool_cli.local.processes import DaemonProcess
 from kvpool_common.address import Address
 from kvpool_sidecar.settings import Settings
 
@@ -126,7 +126,7 @@ def test_with_keep_trying_a_sidecar_outlasts_a_busy_port(fleet):
 
 def test_a_sidecar_runs_on_variables_alone_and_shares_its_folder_with_none(fleet):
     folder, ports = fleet.folder, (fleet.free_port(), fleet.free_port())
-    api, spare = Daemon("sidecar", folder / "api", [], ports=ports), fleet.sidecar(start=False)
+    api, spare = DaemonProcess("sidecar", folder / "api", [], ports=ports), fleet.sidecar(start=False)
     variables = {"SIZE": "1Mi", "POOL_DIR": folder, "SOCKET": folder / "s", "LISTEN": api.listen, "ADMIN": api.admin}
     variables |= {"ROLE": "decode", "NAME": "pod-1"}
     environment = os.environ | {f"KVPOOL_{name}": str(value) for name, value in variables.items()}

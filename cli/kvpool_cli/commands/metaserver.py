@@ -6,11 +6,11 @@ import click
 
 from kvpool_cli.commands.options import (
     admin_option,
+    apply_dual_stack,
     dual_stack_option,
     listen_option,
     option,
     token_file_option,
-    widened,
 )
 from kvpool_common.address import Address
 from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, MAX_MEMBERS, Policy
@@ -36,5 +36,5 @@ def command(
     set_up_logging()
     from kvpool_metaserver.daemon import run
 
-    listen, admin = widened(listen, dual_stack=dual_stack), widened(admin, dual_stack=dual_stack)
+    listen, admin = apply_dual_stack(listen, dual_stack=dual_stack), apply_dual_stack(admin, dual_stack=dual_stack)
     run(listen=listen, admin=admin, policy=Policy(policy), owner_threshold=owner_threshold, token_file=token_file)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from kvpool_cli.commands.options import address, dual_stack_option, option, widened
+from kvpool_cli.commands.options import address, apply_dual_stack, dual_stack_option, option
 from kvpool_common.address import Address
 from kvpool_common.process import set_up_logging
 
@@ -22,5 +22,5 @@ def command(image: str, image_pull_policy: str, listen: Address, dual_stack: boo
     from kvpool_operator import app
     from kvpool_operator.model import Image
 
-    listen = widened(listen, dual_stack=dual_stack)
+    listen = apply_dual_stack(listen, dual_stack=dual_stack)
     asyncio.run(app.run(image=Image(image, image_pull_policy), listen=listen, tls_dir=tls_dir))

@@ -9,10 +9,10 @@ import click
 
 from kvpool_common.address import Address
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+CommandFunction = TypeVar("CommandFunction", bound=Callable[..., Any])
 
 
-def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+def option(flag: str, *names: str, **settings: Any) -> Callable[[CommandFunction], CommandFunction]:
     """A click option that can also be set as a variable: `--pool-dir` as KVPOOL_POOL_DIR."""
     variable = "KVPOOL_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **settings)
@@ -32,7 +32,7 @@ dual_stack_option = option(
 )
 
 
-def widened(listen: Address, *, dual_stack: bool) -> Address:
+def apply_dual_stack(listen: Address, *, dual_stack: bool) -> Address:
     """Apply --dual-stack. A manifest cannot just say [::], which fails on a node whose kernel has no IPv6."""
     if dual_stack and listen.host == "0.0.0.0" and socket.has_dualstack_ipv6():
         return Address("::", listen.port)

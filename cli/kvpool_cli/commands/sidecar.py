@@ -10,12 +10,12 @@ import click
 from kvpool.protocol.socket_path import check_socket_path
 from kvpool_cli.commands.options import (
     admin_option,
+    apply_dual_stack,
     dual_stack_option,
     listen_option,
     option,
     quantity,
     token_file_option,
-    widened,
 )
 from kvpool_common.address import Address
 from kvpool_common.policy import Role
@@ -98,8 +98,8 @@ def command(
         socket=socket,
         socket_group=socket_group,
         open_socket=open_socket,
-        listen=widened(listen, dual_stack=dual_stack),
-        admin=widened(admin, dual_stack=dual_stack),
+        listen=apply_dual_stack(listen, dual_stack=dual_stack),
+        admin=apply_dual_stack(admin, dual_stack=dual_stack),
         advertised=advertised,
         metaservers=metaserver or [],
         name=name or str(advertised),

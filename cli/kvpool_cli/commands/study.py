@@ -10,12 +10,12 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvpool_cli.commands.options import Command, quantity
+from kvpool_cli.commands.options import CommandFunction, quantity
 from kvpool_cli.replay import report
 from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.chart import chart
 from kvpool_cli.replay.topology import Routing, Topology
-from kvpool_cli.replay.trace import BadTrace, doubt_about_time, read_trace
+from kvpool_cli.replay.trace import BadTrace, read_trace, timestamp_warning
 from kvpool_cli.replay.workload import Workload, demo, multi_turn
 from kvpool_common.policy import Policy
 
@@ -32,7 +32,7 @@ class Output:
     as_json: bool
 
 
-def study_options(known: list[Policy | Bound]) -> Callable[[Command], Command]:
+def study_options(known: list[Policy | Bound]) -> Callable[[CommandFunction], CommandFunction]:
     def policies(text: str) -> list[Policy | Bound]:
         by_name = {str(policy): policy for policy in known}
         for name in (names := _items(text.lower())):
@@ -88,7 +88,7 @@ def study_options(known: list[Policy | Bound]) -> Callable[[Command], Command]:
         click.option("--json", "as_json", is_flag=True, help="Print a list with one object per policy and size."),
     ]
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: CommandFunction) -> CommandFunction:
         for option in reversed(options):
             command = option(command)
         return command
@@ -128,8 +128,8 @@ def _trace(source: str) -> Workload:
         ) from error
     except BadTrace as error:
         raise click.ClickException(f"Cannot use {source!r}: {error}") from error
-    if doubt := doubt_about_time(workload):
-        click.echo(f"kvpool: {doubt}", err=True)
+    if warning := timestamp_warning(workload):
+        click.echo(f"kvpool: {warning}", err=True)
     return workload
 
 
@@ -157,7 +157,7 @@ def run_study(study: Study, runner: Runner, output: Output, *, method: str) -> N
 def _with_progress(study: Study, runner: Runner) -> list[Case]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    names = [f"{policy}, {report.short(tokens)} tokens" for tokens in study.sizes for policy in study.policies]
+    names = [f"{policy}, {report.format_tokens(tokens)} tokens" for tokens in study.sizes for policy in study.policies]
     cases = []
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal

@@ -1,143 +1,33 @@
 """A metaserver and sidecars as real processes on loopback, for replays, benchmarks and tests."""
 
-import http.client
-import json
-import os
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, Self
-
-import psutil
+from typing import Self
 
 from kvpool_cli.local.ports import Ports
+from kvpool_cli.local.processes import DaemonProcess, SidecarProcess
 from kvpool_common.errors import StartupError
-
-_STOP_SECONDS = 15.0
-
-
-class Daemon:
-    def __init__(self, command: str, folder: Path, flags: list[str], *, ports: tuple[int, int]) -> None:
-        self.listen, self.admin = (f"127.0.0.1:{port}" for port in ports)
-        self.flags = flags  # may be changed between `stop` and `start`
-        self._command, self._log = command, folder / "log"
-        self._process: subprocess.Popen[bytes] | None = None
-        self.started = False  # and not stopped or killed since
-        folder.mkdir(0o700)
-
-    @property
-    def pid(self) -> int:
-        assert self._process is not None, "it has been started"
-        return self._process.pid
-
-    @property
-    def running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
-
-    def daemon_pid(self) -> int:
-        return self.pid
-
-    def start(self) -> None:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("KVPOOL_")}
-        command = [self._command, "--listen", self.listen, "--admin", self.admin, *self.flags]
-        self.started = True
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kvpool_cli", *command],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={"OPENBLAS_NUM_THREADS": "1"} | environment,
-            )
-
-    def terminate(self) -> None:
-        self.started = False
-        if self._process:
-            self._process.terminate()
-            self._process.send_signal(signal.SIGCONT)
-
-    def stop(self) -> int | None:
-        """Return the exit status."""
-        self.terminate()
-        if self._process:
-            with suppress(subprocess.TimeoutExpired):
-                return self._process.wait(_STOP_SECONDS)
-        self.kill()
-        return None
-
-    def kill(self) -> None:
-        self.started = False
-        if self._process and self.running:
-            family = psutil.Process(self.pid).children(recursive=True)
-            self._process.kill()
-            self._process.wait()
-            while any(_is_alive(process) for process in family):  # they die with their parents
-                time.sleep(0.01)
-
-    def get(self, route: str) -> Any:
-        return json.loads(self._expect_ok("GET", route))
-
-    def post(self, route: str) -> Any:
-        return json.loads(self._expect_ok("POST", route))
-
-    def metrics_text(self) -> str:
-        return self._expect_ok("GET", "/metrics")
-
-    def request(self, method: str, route: str, headers: dict[str, str] | None = None) -> tuple[int, str]:
-        with closing(http.client.HTTPConnection(self.admin, timeout=30)) as connection:
-            connection.request(method, route, headers=headers or {})
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def is_ready(self) -> bool:
-        try:
-            return self.request("GET", "/readyz")[0] == 200
-        except OSError:
-            return False
-
-    def log(self) -> str:
-        return self._log.read_text(errors="replace")
-
-    def _expect_ok(self, method: str, route: str) -> str:
-        status, body = self.request(method, route)
-        if status != 200:
-            raise OSError(f"{method} {route} answered {status}: {body}")
-        return body
-
-
-class Sidecar(Daemon):
-    def __init__(self, folder: Path, flags: list[str], *, ports: tuple[int, int], size: int | str) -> None:
-        self.socket, self.pool_dir = str(folder / "socket"), folder / "pool"
-        own = ["--size", str(size), "--pool-dir", str(self.pool_dir), "--socket", self.socket, "--name", folder.name]
-        super().__init__("sidecar", folder, [*own, *flags], ports=ports)
-
-    def daemon_pid(self) -> int:
-        """The daemon that the supervisor is running now."""
-        return int(psutil.Process(self.pid).children()[0].pid)
 
 
 class Fleet:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="kvpool-", dir="/dev/shm"))
-        self.sidecars: list[Sidecar] = []
-        self._metaserver: Daemon | None = None
+        self.sidecars: list[SidecarProcess] = []
+        self._metaserver: DaemonProcess | None = None
         self._ports = Ports()
 
-    def metaserver(self, *flags: str, start: bool = True) -> Daemon:
-        self._metaserver = Daemon("metaserver", self.folder / "metaserver", list(flags), ports=self._two_ports())
+    def metaserver(self, *flags: str, start: bool = True) -> DaemonProcess:
+        self._metaserver = DaemonProcess("metaserver", self.folder / "metaserver", list(flags), ports=self._two_ports())
         if start:
             self._metaserver.start()
         return self._metaserver
 
-    def sidecar(self, *flags: str, size: int | str = "64Mi", start: bool = True) -> Sidecar:
+    def sidecar(self, *flags: str, size: int | str = "64Mi", start: bool = True) -> SidecarProcess:
         joining = ["--metaserver", self._metaserver.listen] if self._metaserver else []
         folder = self.folder / f"sidecar-{len(self.sidecars)}"
-        self.sidecars.append(Sidecar(folder, [*joining, *flags], ports=self._two_ports(), size=size))
+        self.sidecars.append(SidecarProcess(folder, [*joining, *flags], ports=self._two_ports(), size=size))
         if start:
             self.sidecars[-1].start()
         return self.sidecars[-1]
@@ -166,10 +56,10 @@ class Fleet:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _daemons(self) -> list[Daemon]:
+    def _daemons(self) -> list[DaemonProcess]:
         return [*filter(None, [self._metaserver]), *self.sidecars]
 
-    def _is_ready(self, daemon: Daemon) -> bool:
+    def _is_ready(self, daemon: DaemonProcess) -> bool:
         metaserver = self._metaserver
         if not daemon.is_ready():
             return False
@@ -179,11 +69,3 @@ class Fleet:
 
     def _two_ports(self) -> tuple[int, int]:
         return self.free_port(), self.free_port()
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A dying process shows as a zombie while its other threads still hold its ports and locks.
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except psutil.NoSuchProcess:
-        return False

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.driver import SAMPLE_MS
-from kvpool_cli.replay.report import short
+from kvpool_cli.replay.report import format_tokens
 from kvpool_common.policy import Policy
 
 _WIDTH, _HEIGHT = 760, 400
@@ -42,13 +42,13 @@ def chart(study: Study, cases: list[Case]) -> str:
     if len(study.sizes) > 1:
         for case in cases:
             lines[case.policy].append((math.log(case.tokens), 100 * case.outcome.hit_rate))
-        sizes = _Axis("Tokens over all nodes", {math.log(tokens): short(tokens) for tokens in study.sizes})
+        sizes = _Axis("Tokens over all nodes", {math.log(tokens): format_tokens(tokens) for tokens in study.sizes})
         return _draw("Hit rate by size", setting, sizes, _round_axis("Hit rate (%)", lines, 1), lines, dots=True)
     for case in cases:
         samples = list(enumerate(case.outcome.samples))[:: 1 + len(case.outcome.samples) // _MOST_POINTS]
         lines[case.policy] = [(number * SAMPLE_MS / 60_000, average) for number, average in samples if average]
     minutes, copies = _round_axis("Minutes of workload time", lines, 0), _round_axis("Copies per block", lines, 1)
-    setting += f", {short(study.sizes[0])} tokens"
+    setting += f", {format_tokens(study.sizes[0])} tokens"
     return _draw("Redundancy over time", setting, minutes, copies, lines, dots=False)
 
 

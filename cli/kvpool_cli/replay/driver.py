@@ -15,7 +15,7 @@ import numpy as np
 from kvpool.engine.side_rule import saves_prompt
 from kvpool.protocol.keys import Indices
 from kvpool_cli.replay.topology import Route
-from kvpool_cli.replay.workload import NO_BLOCKS, Request, Workload
+from kvpool_cli.replay.workload import NO_BLOCKS, Workload, WorkloadRequest
 from kvpool_metaserver.directory.directory import Redundancy
 
 SAMPLE_MS = 5_000
@@ -95,18 +95,18 @@ def play(
             settled_ms = now_ms
         if due := min(now_ms, last_lookup_ms) // SAMPLE_MS + 1 - len(samples):
             samples += [cluster.redundancy().average] * due
-        request, (front, decode) = workload.requests[number], routes[number]
+        request, (prefill, decode) = workload.requests[number], routes[number]
         if step is _Step.LOOKUP:
-            cluster.load(front, request.prompt)
+            cluster.load(prefill, request.prompt)
             on_lookup()
         elif decode is None:
-            cluster.save(front, _whole(request))
+            cluster.save(prefill, _whole(request))
         elif step is _Step.SAVE:
-            if saves_prompt(decode_side=False, draw=_draw(request), decode_share=cluster.decode_share(front)):
-                newly_saved[number] = cluster.save(front, request.prompt)
+            if saves_prompt(decode_side=False, draw=_draw(request), decode_share=cluster.decode_share(prefill)):
+                newly_saved[number] = cluster.save(prefill, request.prompt)
         else:
             if len(sent := newly_saved.pop(number, NO_BLOCKS)):
-                cluster.demote(front, sent)
+                cluster.demote(prefill, sent)
             _save_on_decode(cluster, decode, request)
     cluster.settle()
     return Outcome(cluster.counters(), cluster.redundancy(), samples)
@@ -121,18 +121,18 @@ def _schedule(workload: Workload, routes: list[Route]) -> list[tuple[int, _Step,
     return sorted(steps, key=lambda step: step[0])
 
 
-def _save_on_decode(cluster: Cluster, node: int, request: Request) -> None:
+def _save_on_decode(cluster: Cluster, node: int, request: WorkloadRequest) -> None:
     if saves_prompt(decode_side=True, draw=_draw(request), decode_share=cluster.decode_share(node)):
         cluster.save(node, _whole(request))
     elif len(request.answer):
         cluster.save(node, request.answer)
 
 
-def _whole(request: Request) -> Indices:
+def _whole(request: WorkloadRequest) -> Indices:
     return np.concatenate([request.prompt, request.answer])
 
 
-def _draw(request: Request) -> int:
+def _draw(request: WorkloadRequest) -> int:
     """Stands in for the engine's hash of the prompt's last block: splitmix64 of its number."""
     mixed = (int(request.prompt[-1]) + 0x9E3779B97F4A7C15) % 2**64
     mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 % 2**64

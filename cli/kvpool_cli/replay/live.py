@@ -16,7 +16,8 @@ from kvpool.protocol.layout import Bytes, size_for
 from kvpool.protocol.messages import Identity, PoolInfo
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Session
-from kvpool_cli.local.fleet import Daemon, Fleet, Sidecar
+from kvpool_cli.local.fleet import Fleet
+from kvpool_cli.local.processes import DaemonProcess, SidecarProcess
 from kvpool_cli.replay.cases import Case, Study
 from kvpool_cli.replay.driver import Counters, play
 from kvpool_cli.replay.workload import Workload
@@ -60,7 +61,7 @@ def replay_cases(study: Study, on_lookup: Callable[[], object]) -> Iterator[Case
 
 @contextmanager
 def attached(
-    workload: Workload, metaserver: Daemon, sidecars: list[Sidecar], *, roles: list[Role], policy: Policy
+    workload: Workload, metaserver: DaemonProcess, sidecars: list[SidecarProcess], *, roles: list[Role], policy: Policy
 ) -> Iterator["LiveCluster"]:
     """Attach to sidecars of equal size, and wait until each has heard of the policy and of all the others."""
     share = decode_share((role, 1) for role in roles) if policy is Policy.KEEPER else None
@@ -80,7 +81,7 @@ def attached(
 
 class LiveCluster:
     def __init__(
-        self, workload: Workload, metaserver: Daemon, sidecars: list[Sidecar], sessions: list[Session]
+        self, workload: Workload, metaserver: DaemonProcess, sidecars: list[SidecarProcess], sessions: list[Session]
     ) -> None:
         self._metaserver, self._sidecars, self._sessions = metaserver, sidecars, sessions
         numbers = np.arange(workload.block_count, dtype="<u8")
@@ -175,7 +176,7 @@ def _has_terms(session: Session, terms: PoolInfo) -> bool:
     return session.pool_info == terms
 
 
-def _insist(sidecar: Sidecar, attempt: Callable[[], bool]) -> None:
+def _insist(sidecar: SidecarProcess, attempt: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not attempt():
         if not sidecar.running or time.monotonic() > deadline:
@@ -183,6 +184,6 @@ def _insist(sidecar: Sidecar, attempt: Callable[[], bool]) -> None:
         time.sleep(0.02)
 
 
-def _lost(sidecar: Sidecar) -> ReplayFailed:
+def _lost(sidecar: SidecarProcess) -> ReplayFailed:
     last_words = " ".join(sidecar.log().splitlines()[-2:])
     return ReplayFailed(f"A sidecar stopped answering or lost its metaserver. Its log ends: {last_words}")

@@ -7,33 +7,35 @@ from rich import box
 from rich.table import Table
 
 from kvpool_cli.replay.cases import Bound, Case, Study
-from kvpool_cli.replay.sizing import NEAR, best_buy, spec_size
+from kvpool_cli.replay.sizing import HIT_RATE_TOLERANCE, cheapest_near_best, spec_size
 from kvpool_common.policy import Policy
 
 Record = dict[str, Any]
 
 
-class _Row(NamedTuple):
+class _Figure(NamedTuple):
     title: str
     pattern: str
     value: Callable[[Record], float | None]
 
 
-_ROWS = [
-    _Row("Hit rate", "{:.1%}", lambda r: r["hitRate"]),
-    _Row("Final average redundancy", "{:.4f}", lambda r: r["redundancy"]["final"]),
-    _Row("Mean redundancy, whole run", "{:.4f}", lambda r: r["redundancy"]["mean"]),
-    _Row("Mean redundancy, last 20%", "{:.4f}", lambda r: r["redundancy"]["tail"]),
-    _Row("Final blocks with 4 or more owners", "{:,}", lambda r: r["redundancy"]["byOwners"]["4+"]),
-    _Row("Final owner records", "{:,}", lambda r: r["redundancy"]["ownerRecords"]),
-    _Row("Evicted blocks", "{:,}", lambda r: r["evicted"]),
-    _Row("Blocks fetched from peers", "{:,}", lambda r: r["fetched"]),
-    _Row("Bytes fetched from peers", "{:,.2f} GB", lambda r: r["fetchedBytes"] / 1e9 if "fetchedBytes" in r else None),
-    _Row("Missed blocks", "{:,}", lambda r: r["missed"]),
+_FIGURES = [
+    _Figure("Hit rate", "{:.1%}", lambda r: r["hitRate"]),
+    _Figure("Final average redundancy", "{:.4f}", lambda r: r["redundancy"]["final"]),
+    _Figure("Mean redundancy, whole run", "{:.4f}", lambda r: r["redundancy"]["mean"]),
+    _Figure("Mean redundancy, last 20%", "{:.4f}", lambda r: r["redundancy"]["tail"]),
+    _Figure("Final blocks with 4 or more owners", "{:,}", lambda r: r["redundancy"]["byOwners"]["4+"]),
+    _Figure("Final owner records", "{:,}", lambda r: r["redundancy"]["ownerRecords"]),
+    _Figure("Evicted blocks", "{:,}", lambda r: r["evicted"]),
+    _Figure("Blocks fetched from peers", "{:,}", lambda r: r["fetched"]),
+    _Figure(
+        "Bytes fetched from peers", "{:,.2f} GB", lambda r: r["fetchedBytes"] / 1e9 if "fetchedBytes" in r else None
+    ),
+    _Figure("Missed blocks", "{:,}", lambda r: r["missed"]),
 ]
 
 
-def short(amount: int) -> str:
+def format_tokens(amount: int) -> str:
     """Write an amount as --tokens takes it, with no digit lost that matters: 4M, 11.008M, 512k."""
     scale, suffix = next(unit for unit in ((10**9, "G"), (10**6, "M"), (10**3, "k"), (1, "")) if amount >= unit[0])
     return f"{amount / scale:.10g}{suffix}"
@@ -66,14 +68,14 @@ def table(results: list[Record]) -> Table:
 def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> Iterator[str]:
     best = study.workload.best_hit_rate
     yield f"Unlimited memory would hit {best:.1%}."
-    if len(study.sizes) > 1 and (pick := best_buy(cases)):
-        size = f"{short(pick.tokens)} tokens"
+    if len(study.sizes) > 1 and (pick := cheapest_near_best(cases)):
+        size = f"{format_tokens(pick.tokens)} tokens"
         if bytes_per_token:
             size += (
                 f" (spec.size: {spec_size(pick.tokens, nodes=study.topology.nodes, bytes_per_token=bytes_per_token)})"
             )
         yield f"Cheapest within a point of the best run: {pick.policy} with {size}."
-        if max(case.outcome.hit_rate for case in cases if isinstance(case.policy, Policy)) < best - NEAR:
+        if max(case.outcome.hit_rate for case in cases if isinstance(case.policy, Policy)) < best - HIT_RATE_TOLERANCE:
             yield "More memory than you tried would hit more."
     if bounds := [str(policy) for policy in study.policies if isinstance(policy, Bound)]:
         yield f"For comparison only, one cache with the memory of all nodes: {', '.join(bounds)}."
@@ -109,9 +111,11 @@ def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
 
 
 def _in_full(results: list[Record]) -> Table:
-    layout = _empty_table(f"With {short(results[0]['tokens'])} tokens", *(result["policy"] for result in results))
+    layout = _empty_table(
+        f"With {format_tokens(results[0]['tokens'])} tokens", *(result["policy"] for result in results)
+    )
     baseline = next((result for result in results if result["policy"] == Policy.LRU), None)
-    for title, pattern, value_of in _ROWS:
+    for title, pattern, value_of in _FIGURES:
         if value_of(results[0]) is None:
             continue
         before = value_of(baseline) if baseline and title != "Hit rate" else None
@@ -130,7 +134,7 @@ def _by_size(results: list[Record]) -> Table:
     sized = ["spec.size"] if "specSize" in results[0] else []
     layout = _empty_table("Tokens", *sized, "Policy", "Hit rate", "Missed", "Fetched", "Evicted", "Redundancy")
     for earlier, result in zip([None, *results], results, strict=False):
-        size = [short(result["tokens"]), *(result["specSize"] for _ in sized)]
+        size = [format_tokens(result["tokens"]), *(result["specSize"] for _ in sized)]
         if earlier and earlier["tokens"] == result["tokens"]:
             size = [""] * len(size)
         else:

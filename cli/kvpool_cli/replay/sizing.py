@@ -5,7 +5,7 @@ from kvpool_cli.replay.cases import Case
 from kvpool_cli.replay.workload import ENGINE_BLOCK_TOKENS
 from kvpool_common.policy import Policy
 
-NEAR = 0.01  # hit rates that differ by less are not worth memory or traffic
+HIT_RATE_TOLERANCE = 0.01  # hit rates that differ by less are not worth memory or traffic
 
 _MI, _GI = 1 << 20, 1 << 30
 _SMALLEST_SPEC_SIZE = 16 * _MI
@@ -18,10 +18,10 @@ def spec_size(tokens: int, *, nodes: int, bytes_per_token: int) -> str:
     return f"{-(-size // _GI)}Gi" if size > _GI else f"{-(-size // (2 * _MI)) * 2}Mi"
 
 
-def best_buy(cases: list[Case]) -> Case | None:
+def cheapest_near_best(cases: list[Case]) -> Case | None:
     """Of the real policies near the best hit rate: the least memory, then the least peer traffic, then the default."""
     real = [case for case in cases if isinstance(case.policy, Policy)]
-    enough = max((case.outcome.hit_rate for case in real), default=0) - NEAR
+    enough = max((case.outcome.hit_rate for case in real), default=0) - HIT_RATE_TOLERANCE
     return min(
         (case for case in real if case.outcome.hit_rate >= enough),
         key=lambda case: (case.tokens, _fetched_points(case), case.policy is not Policy.TWO_CLASS),

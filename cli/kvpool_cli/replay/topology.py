@@ -20,14 +20,14 @@ class Routing(StrEnum):
 
 
 class Route(NamedTuple):
-    front: int
+    prefill: int
     decode: int | None
 
 
 class Topology(NamedTuple):
-    """The `front` nodes take the prompts, and are numbered first. With no decode nodes they are mixed replicas."""
+    """The `prefill` nodes take the prompts, and are numbered first. With no decode nodes they are mixed replicas."""
 
-    front: int
+    prefill: int
     decode: int = 0
 
     @classmethod
@@ -43,24 +43,24 @@ class Topology(NamedTuple):
         return topology
 
     def __str__(self) -> str:
-        return f"{self.front}P{self.decode}D" if self.decode else f"{self.front}mixed"
+        return f"{self.prefill}P{self.decode}D" if self.decode else f"{self.prefill}mixed"
 
     @property
     def nodes(self) -> int:
-        return self.front + self.decode
+        return self.prefill + self.decode
 
     @property
     def roles(self) -> list[Role]:
-        return [Role.PREFILL if self.decode else Role.MIXED] * self.front + [Role.DECODE] * self.decode
+        return [Role.PREFILL if self.decode else Role.MIXED] * self.prefill + [Role.DECODE] * self.decode
 
 
 def route(workload: Workload, topology: Topology, routing: Routing) -> list[Route]:
     """Decode nodes always take turns."""
-    turns = (number % topology.front for number in range(len(workload.requests)))
-    fronts = _by_longest_prefix(workload, topology.front) if routing is Routing.AFFINE else turns
+    turns = (number % topology.prefill for number in range(len(workload.requests)))
+    prefill_nodes = _by_longest_prefix(workload, topology.prefill) if routing is Routing.AFFINE else turns
     return [
-        Route(front, topology.front + number % topology.decode if topology.decode else None)
-        for number, front in enumerate(fronts)
+        Route(prefill, topology.prefill + number % topology.decode if topology.decode else None)
+        for number, prefill in enumerate(prefill_nodes)
     ]
 
 

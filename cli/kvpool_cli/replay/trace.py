@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from kvpool.protocol.keys import MAX_KEYS
-from kvpool_cli.replay.workload import Request, Workload
+from kvpool_cli.replay.workload import Workload, WorkloadRequest
 
 BLOCK_TOKENS = 512
 MAX_DAYS = 31
@@ -53,13 +53,13 @@ def read_trace(path: Path) -> Workload:
         blocks = [block_numbers.setdefault(hash_id, len(block_numbers)) for hash_id in entry.hash_ids]
         if prompt := blocks[: entry.input_length // BLOCK_TOKENS]:
             save_ms = lookup_ms + _PREFILL_START_MS + entry.input_length // _PREFILL_TOKENS_PER_MS
-            requests.append(Request(lookup_ms, save_ms, np.array(prompt, np.intp)))
+            requests.append(WorkloadRequest(lookup_ms, save_ms, np.array(prompt, np.intp)))
     if not requests:
         raise BadTrace(f"it has no request of {BLOCK_TOKENS} tokens or more, so nothing could be cached.")
     return Workload(path.name, requests, len(block_numbers), BLOCK_TOKENS, BLOCK_TOKENS, (_DEFAULT_SIZE,))
 
 
-def doubt_about_time(workload: Workload) -> str | None:
+def timestamp_warning(workload: Workload) -> str | None:
     """Timestamps in seconds are valid, and bring a conversation's turns so close that they cannot hit."""
     if workload.best_hit_rate >= workload.repeat_rate * _USUAL_REPEATS_IN_TIME:
         return None

@@ -29,7 +29,7 @@ _PUBLISHED_TOKENS = 4 * 172_000 * ENGINE_BLOCK_TOKENS
 _DEEPSEEK_V2_LITE_BYTES_PER_TOKEN = 27 * (512 + 64) * 2  # layers, latent and rotary widths, bfloat16
 
 
-class Request(NamedTuple):
+class WorkloadRequest(NamedTuple):
     lookup_ms: int
     save_ms: int
     prompt: Indices  # at least one block, head first
@@ -39,7 +39,7 @@ class Request(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     name: str
-    requests: list[Request]  # in the order in which the router sees them
+    requests: list[WorkloadRequest]  # in the order in which the router sees them
     block_count: int  # blocks are numbered below this
     block_tokens: int
     counted_tokens: int  # results are given in blocks of this size, which divides `block_tokens`
@@ -89,7 +89,7 @@ def chats(name: str, *, conversations: int, clients: int, sizes: tuple[int, ...]
     Latencies vary by half either way. Without that, round-robin would pin each conversation to one pair of nodes.
     """
     jitter = random.Random(0)
-    requests: list[Request] = []
+    requests: list[WorkloadRequest] = []
     started, block_count = min(clients, conversations), 0
     waiting = [(0, client, 0, NO_BLOCKS) for client in range(started)]
     while waiting:
@@ -100,7 +100,9 @@ def chats(name: str, *, conversations: int, clients: int, sizes: tuple[int, ...]
         block_count += len(fresh)
         prompt = np.concatenate([history, fresh[:added]])
         end_ms = issued_ms + round(_MEAN_LATENCY_MS * (0.5 + jitter.random()))
-        requests.append(Request(end_ms - _LOOKUP_BEFORE_END_MS, end_ms - _SAVE_BEFORE_END_MS, prompt, fresh[added:]))
+        requests.append(
+            WorkloadRequest(end_ms - _LOOKUP_BEFORE_END_MS, end_ms - _SAVE_BEFORE_END_MS, prompt, fresh[added:])
+        )
         if turn + 1 < _TURNS:
             heapq.heappush(waiting, (end_ms, client, turn + 1, prompt))
         elif started < conversations:

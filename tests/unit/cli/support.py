@@ -4,7 +4,7 @@ import numpy as np
 from click.testing import CliRunner
 
 from kvpool_cli.commands.simulate import command as simulate
-from kvpool_cli.replay.workload import Request, Workload
+from kvpool_cli.replay.workload import Workload, WorkloadRequest
 
 
 def run(*arguments, command=simulate):
@@ -20,7 +20,7 @@ def results(*arguments, command=simulate):
 
 def workload_of(*prompts):
     """One request a second, each saved before the next."""
-    requests = [Request(n * 1000, n * 1000 + 100, np.array(prompt)) for n, prompt in enumerate(prompts)]
+    requests = [WorkloadRequest(n * 1000, n * 1000 + 100, np.array(prompt)) for n, prompt in enumerate(prompts)]
     return Workload("test", requests, 1 + max(map(max, prompts)), 512, 512, (4_000_000,))
 
 

@@ -7,7 +7,7 @@ from kvpool_cli.replay.cases import Bound, Study, simulate_cases
 from kvpool_cli.replay.driver import Counters, Outcome, play
 from kvpool_cli.replay.simulated import SimulatedCluster
 from kvpool_cli.replay.topology import Route, Routing, Topology
-from kvpool_cli.replay.workload import Request, Workload
+from kvpool_cli.replay.workload import Workload, WorkloadRequest
 from kvpool_common.policy import Policy
 from kvpool_metaserver.directory.directory import Redundancy
 from tests.unit.cli.reference import ReferenceCluster
@@ -90,7 +90,7 @@ def test_a_listed_peer_that_has_evicted_the_block_is_passed_over():
     ],
 )
 def test_the_driver_does_what_the_two_engines_of_a_request_do(decode_share, steps):
-    workload = Workload("one", [Request(0, 100, np.array([0, 1]), np.array([2]))], 3, 512, 512, ())
+    workload = Workload("one", [WorkloadRequest(0, 100, np.array([0, 1]), np.array([2]))], 3, 512, 512, ())
     cluster = Mock(**{"decode_share.return_value": decode_share, "save.return_value": np.array([1])})
 
     play(workload, [Route(0, 1)], cluster)

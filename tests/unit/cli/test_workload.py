@@ -29,13 +29,13 @@ def test_affine_routing_follows_the_longest_prefix_and_else_the_least_load():
 
     routes = route(workload, Topology.parse("2mixed"), Routing.AFFINE)
 
-    assert routes == [(front, None) for front in (0, 1, 1, 0, 1, 0)]
+    assert routes == [(prefill, None) for prefill in (0, 1, 1, 0, 1, 0)]
 
 
 def test_affine_routing_gives_way_at_sixteen_requests_ahead():
     routes = route(workload_of(*[[0]] * 17), Topology.parse("2mixed"), Routing.AFFINE)
 
-    assert [front for front, _ in routes] == [0] * 16 + [1]
+    assert [prefill for prefill, _ in routes] == [0] * 16 + [1]
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("2p6d", "2P6D"), (" 4 Mixed", "4mixed"), ("1P1D", "1P1D")])
