@@ -16,11 +16,11 @@ import psutil
 from rich.console import Console
 from rich.markdown import Markdown
 
-from bench.arena import PEERS_BIN, ROOT
-from bench.report import Group, Run, describe, table
+from bench.contender import ContenderFailed
+from bench.report import BenchmarkRun, RowGroup, describe, table
 from bench.results import WrongResult
 from bench.scale import FULL, TINY, Scale
-from bench.worker import ContenderFailed
+from bench.testbed import PEERS_BIN, ROOT
 
 _ISOLATED = "KVPOOL_BENCH_ISOLATED"
 
@@ -55,9 +55,9 @@ def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool) -> None
     if peers and _ISOLATED not in os.environ:
         _start_again_without_network()
     scale = dataclasses.replace(TINY if tiny else FULL, peers=peers)
-    run = Run(scale.name, _machine(), _versions(peers))
+    run = BenchmarkRun(scale.name, _machine(), _versions(peers))
     if update and output.exists():
-        earlier = msgspec.json.decode(output.read_bytes(), type=Run)
+        earlier = msgspec.json.decode(output.read_bytes(), type=BenchmarkRun)
         if (earlier.scale, earlier.machine) != (run.scale, run.machine):
             raise click.ClickException(f"{output} is from another machine or size. Leave out --update.")
         run.groups, run.versions = earlier.groups, earlier.versions | run.versions
@@ -78,7 +78,7 @@ def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool) -> None
         raise click.ClickException(f"These rows failed, as said above: {', '.join(failed)}.")
 
 
-def _show(run: Run) -> None:
+def _show(run: BenchmarkRun) -> None:
     text, console = f"{table(run.rows)}\n\n{describe(run)}", Console()
     if console.is_terminal:
         console.print(Markdown(text))
@@ -93,11 +93,11 @@ def _start_again_without_network() -> None:
     os.execvpe("unshare", command, os.environ | {_ISOLATED: "1"})
 
 
-def _measure(name: str, scale: Scale) -> Group:
+def _measure(name: str, scale: Scale) -> RowGroup:
     start = time.monotonic()
     others = _busy_cores()
     rows = list(pkgutil.resolve_name(f"bench.rows.{GROUPS[name]}")(scale))
-    return Group(rows, time.monotonic() - start, others)
+    return RowGroup(rows, time.monotonic() - start, others)
 
 
 def _busy_cores() -> float:

@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 import msgspec
 
-from bench.arena import ROOT
 from bench.chart import chart
-from bench.report import Run, describe, table
+from bench.report import BenchmarkRun, describe, table
 from bench.results import OURS
+from bench.testbed import ROOT
 
 START, END = "<!-- `make bench-docs` writes from here -->", "<!-- to here -->"
 
@@ -20,7 +20,7 @@ _IMAGE = "![Copy speeds of kvpool, the hardware and the peers](performance.svg)"
 @click.option("--docs", type=click.Path(exists=True, file_okay=False, path_type=Path), default=ROOT / "docs")
 def main(samples: Path, docs: Path) -> None:
     try:
-        run = msgspec.json.decode(samples.read_bytes(), type=Run)
+        run = msgspec.json.decode(samples.read_bytes(), type=BenchmarkRun)
     except msgspec.DecodeError as error:
         raise click.ClickException(f"{samples} is not what `make bench` writes: {error}.") from error
     page = docs / "performance.md"

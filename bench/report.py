@@ -10,7 +10,7 @@ _HEADINGS = ["Measure", "kvpool", "Beside it", "Ratio and target", "Holds"]
 
 
 @dataclass
-class Group:
+class RowGroup:
     """The rows that one name of `--rows` gives."""
 
     rows: list[Row]
@@ -19,18 +19,18 @@ class Group:
 
 
 @dataclass
-class Run:
+class BenchmarkRun:
     scale: str
     machine: str
     versions: dict[str, str]
-    groups: dict[str, Group] = field(default_factory=dict)
+    groups: dict[str, RowGroup] = field(default_factory=dict)
 
     @property
     def rows(self) -> list[Row]:
         return [row for group in self.groups.values() for row in group.rows]
 
 
-def describe(run: Run) -> str:
+def describe(run: BenchmarkRun) -> str:
     seconds = sum(group.seconds for group in run.groups.values())
     others = sum(group.others_cores * group.seconds for group in run.groups.values()) / seconds
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bench.arena import MEMCPY, PEERS, SOCKET, Arena, Nodes, once_it_works
 from bench.results import OURS, Check, Row, WrongResult, in_turns, require
 from bench.scale import KIB, MIB, Scale
-from bench.stores.base import Chain
+from bench.stores.base import Prefix
+from bench.testbed import MEMCPY, PEERS, SOCKET, Nodes, Testbed, retry
 
 Samples = dict[str, list[float]]
 
@@ -16,58 +16,62 @@ _SIZES = {2 * MIB: "2 MiB", 64 * KIB: "64 KiB"}
 _prompts = itertools.count(1)
 
 
-class Case(NamedTuple):
+class CopyCase(NamedTuple):
     blocks_per_call: int | None  # None: as many as make a whole call
     of_limit: float
     of_peer: float
 
 
-_LOCAL_CASES = {2 * MIB: [Case(None, 0.85, 1.3)], 64 * KIB: [Case(None, 0.7, 2), Case(32, 0.35, 1)]}
-_REMOTE_CASE = Case(None, 0.6, 1.5)
+_LOCAL_CASES = {2 * MIB: [CopyCase(None, 0.85, 1.3)], 64 * KIB: [CopyCase(None, 0.7, 2), CopyCase(32, 0.35, 1)]}
+_REMOTE_CASE = CopyCase(None, 0.6, 1.5)
 
 
 def measure_local(scale: Scale) -> Iterator[Row]:
     for block_bytes, cases in _LOCAL_CASES.items():
-        with Arena(scale, block_bytes=block_bytes, call_bytes=scale.call_bytes, pool_bytes=scale.pool_bytes) as arena:
-            contenders = _start(arena, scale, MEMCPY, remote=False)
+        with Testbed(
+            scale, block_bytes=block_bytes, call_bytes=scale.call_bytes, pool_bytes=scale.pool_bytes
+        ) as testbed:
+            contenders = _start(testbed, scale, MEMCPY, remote=False)
             for case in cases:
                 what = f"{_SIZES[block_bytes]} blocks" + (f", {case[0]} a call" if case.blocks_per_call else "")
-                race = Race(arena, contenders, case)
-                race.run(scale.rounds)
-                yield race.row(f"Local save, {what}", race.saves, MEMCPY)
-                yield race.row(f"Local load, {what}", race.loads, MEMCPY)
-            require(arena.fleet.sidecars[0].get("/v1/classes")["freeBlocks"] == 0, "kvpool's pool was not full.")
+                comparison = CopyComparison(testbed, contenders, case)
+                comparison.run(scale.rounds)
+                yield comparison.row(f"Local save, {what}", comparison.saves, MEMCPY)
+                yield comparison.row(f"Local load, {what}", comparison.loads, MEMCPY)
+            require(testbed.fleet.sidecars[0].get("/v1/classes")["freeBlocks"] == 0, "kvpool's pool was not full.")
 
 
 def measure_remote(scale: Scale) -> Iterator[Row]:
     for block_bytes, size in _SIZES.items():
-        with Arena(scale, block_bytes=block_bytes, call_bytes=scale.call_bytes, pool_bytes=scale.pool_bytes) as arena:
-            race = Race(arena, _start(arena, scale, SOCKET, remote=True), _REMOTE_CASE)
-            race.run(scale.rounds)
-            fetched = arena.fleet.sidecars[1].get("/v1/stats")["fetchedBytes"]
+        with Testbed(
+            scale, block_bytes=block_bytes, call_bytes=scale.call_bytes, pool_bytes=scale.pool_bytes
+        ) as testbed:
+            comparison = CopyComparison(testbed, _start(testbed, scale, SOCKET, remote=True), _REMOTE_CASE)
+            comparison.run(scale.rounds)
+            fetched = testbed.fleet.sidecars[1].get("/v1/stats")["fetchedBytes"]
             require(fetched >= scale.rounds * scale.call_bytes, "kvpool's blocks did not come from its peer.")
-            yield race.row(f"Load from a peer over TCP, {size} blocks", race.loads, SOCKET)
+            yield comparison.row(f"Load from a peer over TCP, {size} blocks", comparison.loads, SOCKET)
 
 
-def _start(arena: Arena, scale: Scale, limit: str, *, remote: bool) -> dict[str, Nodes]:
-    peers = arena.peers(remote=remote)
-    contenders = {OURS: arena.kvpool(remote=remote), limit: arena.limit(remote=remote)} | peers
-    arena.wait_ready()
+def _start(testbed: Testbed, scale: Scale, limit: str, *, remote: bool) -> dict[str, Nodes]:
+    peers = testbed.peers(remote=remote)
+    contenders = {OURS: testbed.kvpool(remote=remote), limit: testbed.limit(remote=remote)} | peers
+    testbed.wait_ready()
     # The peers' pools are only filled, which spares them the shuffling.
-    pool_blocks = arena.pool_bytes // arena.block_bytes
+    pool_blocks = testbed.pool_bytes // testbed.block_bytes
     churning = dict.fromkeys(contenders[OURS], scale.turnovers) | {nodes.source: 1 for nodes in peers.values()}
-    for seed, (worker, turnovers) in enumerate(churning.items()):
-        worker.begin("churn", turnovers * pool_blocks, pool_blocks, seed)
-    for worker in churning:
-        worker.end()
+    for seed, (process, turnovers) in enumerate(churning.items()):
+        process.begin("churn", turnovers * pool_blocks, pool_blocks, seed)
+    for process in churning:
+        process.end()
     return contenders
 
 
-class Race:
+class CopyComparison:
     """Each contender's GB/s, saving and loading."""
 
-    def __init__(self, arena: Arena, contenders: dict[str, Nodes], case: Case) -> None:
-        self._arena, self._contenders, self._case = arena, contenders, case
+    def __init__(self, testbed: Testbed, contenders: dict[str, Nodes], case: CopyCase) -> None:
+        self._testbed, self._contenders, self._case = testbed, contenders, case
         self._retries: Counter[str] = Counter()
         self.saves: Samples = defaultdict(list)
         self.loads: Samples = defaultdict(list)
@@ -79,36 +83,36 @@ class Race:
         for turn in range(rounds):
             for name in in_turns(list(self._contenders), turn):
                 for samples, seconds in zip((self.saves, self.loads), self._turn(name), strict=False):
-                    samples[name].append(self._arena.call_bytes / seconds / 1e9)
+                    samples[name].append(self._testbed.call_bytes / seconds / 1e9)
 
     def row(self, title: str, samples: Samples, limit: str) -> Row:
         checks = [Check(limit, at_least=self._case.of_limit)]
-        row = Row(title, "GB/s", dict(samples), checks, dict(self._arena.absent), dict(self._retries))
+        row = Row(title, "GB/s", dict(samples), checks, dict(self._testbed.absent), dict(self._retries))
         return row.against_best(PEERS, at_least=self._case.of_peer)
 
     def _turn(self, name: str) -> tuple[float, ...]:
         """Return nothing for a peer that has dropped out. The others' figures still stand."""
-        if name in self._arena.absent:
+        if name in self._testbed.absent:
             return ()
         try:
-            return once_it_works(lambda: self._save_and_load(name), f"{name}'s save and load")
+            return retry(lambda: self._save_and_load(name), f"{name}'s save and load")
         except WrongResult:
             if name not in PEERS:
                 raise
-        self._arena.absent[name] = "failed the byte check in this set-up"
+        self._testbed.absent[name] = "failed the byte check in this set-up"
         self.saves.pop(name, None)
         self.loads.pop(name, None)
         return ()
 
     def _save_and_load(self, name: str) -> tuple[float, float] | None:
         """A cache may refuse blocks while its eviction lags, or miss a deadline. It then gets another try."""
-        blocks = self._arena.call_bytes // self._arena.block_bytes
+        blocks = self._testbed.call_bytes // self._testbed.block_bytes
         length = self._case.blocks_per_call or blocks
-        chains = [Chain(next(_prompts), length, at) for at in range(0, blocks, length)]
+        prefixes = [Prefix(next(_prompts), length, at) for at in range(0, blocks, length)]
         source, reader = self._contenders[name]
-        saving = source.call("save", chains)
+        saving = source.call("save", prefixes)
         source.call("settle")
-        if saving and (loading := reader.call("load", chains)):
+        if saving and (loading := reader.call("load", prefixes)):
             return saving, loading
         self._retries[name] += 1
         return None

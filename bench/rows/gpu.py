@@ -19,7 +19,7 @@ from bench.scale import FULL, Scale
 _LIMIT = "cudaMemcpy"
 
 
-class Model(NamedTuple):
+class ModelShape(NamedTuple):
     name: str
     layers: int
     page_bytes: int  # 16 tokens, K and V, this rank's heads, 128 numbers each, bfloat16
@@ -28,7 +28,7 @@ class Model(NamedTuple):
         return f"GPU {way}, {self.name}: {self.layers} layers, pages of {self.page_bytes >> 10} KiB"
 
 
-MODELS = [Model("Llama 8B", 32, 16 * 2 * 8 * 128 * 2), Model("Llama 70B at TP 8", 80, 16 * 2 * 1 * 128 * 2)]
+MODELS = [ModelShape("Llama 8B", 32, 16 * 2 * 8 * 128 * 2), ModelShape("Llama 70B at TP 8", 80, 16 * 2 * 1 * 128 * 2)]
 
 
 def measure(scale: Scale) -> Iterator[Row]:
@@ -40,7 +40,7 @@ def measure(scale: Scale) -> Iterator[Row]:
                 yield Row(model.title(way), "GB/s", {}, absent={OURS: "not run: needs a GPU and torch"})
 
 
-def measure_on(device_name: str, model: Model, scale: Scale) -> Iterator[Row]:
+def measure_on(device_name: str, model: ModelShape, scale: Scale) -> Iterator[Row]:
     """On "cpu", which is for checking this code, the same plans run in host memory."""
     import torch
 

@@ -5,9 +5,9 @@ import os
 import subprocess
 from collections.abc import Iterator
 
-from bench.arena import ROOT
 from bench.results import OURS, Check, Row, require
 from bench.scale import Scale
+from bench.testbed import ROOT
 from harness.engine.nursery import RIG
 
 _NAME = "Llama 70B at TP 8"

@@ -12,7 +12,7 @@ import kvpool
 from bench.results import OURS, Check, Row, require
 from bench.rows.growth import growth_row, pause_row
 from bench.scale import KEYS_PER_CALL, KIB, Scale
-from bench.stores.base import Chain
+from bench.stores.base import Prefix
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds, family
 from kvpool.client import Client
 from kvpool.protocol.layout import size_for
@@ -24,30 +24,30 @@ _BLOCK_BYTES = 16  # so that the index is all there is to time. A block's bytes 
 
 class Traffic:
     def __init__(self, sidecar: SidecarProcess, pool: Client, blocks: int, *, first_prompt: int) -> None:
-        self.cpu, self.chains = CpuMeter(sidecar.daemon_pid()), blocks // KEYS_PER_CALL
+        self.cpu, self.prefixes = CpuMeter(sidecar.daemon_pid()), blocks // KEYS_PER_CALL
         self._pool, self._next_prompt = pool, first_prompt
         self._random = random.Random(0)
         self._out = bytearray(KEYS_PER_CALL * _BLOCK_BYTES)
 
     def save(self) -> None:
-        hashes = Chain(self._next_prompt, KEYS_PER_CALL).hashes(_BLOCK_BYTES)
+        hashes = Prefix(self._next_prompt, KEYS_PER_CALL).hashes(_BLOCK_BYTES)
         self._next_prompt += 1
         with self.cpu.call():
             require(self._pool.save(hashes, b"".join(hashes)) == len(hashes), "The sidecar dropped blocks.")
 
     def load(self) -> None:
         """Read a prompt from the younger half of the pool, which no eviction has reached."""
-        prompt = self._next_prompt - self._random.randint(1, self.chains // 2)
-        hashes = Chain(prompt, KEYS_PER_CALL).hashes(_BLOCK_BYTES)
+        prompt = self._next_prompt - self._random.randint(1, self.prefixes // 2)
+        hashes = Prefix(prompt, KEYS_PER_CALL).hashes(_BLOCK_BYTES)
         with self.cpu.call():
             loaded = self._pool.load(hashes, self._out)
         require(loaded == len(hashes) and self._out == b"".join(hashes), "A load missed, or gave wrong bytes.")
 
     def churn(self) -> None:
         """Fill the pool, and replace half of it with a hit for every save."""
-        for _ in range(self.chains + 1):
+        for _ in range(self.prefixes + 1):
             self.save()
-        for _ in range(self.chains // 2):
+        for _ in range(self.prefixes // 2):
             self.save()
             self.load()
 
@@ -83,7 +83,7 @@ def measure_idle(scale: Scale) -> Iterator[Row]:
         sidecar = fleet.sidecar(size=size_for(blocks, block_bytes))
         fleet.wait_ready()
         with kvpool.connect(sidecar.socket, fingerprint="bench", block_bytes=block_bytes) as pool:
-            stored = pool.save(Chain(0, blocks).hashes(), np.ones(scale.call_bytes, np.uint8).data)
+            stored = pool.save(Prefix(0, blocks).hashes(), np.ones(scale.call_bytes, np.uint8).data)
             require(stored == blocks, "The sidecar dropped blocks.")
             time.sleep(scale.idle_seconds / 10)  # for the save's report
             meters = [CpuMeter(process.pid) for process in family(sidecar.pid)]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Blocks = NDArray[np.uint8]  # (blocks, block bytes)
 
 
-class Chain(NamedTuple):
+class Prefix(NamedTuple):
     """The first `length` blocks of one prompt, which lie in the engine's memory from block `at` on."""
 
     prompt: int
@@ -36,7 +36,7 @@ class Store(ABC):
         self.memory: Blocks = raw[-raw.ctypes.data % mmap.PAGESIZE :][: blocks * block_bytes].reshape(blocks, -1)
 
     @abstractmethod
-    def prepare(self, chain: Chain) -> Any:
+    def prepare(self, prefix: Prefix) -> Any:
         """Make a call's arguments, which an engine would have at hand."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from bench.stores.base import Blocks, Chain, Store
+from bench.stores.base import Blocks, Prefix, Store
 
 _REQUEST = struct.Struct("<QQ")
 
@@ -22,18 +22,18 @@ class Memcpy(Store):
         self._starts: dict[int, int] = {}
         self._next = 0
 
-    def prepare(self, chain: Chain) -> tuple[Chain, Blocks, Blocks]:
-        if chain.prompt not in self._starts:
-            start = self._next if self._next + chain.length <= len(self._pool) else 0
-            self._starts[chain.prompt], self._next = start, start + chain.length
-        return chain, self.memory[chain.place], self._pool[self._starts[chain.prompt] :][: chain.length]
+    def prepare(self, prefix: Prefix) -> tuple[Prefix, Blocks, Blocks]:
+        if prefix.prompt not in self._starts:
+            start = self._next if self._next + prefix.length <= len(self._pool) else 0
+            self._starts[prefix.prompt], self._next = start, start + prefix.length
+        return prefix, self.memory[prefix.place], self._pool[self._starts[prefix.prompt] :][: prefix.length]
 
-    def save(self, call: tuple[Chain, Blocks, Blocks]) -> int:
+    def save(self, call: tuple[Prefix, Blocks, Blocks]) -> int:
         _, memory, pool = call
         pool[:] = memory
         return len(pool)
 
-    def load(self, call: tuple[Chain, Blocks, Blocks]) -> int:
+    def load(self, call: tuple[Prefix, Blocks, Blocks]) -> int:
         _, memory, pool = call
         memory[:] = pool
         return len(pool)
@@ -48,7 +48,7 @@ class SocketSource(Memcpy):
         reader, _ = listener.accept()
         reader.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while request := reader.recv(_REQUEST.size, socket.MSG_WAITALL):
-            reader.sendall(self.prepare(Chain(*_REQUEST.unpack(request)))[2].data)
+            reader.sendall(self.prepare(Prefix(*_REQUEST.unpack(request)))[2].data)
 
 
 class SocketReader(Memcpy):
@@ -59,9 +59,9 @@ class SocketReader(Memcpy):
         self._port = port
         self._source: socket.socket | None = None
 
-    def load(self, call: tuple[Chain, Blocks, Blocks]) -> int:
-        chain, _, pool = call
+    def load(self, call: tuple[Prefix, Blocks, Blocks]) -> int:
+        prefix, _, pool = call
         self._source = self._source or socket.create_connection(("127.0.0.1", self._port))
-        self._source.sendall(_REQUEST.pack(chain.prompt, chain.length))
+        self._source.sendall(_REQUEST.pack(prefix.prompt, prefix.length))
         self._source.recv_into(pool.data, 0, socket.MSG_WAITALL)
         return super().load(call)

@@ -13,7 +13,7 @@ import zmq
 from lmcache.integration.vllm import vllm_multi_process_adapter as adapters
 from lmcache.v1.multiprocess.token_codec import pack_token_ids
 
-from bench.stores.base import Chain, Store
+from bench.stores.base import Prefix, Store
 
 _TOKENS = 16  # of a block, and the server's --chunk-size
 _HEAD_SIZE = 128
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.00005
 
 
 @dataclass
-class Call:
+class LMCacheCall:
     request: str
     length: int
     operation: adapters.LoadStoreOp
@@ -40,30 +40,32 @@ class LMCache(Store):
         self._worker.register_kv_caches({"layer": layer}, layout_hints={"kv_layout": "NHD"})
         self.memory = layer.view(torch.uint8).view(blocks, -1).numpy()  # registering may move it to shared memory
 
-    def prepare(self, chain: Chain) -> Call:
-        tokens = pack_token_ids(random.Random(chain.prompt).choices(range(100_000), k=chain.length * _TOKENS))
-        places = list(range(chain.at, chain.at + chain.length))
-        return Call(uuid.uuid4().hex, chain.length, adapters.LoadStoreOp(tokens, [places], 0, chain.length * _TOKENS))
+    def prepare(self, prefix: Prefix) -> LMCacheCall:
+        tokens = pack_token_ids(random.Random(prefix.prompt).choices(range(100_000), k=prefix.length * _TOKENS))
+        places = list(range(prefix.at, prefix.at + prefix.length))
+        return LMCacheCall(
+            uuid.uuid4().hex, prefix.length, adapters.LoadStoreOp(tokens, [places], 0, prefix.length * _TOKENS)
+        )
 
-    def save(self, call: Call) -> int:
+    def save(self, call: LMCacheCall) -> int:
         self._worker.submit_store_request(call.request, call.operation, self._worker.create_recorded_event())
         return call.length if self._worker.store_futures.pop(call.request).result() else 0
 
-    def load(self, call: Call) -> int:
+    def load(self, call: LMCacheCall) -> int:
         if self.lookup(call) < call.length:  # the lookup takes the locks that a retrieve needs
             return 0
         call.holds_locks = False
         self._worker.submit_retrieve_request(call.request, call.operation, self._worker.create_recorded_event())
         return call.length if self._worker.retrieve_futures.pop(call.request)[0].result() else 0
 
-    def lookup(self, call: Call) -> int:
+    def lookup(self, call: LMCacheCall) -> int:
         self._scheduler.maybe_submit_lookup_request(call.request, call.operation.token_bytes)
         while (tokens := self._scheduler.check_lookup_result(call.request)) is None:
             time.sleep(_POLL_SECONDS)
         call.holds_locks = tokens > 0
         return int(tokens) // _TOKENS
 
-    def finish(self, call: Call) -> None:
+    def finish(self, call: LMCacheCall) -> None:
         if call.holds_locks:
             found = self._scheduler.check_lookup_result(call.request)
             self._scheduler.free_lookup_locks(call.operation.token_bytes, 0, found, call.request)

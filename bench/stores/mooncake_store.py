@@ -2,7 +2,7 @@
 
 from mooncake.store import MooncakeDistributedStore
 
-from bench.stores.base import Chain, Store
+from bench.stores.base import Prefix, Store
 
 Call = tuple[list[str], list[int], list[int]]
 
@@ -18,10 +18,10 @@ class Mooncake(Store):
         if error := self._store.register_buffer(self.memory.ctypes.data, self.memory.nbytes):
             raise RuntimeError(f"Mooncake's register_buffer answered {error}.")
 
-    def prepare(self, chain: Chain) -> Call:
-        size, start = self.memory.shape[1], self.memory[chain.place].ctypes.data
-        addresses = list(range(start, start + chain.length * size, size))
-        return [each.hex() for each in chain.hashes()], addresses, [size] * chain.length
+    def prepare(self, prefix: Prefix) -> Call:
+        size, start = self.memory.shape[1], self.memory[prefix.place].ctypes.data
+        addresses = list(range(start, start + prefix.length * size, size))
+        return [each.hex() for each in prefix.hashes()], addresses, [size] * prefix.length
 
     def save(self, call: Call) -> int:
         return int(self._store.batch_put_from(*call).count(0))

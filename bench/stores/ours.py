@@ -4,7 +4,7 @@ import uuid
 from itertools import compress
 
 import kvpool
-from bench.stores.base import Chain, Store
+from bench.stores.base import Prefix, Store
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
 from kvpool.protocol.messages import Identity
@@ -27,8 +27,8 @@ class Kvpool(Store):
             socket, engine=uuid.uuid4().hex, identity=identity, deadline=deadlines.REMOTE_CALL, on_mapping=None
         )
 
-    def prepare(self, chain: Chain) -> Call:
-        return chain.hashes(_OFFLOAD_KEY_BYTES), self.memory[chain.place].data
+    def prepare(self, prefix: Prefix) -> Call:
+        return prefix.hashes(_OFFLOAD_KEY_BYTES), self.memory[prefix.place].data
 
     def save(self, call: Call) -> int:
         return self._pool.save(*call)

@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 
-from bench.arena import ROOT
 from bench.document import END, START
-from bench.engine import Engine
-from bench.report import Run, cells
+from bench.report import BenchmarkRun, cells
 from bench.results import OURS, Check, Row, WrongResult
-from bench.stores.base import Chain
+from bench.stores.base import Prefix
 from bench.stores.limits import Memcpy
+from bench.synthetic_engine import SyntheticEngine
+from bench.testbed import ROOT
 
 ROWS = {
     "peer": 2,
@@ -34,7 +34,7 @@ def command(module, *arguments):
 def measure(rows, output):
     done = command("bench", "--tiny", "--no-peers", "--rows", rows, "--json", output)
     assert done.returncode == 0, done.stderr
-    return msgspec.json.decode(output.read_bytes(), type=Run), done.stdout
+    return msgspec.json.decode(output.read_bytes(), type=BenchmarkRun), done.stdout
 
 
 @pytest.mark.parametrize("group", ROWS)
@@ -84,12 +84,12 @@ class ServesAnotherPrompt(Memcpy):
 
 @pytest.mark.parametrize("store", [FlipsTheLastBit, CopiesNothing, ServesAnotherPrompt])
 def test_a_store_that_gives_wrong_bytes_gets_no_time(store):
-    engine = Engine(store(4, 8192, pool_bytes=1 << 20), call_bytes=4 * 8192)
-    assert engine.save([Chain(1, 4)])
-    assert engine.save([Chain(2, 4)])
+    engine = SyntheticEngine(store(4, 8192, pool_bytes=1 << 20), call_bytes=4 * 8192)
+    assert engine.save([Prefix(1, 4)])
+    assert engine.save([Prefix(2, 4)])
 
     with pytest.raises(WrongResult, match="wrong bytes"):
-        engine.load([Chain(2, 4)])
+        engine.load([Prefix(2, 4)])
 
 
 def test_a_row_is_judged_round_by_round_against_the_limit_and_the_best_peer():

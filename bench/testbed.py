@@ -10,9 +10,9 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
+from bench.contender import ContenderFailed, ContenderProcess
 from bench.results import OURS
 from bench.scale import Scale
-from bench.worker import ContenderFailed, Worker
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
 
@@ -44,13 +44,13 @@ _ENVIRONMENT = {
 
 
 class Nodes(NamedTuple):
-    """In a local row they are one worker."""
+    """In a local row they are one process."""
 
-    source: Worker
-    reader: Worker
+    source: ContenderProcess
+    reader: ContenderProcess
 
 
-def once_it_works(attempt: Callable[[], T | None], what: str) -> T:
+def retry(attempt: Callable[[], T | None], what: str) -> T:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while (result := attempt()) is None:
         if time.monotonic() > deadline:
@@ -59,15 +59,15 @@ def once_it_works(attempt: Callable[[], T | None], what: str) -> T:
     return result
 
 
-class Arena:
-    """Workers start side by side: call `wait_ready` before using one."""
+class Testbed:
+    """Contenders start side by side: call `wait_ready` before using one."""
 
     def __init__(self, scale: Scale, *, block_bytes: int, call_bytes: int, pool_bytes: int) -> None:
         self.fleet = Fleet()
         self.block_bytes, self.call_bytes, self.pool_bytes = block_bytes, call_bytes, pool_bytes
         self.absent = {} if scale.peers else dict.fromkeys(PEERS, "left out")
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._starting: list[Worker] = []
+        self._starting: list[ContenderProcess] = []
         self._log = self.fleet.folder / "contenders.log"
 
     def __enter__(self) -> Self:
@@ -92,14 +92,14 @@ class Arena:
         size = size_for(self.pool_bytes // self.block_bytes, self.block_bytes)
         sidecars = [self.fleet.sidecar(size=size) for _ in range(1 + remote)]
         self.fleet.wait_ready()
-        workers = [self._worker(OURS, "ours:Kvpool", socket=sidecar.socket) for sidecar in sidecars]
-        return Nodes(workers[0], workers[-1])
+        processes = [self._contender(OURS, "ours:Kvpool", socket=sidecar.socket) for sidecar in sidecars]
+        return Nodes(processes[0], processes[-1])
 
     def limit(self, *, remote: bool) -> Nodes:
         if not remote:
-            return Nodes(*[self._worker(MEMCPY, "limits:Memcpy", pool_bytes=self.pool_bytes)] * 2)
+            return Nodes(*[self._contender(MEMCPY, "limits:Memcpy", pool_bytes=self.pool_bytes)] * 2)
         options = {"pool_bytes": self.pool_bytes, "port": self.fleet.free_port()}
-        return Nodes(*(self._worker(SOCKET, f"limits:Socket{end}", **options) for end in ("Source", "Reader")))
+        return Nodes(*(self._contender(SOCKET, f"limits:Socket{end}", **options) for end in ("Source", "Reader")))
 
     def peers(self, *, remote: bool) -> dict[str, Nodes]:
         starters = {LMCACHE: self.lmcache, MOONCAKE: self.mooncake}
@@ -119,13 +119,15 @@ class Arena:
         self._wait_for(port, self.mooncake_master)
         sizes = [self.pool_bytes, 0][: 1 + remote]  # a reader needs no pool: it receives into the engine's memory
         master = f"127.0.0.1:{port}"
-        workers = [self._worker(MOONCAKE, "mooncake_store:Mooncake", master=master, pool_bytes=size) for size in sizes]
-        return Nodes(workers[0], workers[-1])
+        processes = [
+            self._contender(MOONCAKE, "mooncake_store:Mooncake", master=master, pool_bytes=size) for size in sizes
+        ]
+        return Nodes(processes[0], processes[-1])
 
     def lmcache(self, *, remote: bool) -> Nodes:
         sharing = ["--coordinator-url", self._lmcache_coordinator()] if remote else []
-        workers = [self._lmcache_node(sharing) for _ in range(1 + remote)]
-        return Nodes(workers[0], workers[-1])
+        processes = [self._lmcache_node(sharing) for _ in range(1 + remote)]
+        return Nodes(processes[0], processes[-1])
 
     def _lmcache_coordinator(self) -> str:
         port = self.fleet.free_port()
@@ -133,7 +135,7 @@ class Arena:
         self._spawn(PEERS_BIN / "python", "-m", "lmcache.v1.mp_coordinator", *options)
         return f"http://127.0.0.1:{port}"
 
-    def _lmcache_node(self, sharing: list[str]) -> Worker:
+    def _lmcache_node(self, sharing: list[str]) -> ContenderProcess:
         port, mode = self.fleet.free_port(), _LMCACHE_MODE
         if sharing:
             address = f"127.0.0.1:{self.fleet.free_port()}"
@@ -149,15 +151,15 @@ class Arena:
             # It evicts once a second, so it must free enough for a second's calls.
             *("--eviction-policy", "LRU", "--eviction-trigger-watermark", 0.7, "--eviction-ratio", 0.5),
         )
-        return self._worker(LMCACHE, "lmcache_store:LMCache", server=f"tcp://127.0.0.1:{port}", mode=mode)
+        return self._contender(LMCACHE, "lmcache_store:LMCache", server=f"tcp://127.0.0.1:{port}", mode=mode)
 
-    def _worker(self, name: str, store: str, **options: object) -> Worker:
+    def _contender(self, name: str, store: str, **options: object) -> ContenderProcess:
         ours, theirs = Pipe()
         python = PEERS_BIN / "python" if name in PEERS else sys.executable
         with theirs:
-            self._spawn(python, "-m", "bench.worker", theirs.fileno(), keep=theirs.fileno())
+            self._spawn(python, "-m", "bench.contender", theirs.fileno(), keep=theirs.fileno())
         options |= {"blocks": self.call_bytes // self.block_bytes, "block_bytes": self.block_bytes}
-        self._starting.append(Worker(name, ours))
+        self._starting.append(ContenderProcess(name, ours))
         self._starting[-1].begin(f"bench.stores.{store}", options, self.call_bytes)
         return self._starting[-1]
 
@@ -182,4 +184,4 @@ class Arena:
             with socket.socket() as probe:
                 return probe.connect_ex(("127.0.0.1", port)) == 0 or None
 
-        once_it_works(listens, f"Connecting to {server.args!r}")
+        retry(listens, f"Connecting to {server.args!r}")

@@ -1,12 +1,12 @@
-"""An `Engine` in a process of its own, and both ends of the line to it."""
+"""A `SyntheticEngine` in a process of its own, and both ends of the pipe to it."""
 
 import pkgutil
 import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bench.engine import Engine
 from bench.results import WrongResult
+from bench.synthetic_engine import SyntheticEngine
 
 _PATIENCE_SECONDS = 300
 
@@ -15,18 +15,18 @@ class ContenderFailed(Exception):
     pass
 
 
-class Worker:
-    def __init__(self, name: str, line: Connection) -> None:
-        self._name, self._line = name, line
+class ContenderProcess:
+    def __init__(self, name: str, pipe: Connection) -> None:
+        self._name, self._pipe = name, pipe
 
     def begin(self, *message: object) -> None:
-        self._line.send(message)
+        self._pipe.send(message)
 
     def end(self) -> Any:
         try:
-            if not self._line.poll(_PATIENCE_SECONDS):
+            if not self._pipe.poll(_PATIENCE_SECONDS):
                 raise ContenderFailed(f"{self._name} hangs.")
-            answer = self._line.recv()
+            answer = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise ContenderFailed(f"{self._name} died.") from None
         if isinstance(answer, WrongResult):
@@ -38,16 +38,16 @@ class Worker:
         return self.end()
 
 
-def serve(line: Connection) -> None:
-    store, options, call_bytes = line.recv()
-    engine = Engine(pkgutil.resolve_name(store)(**options), call_bytes=call_bytes)
-    line.send(None)
+def serve(pipe: Connection) -> None:
+    store, options, call_bytes = pipe.recv()
+    engine = SyntheticEngine(pkgutil.resolve_name(store)(**options), call_bytes=call_bytes)
+    pipe.send(None)
     while True:
-        method, *arguments = line.recv()
+        method, *arguments = pipe.recv()
         try:
-            line.send(getattr(engine, method)(*arguments))
+            pipe.send(getattr(engine, method)(*arguments))
         except WrongResult as error:
-            line.send(error)
+            pipe.send(error)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from kvpool_common.api.status import MemberStatus
 from kvpool_common.serving.rpc import open_channel
 
 
-class Member:
+class SyntheticMember:
     def __init__(self, metaserver: str, number: int) -> None:
         self.held: deque[Keys] = deque()  # oldest first
         self.status = MemberStatus(name=f"member-{number}").model_dump_json()
@@ -59,11 +59,11 @@ class Member:
         self._channel.close()
 
 
-class Crowd:
+class LoadedMetaserver:
     """A metaserver and its members, who take turns. Every key has one owner, which costs the most per record."""
 
-    def __init__(self, metaserver: DaemonProcess, members: list[Member]) -> None:
-        self.metaserver, self.cpu = metaserver, CpuMeter(metaserver.pid)
+    def __init__(self, metaserver: DaemonProcess, members: list[SyntheticMember]) -> None:
+        self.process, self.cpu = metaserver, CpuMeter(metaserver.pid)
         self.records = 0
         self._random = np.random.default_rng(0)
         # Neighbours in turn have their bits in different words of a row, so no page of a word stays untouched.
@@ -102,7 +102,7 @@ class Crowd:
         member.ask(pb.Request(status=member.status))
 
     def check_records(self) -> None:
-        listed = self.metaserver.get("/v1/redundancy")["ownerRecords"]
+        listed = self.process.get("/v1/redundancy")["ownerRecords"]
         require(listed == self.records, f"The metaserver has {listed} records, not {self.records}.")
 
     def _new_keys(self, count: int) -> Keys:
@@ -110,8 +110,8 @@ class Crowd:
 
 
 @contextmanager
-def crowd_of(size: int) -> Iterator[Crowd]:
-    members: list[Member] = []
+def loaded_metaserver(size: int) -> Iterator[LoadedMetaserver]:
+    members: list[SyntheticMember] = []
     ended = threading.Event()
 
     def beat() -> None:
@@ -127,8 +127,8 @@ def crowd_of(size: int) -> Iterator[Crowd]:
         heart.start()
         try:
             for number in range(size):
-                members.append(streams.enter_context(closing(Member(metaserver.listen, number))))
-            yield Crowd(metaserver, members)
+                members.append(streams.enter_context(closing(SyntheticMember(metaserver.listen, number))))
+            yield LoadedMetaserver(metaserver, members)
         finally:
             ended.set()
             heart.join()
