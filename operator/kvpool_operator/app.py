@@ -20,11 +20,12 @@ from kvpool_common.address import Address
 from kvpool_common.errors import StartupError
 from kvpool_common.serving.listening import listen_on
 from kvpool_common.serving.strangers import Strangers
-from kvpool_operator import names, webhook
-from kvpool_operator.api import Api, ApiError
-from kvpool_operator.conditions import Reason
-from kvpool_operator.model import Image, KVPool
+from kvpool_operator.injection import webhook
+from kvpool_operator.kube import names
+from kvpool_operator.kube.api import Api, ApiError
+from kvpool_operator.kube.models import Image, KVPool
 from kvpool_operator.reconciler import Reconciler
+from kvpool_operator.status.conditions import Reason
 
 # The API server ends each watch after this long, and kopf starts the next. One that stays open but silent is cut.
 WATCH_SECONDS = 50

@@ -16,13 +16,14 @@ from enum import Enum, auto
 import aiohttp
 import msgspec
 
-from kvpool_operator import names, owned
-from kvpool_operator.api import Api, ApiError
-from kvpool_operator.conditions import Condition, Reason
-from kvpool_operator.members import Census, take_census
-from kvpool_operator.model import Image, KVPool, Pod
-from kvpool_operator.sharing import Sharing
-from kvpool_operator.status import FIGURES, HitRate, status_of
+from kvpool_operator.kube import names
+from kvpool_operator.kube.api import Api, ApiError
+from kvpool_operator.kube.models import Image, KVPool, Pod
+from kvpool_operator.resources import metaserver
+from kvpool_operator.status.conditions import Condition, Reason
+from kvpool_operator.status.metaserver_client import Census, take_census
+from kvpool_operator.status.pool_status import FIGURES, HitRate, status_of
+from kvpool_operator.status.sharing import Sharing
 
 PASS_SECONDS = 3
 RESYNC_SECONDS = 60
@@ -115,10 +116,10 @@ class Reconciler:
 
     async def _apply(self) -> str | Condition:
         pool = self._pool
-        manifests = owned.metaserver_service(pool), owned.metaserver_deployment(pool, self._image)
+        manifests = metaserver.metaserver_service(pool), metaserver.metaserver_deployment(pool, self._image)
         try:
             for manifest in manifests:
-                if (existing := await self._api.existing(manifest)) and not owned.is_ours(existing):
+                if (existing := await self._api.existing(manifest)) and not metaserver.is_ours(existing):
                     message = (
                         f"A {manifest['kind']} named {pool.metaserver_name} is not kvpool's. Rename it or the pool."
                     )
@@ -134,7 +135,7 @@ class Reconciler:
     async def _ensure_token(self) -> Condition | None:
         """A refusal may mean nothing: a quota that is full refuses a Secret even if it is already there."""
         try:
-            await self._api.create_if_absent(owned.token_secret(self._pool, secrets.token_urlsafe(32)))
+            await self._api.create_if_absent(metaserver.token_secret(self._pool, secrets.token_urlsafe(32)))
         except ApiError as error:
             return _refused(error)
         return None

@@ -13,9 +13,9 @@ import httpx
 import msgspec
 
 from harness.support import eventually
-from kvpool_operator.inject import injected
-from kvpool_operator.model import Image, KVPool
-from kvpool_operator.owned import metaserver_deployment
+from kvpool_operator.injection.inject import injected
+from kvpool_operator.kube.models import Image, KVPool
+from kvpool_operator.resources.metaserver import metaserver_deployment
 from tests.monitoring.chart import monitoring_objects
 
 NAMESPACE, POOL = "serving", "chat"

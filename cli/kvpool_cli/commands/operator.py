@@ -20,7 +20,7 @@ def command(image: str, image_pull_policy: str, listen: Address, dual_stack: boo
     """Run the Kubernetes operator and its webhook. The Helm chart does this."""
     set_up_logging()
     from kvpool_operator import app
-    from kvpool_operator.model import Image
+    from kvpool_operator.kube.models import Image
 
     listen = apply_dual_stack(listen, dual_stack=dual_stack)
     asyncio.run(app.run(image=Image(image, image_pull_policy), listen=listen, tls_dir=tls_dir))

@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from kvpool_operator.inject import injected
-from kvpool_operator.members import Member
-from kvpool_operator.model import Image, KVPool, Pod
+from kvpool_operator.injection.inject import injected
+from kvpool_operator.kube.models import Image, KVPool, Pod
+from kvpool_operator.status.metaserver_client import Member
 
 ROOT = Path(__file__).parents[3]
 CRD = yaml.safe_load((ROOT / "crds/kvpools.yaml").read_text())

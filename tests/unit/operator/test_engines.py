@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvpool_operator import mesh
-from kvpool_operator.inject import injected
+from kvpool_operator.injection import mesh
+from kvpool_operator.injection.inject import injected
 from tests.unit.operator.builders import IMAGE, engine, manifest, pool
 
 DEFAULT = "kubectl.kubernetes.io/default-container"

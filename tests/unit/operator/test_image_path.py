@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from kvpool_operator.diagnosis import diagnose
-from kvpool_operator.inject import injected
+from kvpool_operator.injection.inject import injected
+from kvpool_operator.status.diagnosis import diagnose
 from tests.unit.operator.builders import IMAGE, NOW, engine, manifest, pod, pool
 
 REPORT = """

@@ -6,9 +6,9 @@ import jsonpatch
 import msgspec
 import pytest
 
-from kvpool_operator.inject import injected
-from kvpool_operator.membership import CannotJoin
-from kvpool_operator.model import PodSpec, amount
+from kvpool_operator.injection.inject import injected
+from kvpool_operator.injection.pod_settings import CannotJoin
+from kvpool_operator.kube.models import PodSpec, amount
 from tests.unit.operator.builders import IMAGE, engine, manifest, pool
 
 MIB = 1 << 20

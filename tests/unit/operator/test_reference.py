@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, Policy
-from kvpool_operator import mesh, names
-from kvpool_operator.conditions import Reason
-from kvpool_operator.inject import injected
+from kvpool_operator.injection import mesh
+from kvpool_operator.injection.inject import injected
+from kvpool_operator.kube import names
+from kvpool_operator.status.conditions import Reason
 from tests.unit.operator.builders import IMAGE, ROOT, SCHEMA, manifest, pool
 
 REFERENCE = (ROOT / "docs/kvpool.md").read_text()

@@ -1,7 +1,7 @@
 import pytest
 
-from kvpool_operator.diagnosis import UNPROBED_START_SECONDS
-from kvpool_operator.sharing import PATIENCE_SECONDS, Sharing
+from kvpool_operator.status.diagnosis import UNPROBED_START_SECONDS
+from kvpool_operator.status.sharing import PATIENCE_SECONDS, Sharing
 from tests.unit.operator.builders import NOW, manifest, member, moment, pod, pool
 
 

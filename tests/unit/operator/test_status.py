@@ -1,6 +1,6 @@
-from kvpool_operator.conditions import Condition, Reason
-from kvpool_operator.members import Census
-from kvpool_operator.status import HitRate, status_of
+from kvpool_operator.status.conditions import Condition, Reason
+from kvpool_operator.status.metaserver_client import Census
+from kvpool_operator.status.pool_status import HitRate, status_of
 from tests.unit.operator.builders import NOW, member, pod, pool
 
 SERVING = {"Ready": Condition("True", Reason.SERVING, "")}

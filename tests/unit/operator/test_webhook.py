@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from kvpool_operator import mesh
-from kvpool_operator.api import ApiError
+from kvpool_operator.injection import mesh
+from kvpool_operator.injection.webhook import admit, mesh_annotations
 from kvpool_operator.install import install
-from kvpool_operator.webhook import admit, mesh_annotations
+from kvpool_operator.kube.api import ApiError
 from tests.unit.operator.builders import IMAGE, manifest, pool
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvpool_operator import names
-from kvpool_operator.containers import MOUNT_ROOT
-from kvpool_operator.engines import likely_engines
-from kvpool_operator.model import Container, KVPool, Pod, amount
+from kvpool_operator.injection.engines import likely_engines
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import Container, KVPool, Pod, amount
+from kvpool_operator.resources.containers import MOUNT_ROOT
 
 _MIN_SIZE, _MAX_SIZE = "16Mi", "16Ti"  # as in the CRD
 _ROLES = ("prefill", "decode", "mixed")

@@ -7,11 +7,13 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from kvpool_operator import mesh, names, owned
-from kvpool_operator.api import Api, ApiError
-from kvpool_operator.inject import injected
-from kvpool_operator.membership import CannotJoin, has_sidecar
-from kvpool_operator.model import Image, Json, Pod
+from kvpool_operator.injection import mesh
+from kvpool_operator.injection.inject import injected
+from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar
+from kvpool_operator.kube import names
+from kvpool_operator.kube.api import Api, ApiError
+from kvpool_operator.kube.models import Image, Json, Pod
+from kvpool_operator.resources import metaserver
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ async def _with_sidecar(manifest: Json, api: Api, image: Image) -> Json:
         raise CannotJoin(f"Namespace {namespace} has no KVPool named {name!r}. Create it, and then the pod again.")
     service = None
     if pod.spec.lacks_cluster_dns:
-        wanted = owned.metaserver_service(pool)
+        wanted = metaserver.metaserver_service(pool)
         service = await _awaited(lambda: api.existing(wanted))
     metaserver_ip = service["spec"]["clusterIP"] if service else None
     return injected(manifest, pool, image, metaserver_ip, await api.namespace_annotations(namespace))

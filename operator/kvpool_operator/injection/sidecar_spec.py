@@ -1,10 +1,12 @@
 """The containers of kvpool's own image, and the volumes, that a pod gains."""
 
 from kvpool_common.address import Address
-from kvpool_operator import containers, image_path, names
-from kvpool_operator.containers import IMAGE_USER, MOUNT_ROOT, PYTHON_FOLDER, mount
-from kvpool_operator.membership import Membership
-from kvpool_operator.model import Image, Json, Pod, Resources, amount
+from kvpool_operator.injection import image_path
+from kvpool_operator.injection.pod_settings import Membership
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import Image, Json, Pod, Resources, amount
+from kvpool_operator.resources import containers
+from kvpool_operator.resources.containers import IMAGE_USER, MOUNT_ROOT, PYTHON_FOLDER, mount
 
 SOCKET = f"{MOUNT_ROOT}/run/kvpool.sock"
 _MEMORY_FOLDER = f"{MOUNT_ROOT}/memory"

@@ -6,8 +6,8 @@ import aiohttp
 import msgspec
 
 from kvpool_common.address import Address
-from kvpool_operator import names
-from kvpool_operator.model import View
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import View
 
 
 class Class(View, frozen=True):

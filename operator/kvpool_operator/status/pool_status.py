@@ -3,9 +3,9 @@
 from collections import deque
 from datetime import UTC, datetime
 
-from kvpool_operator.conditions import Condition
-from kvpool_operator.members import Census, Member
-from kvpool_operator.model import Json, KVPool, Pod
+from kvpool_operator.kube.models import Json, KVPool, Pod
+from kvpool_operator.status.conditions import Condition
+from kvpool_operator.status.metaserver_client import Census, Member
 
 WINDOW_SECONDS = 300
 FIGURES = ("blocks", "hitRate", "redundancy")

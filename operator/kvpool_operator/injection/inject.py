@@ -5,10 +5,11 @@ import copy
 import msgspec
 from kubernetes.utils import parse_quantity
 
-from kvpool_operator import image_path, mesh, names, sidecar
-from kvpool_operator.containers import PYTHON_FOLDER, mount
-from kvpool_operator.membership import Membership, has_sidecar, membership
-from kvpool_operator.model import Image, Json, KVPool, Pod
+from kvpool_operator.injection import image_path, mesh, sidecar_spec
+from kvpool_operator.injection.pod_settings import Membership, has_sidecar, membership
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import Image, Json, KVPool, Pod
+from kvpool_operator.resources.containers import PYTHON_FOLDER, mount
 
 # Any other emptyDir keeps the cluster autoscaler from ever removing the pod's node.
 _EVICTABLE_VOLUMES = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
@@ -29,7 +30,7 @@ def injected(
     manifest = copy.deepcopy(manifest)
     spec = manifest["spec"]
 
-    installer = sidecar.installer(pod, member, image)
+    installer = sidecar_spec.installer(pod, member, image)
     spec.setdefault("initContainers", []).append(installer)
     engines = [container for container in spec["containers"] if container["name"] in member.engines]
     for number, engine in enumerate(engines):
@@ -40,14 +41,14 @@ def injected(
             spec["initContainers"].append(recorder)
             _set_python_path(engine, image_path_file=file)
         _connect_engine(engine, member)
-    spec["initContainers"].append(sidecar.sidecar(pod, member, image, metaserver_ip))
-    volumes = sidecar.volumes(member)
+    spec["initContainers"].append(sidecar_spec.sidecar(pod, member, image, metaserver_ip))
+    volumes = sidecar_spec.volumes(member)
     spec.setdefault("volumes", []).extend(volumes)
     scratch = [volume["name"] for volume in volumes if "emptyDir" in volume]
     for secret in pool.spec.sidecar.image_pull_secrets:
         if secret not in spec.setdefault("imagePullSecrets", []):
             spec["imagePullSecrets"].append(secret)
-    _grow_pod_resources(spec.get("resources", {}), sidecar.resources(pod, member))
+    _grow_pod_resources(spec.get("resources", {}), sidecar_spec.resources(pod, member))
     annotations = manifest["metadata"].setdefault("annotations", {})
     annotations |= mesh.exclusions(pool, annotations, namespace_annotations or {})
     annotations[names.INJECTED_ANNOTATION] = member.stamp()
@@ -82,7 +83,7 @@ def _connect_engine(container: Json, member: Membership) -> None:
 
     spec = member.pool.spec
     settings = {
-        "KVPOOL_SOCKET": sidecar.SOCKET,
+        "KVPOOL_SOCKET": sidecar_spec.SOCKET,
         "KVPOOL_SIDECAR_USER": "any",  # only the sidecar and the engines mount the socket's folder
         "KVPOOL_ROLE": member.role,
         "KVPOOL_SALT": spec.salt.replace("$", "$$"),  # or the kubelet would expand $(NAME) in it

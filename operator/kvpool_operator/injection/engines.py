@@ -5,7 +5,7 @@ An engine is handed the pool, so a device that is not known to be an accelerator
 
 import re
 
-from kvpool_operator.model import Container, Pod, amount
+from kvpool_operator.kube.models import Container, Pod, amount
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 

@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 from kubernetes.aio.client import ApiClient
 
-from kvpool_operator import names
-from kvpool_operator.model import Json, KVPool, Metadata, Pod, View
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import Json, KVPool, Metadata, Pod, View
 
 _POOLS = "/apis/kvpool.io/v1alpha1"
 _TIMEOUT = aiohttp.ClientTimeout(total=20)

@@ -5,11 +5,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
-from kvpool_operator import names
-from kvpool_operator.conditions import Reason
-from kvpool_operator.members import Member
-from kvpool_operator.membership import CannotJoin, has_sidecar, membership
-from kvpool_operator.model import KVPool, Pod
+from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, membership
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import KVPool, Pod
+from kvpool_operator.status.conditions import Reason
+from kvpool_operator.status.metaserver_client import Member
 
 # A pod with no probe is Ready at once, however long its model takes to load.
 UNPROBED_START_SECONDS = 600

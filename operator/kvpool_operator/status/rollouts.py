@@ -1,6 +1,6 @@
 """Tell the pods that are here to stay from those on their way out, whose faults need no cure."""
 
-from kvpool_operator.model import Pod
+from kvpool_operator.kube.models import Pod
 
 _LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io"
 _REVISION_LABELS = (f"{_LEADER_WORKER_SET}/template-revision-hash", "pod-template-hash", "controller-revision-hash")

@@ -7,9 +7,10 @@ That init container must not fail, and the image may have no shell. So it runs t
 the installer copies along with its loader and libraries.
 """
 
-from kvpool_operator import containers, names
-from kvpool_operator.containers import MOUNT_ROOT, PYTHON_FOLDER, mount
-from kvpool_operator.model import Json
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import Json
+from kvpool_operator.resources import containers
+from kvpool_operator.resources.containers import MOUNT_ROOT, PYTHON_FOLDER, mount
 
 FILE_VARIABLE = "KVPOOL_IMAGE_PATH_FILE"  # `engine_startup` reads it
 

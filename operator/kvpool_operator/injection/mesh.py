@@ -4,7 +4,7 @@ Proxies would copy every block twice more, and would hide the peer's address. A 
 annotations too, since a mesh's webhook may run after ours.
 """
 
-from kvpool_operator.model import KVPool
+from kvpool_operator.kube.models import KVPool
 
 _ISTIO = ("traffic.sidecar.istio.io/excludeInboundPorts", "traffic.sidecar.istio.io/excludeOutboundPorts")
 _LINKERD = ("config.linkerd.io/skip-inbound-ports", "config.linkerd.io/skip-outbound-ports")

@@ -4,11 +4,12 @@ import textwrap
 from collections import defaultdict
 from typing import NamedTuple
 
-from kvpool_operator import names, rollouts
-from kvpool_operator.conditions import Condition, Reason
-from kvpool_operator.diagnosis import OUTDATED, STARTING, Finding, diagnose
-from kvpool_operator.members import Member
-from kvpool_operator.model import KVPool, Pod
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import KVPool, Pod
+from kvpool_operator.status import rollouts
+from kvpool_operator.status.conditions import Condition, Reason
+from kvpool_operator.status.diagnosis import OUTDATED, STARTING, Finding, diagnose
+from kvpool_operator.status.metaserver_client import Member
 
 PATIENCE_SECONDS = 15  # longer than sidecars take to come back after a restart of theirs or the metaserver's
 _MAX_NAMES = 3

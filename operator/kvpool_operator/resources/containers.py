@@ -1,7 +1,7 @@
 """What the metaserver's container and the injected ones have in common."""
 
-from kvpool_operator import names
-from kvpool_operator.model import Json, KVPool, Resources, amount
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import Json, KVPool, Resources, amount
 
 MOUNT_ROOT = "/kvpool"
 PYTHON_FOLDER = f"{MOUNT_ROOT}/python"
