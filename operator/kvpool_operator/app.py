@@ -22,7 +22,7 @@ from kvpool_common.serving.listening import listen_on
 from kvpool_common.serving.strangers import Strangers
 from kvpool_operator.injection import webhook
 from kvpool_operator.kube import names
-from kvpool_operator.kube.api import Api, ApiError
+from kvpool_operator.kube.api import ApiError, KubeApi
 from kvpool_operator.kube.models import Image, KVPool
 from kvpool_operator.reconciler import Reconciler
 from kvpool_operator.status.conditions import Reason
@@ -40,7 +40,7 @@ class _Running(NamedTuple):
 
 
 class Operator:
-    def __init__(self, api: Api, session: aiohttp.ClientSession, image: Image) -> None:
+    def __init__(self, api: KubeApi, session: aiohttp.ClientSession, image: Image) -> None:
         self._api, self._session, self._image = api, session, image
         self._running: dict[tuple[str, str], _Running] = {}
 
@@ -143,7 +143,7 @@ async def run(*, image: Image, listen: Address, tls_dir: Path) -> None:
     # No keep-alive, so that no answer comes from a metaserver that is being replaced.
     connector = aiohttp.TCPConnector(force_close=True)
     async with client.ApiClient() as api_client, aiohttp.ClientSession(connector=connector) as session:
-        api = Api(api_client)
+        api = KubeApi(api_client)
         try:
             await api.check()
         except ApiError as error:

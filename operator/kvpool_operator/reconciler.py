@@ -17,13 +17,13 @@ import aiohttp
 import msgspec
 
 from kvpool_operator.kube import names
-from kvpool_operator.kube.api import Api, ApiError
+from kvpool_operator.kube.api import ApiError, KubeApi
 from kvpool_operator.kube.models import Image, KVPool, Pod
-from kvpool_operator.resources import metaserver
+from kvpool_operator.resources.metaserver import is_ours, metaserver_deployment, metaserver_service, token_secret
 from kvpool_operator.status.conditions import Condition, Reason
-from kvpool_operator.status.metaserver_client import Census, take_census
+from kvpool_operator.status.metaserver_client import MetaserverStatus, fetch_status
 from kvpool_operator.status.pool_status import FIGURES, HitRate, status_of
-from kvpool_operator.status.sharing import Sharing
+from kvpool_operator.status.sharing import SharingMonitor
 
 PASS_SECONDS = 3
 RESYNC_SECONDS = 60
@@ -42,7 +42,7 @@ class _Part(Enum):
 
 class Reconciler:
     def __init__(
-        self, pool: KVPool, api: Api, session: aiohttp.ClientSession, image: Image, announce: Announce
+        self, pool: KVPool, api: KubeApi, session: aiohttp.ClientSession, image: Image, announce: Announce
     ) -> None:
         self._pool, self._api, self._session, self._image, self._announce = pool, api, session, image, announce
         self._stale: set[_Part] = set()
@@ -52,7 +52,7 @@ class Reconciler:
         self._pods: list[Pod] = []
         self._pods_version = 0
         self._metaserver: str | Condition = ""  # its address, or why there is none
-        self._sharing, self._hit_rate = Sharing(), HitRate()
+        self._sharing, self._hit_rate = SharingMonitor(), HitRate()
         self._announced: set[tuple[str, Reason, str]] = set()
 
     def objects_changed(self) -> None:
@@ -116,10 +116,10 @@ class Reconciler:
 
     async def _apply(self) -> str | Condition:
         pool = self._pool
-        manifests = metaserver.metaserver_service(pool), metaserver.metaserver_deployment(pool, self._image)
+        manifests = metaserver_service(pool), metaserver_deployment(pool, self._image)
         try:
             for manifest in manifests:
-                if (existing := await self._api.existing(manifest)) and not metaserver.is_ours(existing):
+                if (existing := await self._api.existing(manifest)) and not is_ours(existing):
                     message = (
                         f"A {manifest['kind']} named {pool.metaserver_name} is not kvpool's. Rename it or the pool."
                     )
@@ -135,25 +135,25 @@ class Reconciler:
     async def _ensure_token(self) -> Condition | None:
         """A refusal may mean nothing: a quota that is full refuses a Secret even if it is already there."""
         try:
-            await self._api.create_if_absent(metaserver.token_secret(self._pool, secrets.token_urlsafe(32)))
+            await self._api.create_if_absent(token_secret(self._pool, secrets.token_urlsafe(32)))
         except ApiError as error:
             return _refused(error)
         return None
 
     async def _report(self) -> None:
-        ready, census = await self._ask_metaserver()
+        ready, metaserver = await self._ask_metaserver()
         pool, now = self._pool, time.time()
-        verdict = self._sharing.judge(pool, self._pods, census.members if census else None, now)
-        hit_rate = self._hit_rate.observe(self._pods, census.members if census else [], now)
-        conditions = {"Ready": ready, "Sharing": verdict.condition}
-        status = status_of(pool, conditions, census, hit_rate, now)
+        sharing = self._sharing.evaluate(pool, self._pods, metaserver.members if metaserver else None, now)
+        hit_rate = self._hit_rate.observe(self._pods, metaserver.members if metaserver else [], now)
+        conditions = {"Ready": ready, "Sharing": sharing.condition}
+        status = status_of(pool, conditions, metaserver, hit_rate, now)
         changed = {name for name in status.keys() | pool.status.keys() if status.get(name) != pool.status.get(name)}
         if changed.difference(FIGURES) or (changed and time.monotonic() >= self._figures_at):
             await self._api.set_status(pool, status)
             self._pool = msgspec.structs.replace(pool, status=status)
             self._figures_at = time.monotonic() + FIGURES_SECONDS
 
-        news = {("Warning", reason, message) for reason, message in verdict.warnings.items()}
+        news = {("Warning", reason, message) for reason, message in sharing.warnings.items()}
         news |= {("Normal", each.reason, each.message) for each in conditions.values() if each.status == "True"}
         if ready.reason in (Reason.APPLY_FAILED, Reason.METASERVER_UNREACHABLE):
             news.add(("Warning", ready.reason, ready.message))
@@ -162,14 +162,14 @@ class Reconciler:
             self._announce(pool, kind, reason, message)
         self._announced = news
 
-    async def _ask_metaserver(self) -> tuple[Condition, Census | None]:
+    async def _ask_metaserver(self) -> tuple[Condition, MetaserverStatus | None]:
         if isinstance(self._metaserver, Condition):
             return self._metaserver, None
         # Asked twice, since a Service loses a connection or so when the pod behind it changes.
         for pause in (0, PASS_SECONDS):
             await asyncio.sleep(pause)
-            if census := await take_census(self._session, self._metaserver):
-                return Condition("True", Reason.SERVING, "The metaserver serves."), census
+            if metaserver := await fetch_status(self._session, self._metaserver):
+                return Condition("True", Reason.SERVING, "The metaserver serves."), metaserver
         message = (
             f"The operator gets no answer from Service {self._pool.metaserver_name}. If that lasts, allow TCP port "
             f"{names.METASERVER_ADMIN_PORT} from the operator's pod in your NetworkPolicies."

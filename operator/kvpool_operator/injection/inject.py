@@ -6,7 +6,7 @@ import msgspec
 from kubernetes.utils import parse_quantity
 
 from kvpool_operator.injection import image_path, mesh, sidecar_spec
-from kvpool_operator.injection.pod_settings import Membership, has_sidecar, membership
+from kvpool_operator.injection.pod_settings import PodSettings, has_sidecar, pod_settings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import Image, Json, KVPool, Pod
 from kvpool_operator.resources.containers import PYTHON_FOLDER, mount
@@ -26,13 +26,13 @@ def injected(
     pod = msgspec.convert(manifest, Pod)
     if has_sidecar(pod):
         return manifest
-    member = membership(pod, pool)
+    settings = pod_settings(pod, pool)
     manifest = copy.deepcopy(manifest)
     spec = manifest["spec"]
 
-    installer = sidecar_spec.installer(pod, member, image)
+    installer = sidecar_spec.installer(pod, settings, image)
     spec.setdefault("initContainers", []).append(installer)
-    engines = [container for container in spec["containers"] if container["name"] in member.engines]
+    engines = [container for container in spec["containers"] if container["name"] in settings.engines]
     for number, engine in enumerate(engines):
         if not _extend(engine.setdefault("env", []), "PYTHONPATH", PYTHON_FOLDER, separator=":"):
             recorder, file = image_path.recorder(
@@ -40,18 +40,18 @@ def injected(
             )
             spec["initContainers"].append(recorder)
             _set_python_path(engine, image_path_file=file)
-        _connect_engine(engine, member)
-    spec["initContainers"].append(sidecar_spec.sidecar(pod, member, image, metaserver_ip))
-    volumes = sidecar_spec.volumes(member)
+        _connect_engine(engine, settings)
+    spec["initContainers"].append(sidecar_spec.sidecar(pod, settings, image, metaserver_ip))
+    volumes = sidecar_spec.volumes(settings)
     spec.setdefault("volumes", []).extend(volumes)
     scratch = [volume["name"] for volume in volumes if "emptyDir" in volume]
     for secret in pool.spec.sidecar.image_pull_secrets:
         if secret not in spec.setdefault("imagePullSecrets", []):
             spec["imagePullSecrets"].append(secret)
-    _grow_pod_resources(spec.get("resources", {}), sidecar_spec.resources(pod, member))
+    _grow_pod_resources(spec.get("resources", {}), sidecar_spec.resources(pod, settings))
     annotations = manifest["metadata"].setdefault("annotations", {})
     annotations |= mesh.exclusions(pool, annotations, namespace_annotations or {})
-    annotations[names.INJECTED_ANNOTATION] = member.stamp()
+    annotations[names.INJECTED_ANNOTATION] = settings.checksums()
     annotations[_EVICTABLE_VOLUMES] = ",".join(filter(None, [annotations.get(_EVICTABLE_VOLUMES), *scratch]))
     return manifest
 
@@ -71,7 +71,7 @@ def _set_python_path(container: Json, *, image_path_file: str) -> None:
     container["env"].append({"name": image_path.FILE_VARIABLE, "value": image_path_file})
 
 
-def _connect_engine(container: Json, member: Membership) -> None:
+def _connect_engine(container: Json, settings: PodSettings) -> None:
     container.setdefault("volumeMounts", []).extend([mount("python", read_only=True), mount("run")])
     env: list[Json] = container["env"]
     # An allowlist: to create it, or to extend one that may turn out to be unset, would turn other plugins off.
@@ -81,15 +81,15 @@ def _connect_engine(container: Json, member: Membership) -> None:
     if not any(source.get("optional") for source in sources):
         _extend(env, "VLLM_PLUGINS", "kvpool", separator=",")
 
-    spec = member.pool.spec
-    settings = {
+    spec = settings.pool.spec
+    variables = {
         "KVPOOL_SOCKET": sidecar_spec.SOCKET,
         "KVPOOL_SIDECAR_USER": "any",  # only the sidecar and the engines mount the socket's folder
-        "KVPOOL_ROLE": member.role,
+        "KVPOOL_ROLE": settings.role,
         "KVPOOL_SALT": spec.salt.replace("$", "$$"),  # or the kubelet would expand $(NAME) in it
         "KVPOOL_DECODE_CHECKPOINTS": str(spec.decode_checkpoints or ""),
     }
-    ours = {name: value for name, value in settings.items() if value}
+    ours = {name: value for name, value in variables.items() if value}
     env[:] = [variable for variable in env if variable["name"] not in ours]
     env.extend({"name": name, "value": value} for name, value in ours.items())
 

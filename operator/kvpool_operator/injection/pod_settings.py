@@ -1,4 +1,4 @@
-"""The terms on which one pod joins a pool: the pool's spec, and the pod's annotations on top.
+"""The settings with which one pod joins a pool: the pool's spec, and the pod's annotations on top.
 
 The webhook injects by them, and the status uses them again to say why a pod was passed over, or is out of date.
 """
@@ -22,13 +22,13 @@ class CannotJoin(Exception):
     """The message names the cause and the cure."""
 
 
-class Membership(NamedTuple):
+class PodSettings(NamedTuple):
     pool: KVPool
     engines: list[str]
     size: int
     role: str  # empty where the engine is to work it out
 
-    def stamp(self) -> str:
+    def checksums(self) -> str:
         """A short digest of each setting that takes a restart to change, to be kept on the pod."""
         spec = self.pool.spec
         settings = {
@@ -44,22 +44,22 @@ class Membership(NamedTuple):
             for name, value in settings.items()
         )
 
-    def changed_since(self, stamp: str) -> list[str]:
-        then = stamp.split(",")
-        return [entry.partition("=")[0] for entry in self.stamp().split(",") if entry not in then]
+    def changed_since(self, checksums: str) -> list[str]:
+        injected = checksums.split(",")
+        return [entry.partition("=")[0] for entry in self.checksums().split(",") if entry not in injected]
 
 
 def has_sidecar(pod: Pod) -> bool:
     return {names.SIDECAR, names.INSTALLER} <= {container.name for container in pod.spec.init_containers}
 
 
-def membership(pod: Pod, pool: KVPool) -> Membership:
+def pod_settings(pod: Pod, pool: KVPool) -> PodSettings:
     annotations = {name: value.strip() for name, value in pod.metadata.annotations.items()}
     engines = _engines(pod, annotations.get(names.CONTAINERS_ANNOTATION, ""))
     if not has_sidecar(pod):
         _check_containers(pod, pool, engines)
         _check_volumes(pod, pool)
-    return Membership(
+    return PodSettings(
         pool,
         engines=[engine.name for engine in engines],
         size=_size(pool, annotations.get(names.SIZE_ANNOTATION, "")),

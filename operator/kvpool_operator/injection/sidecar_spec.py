@@ -2,9 +2,9 @@
 
 from kvpool_common.address import Address
 from kvpool_operator.injection import image_path
-from kvpool_operator.injection.pod_settings import Membership
+from kvpool_operator.injection.pod_settings import PodSettings
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Image, Json, Pod, Resources, amount
+from kvpool_operator.kube.models import Image, Json, Pod, ResourceRequirements, amount
 from kvpool_operator.resources import containers
 from kvpool_operator.resources.containers import IMAGE_USER, MOUNT_ROOT, PYTHON_FOLDER, mount
 
@@ -13,21 +13,21 @@ _MEMORY_FOLDER = f"{MOUNT_ROOT}/memory"
 _MIB = 1 << 20
 
 
-def volumes(member: Membership) -> list[Json]:
-    page = member.pool.spec.huge_page_size
+def volumes(settings: PodSettings) -> list[Json]:
+    page = settings.pool.spec.huge_page_size
     return [
         {"name": "kvpool-python", "emptyDir": {}},
         {"name": "kvpool-run", "emptyDir": {}},
         {"name": "kvpool-tmp", "emptyDir": {}},
         {"name": "kvpool-memory", "emptyDir": {"medium": f"HugePages-{page}" if page else "Memory"}},
         image_path.SHELL_VOLUME,
-        containers.token_volume(member.pool, optional=True),  # a pod must start even if its pool is gone
+        containers.token_volume(settings.pool, optional=True),  # a pod must start even if its pool is gone
     ]
 
 
-def sidecar(pod: Pod, member: Membership, image: Image, metaserver_ip: str | None) -> Json:
+def sidecar(pod: Pod, settings: PodSettings, image: Image, metaserver_ip: str | None) -> Json:
     """It has no probe: a sidecar that is not ready would take a healthy engine out of its Service."""
-    pool = member.pool
+    pool = settings.pool
     admin, grpc, *nixl = pool.spec.sidecar.ports
     metaservers = [metaserver_ip] if metaserver_ip else []
     metaservers.append(f"{pool.metaserver_name}.{pool.metadata.namespace}.svc")
@@ -43,52 +43,52 @@ def sidecar(pod: Pod, member: Membership, image: Image, metaserver_ip: str | Non
     ]
     return {
         "name": names.SIDECAR,
-        **_image(member, image),
+        **_image(settings, image),
         "restartPolicy": "Always",
         "args": [
             "sidecar",
-            f"--size={member.size}",
+            f"--size={settings.size}",
             f"--pool-dir={_MEMORY_FOLDER}",
             f"--socket={SOCKET}",
             *containers.daemon_flags(admin=admin, grpc=grpc),
             "--metaserver=" + ",".join(str(Address(host, names.METASERVER_GRPC_PORT)) for host in metaservers),
-            *([f"--role={member.role}"] if member.role else []),
+            *([f"--role={settings.role}"] if settings.role else []),
             "--keep-trying",
         ],
         "env": list({variable["name"]: variable for variable in env}.values()),
         # On the host's network a declared port is a host port, which could leave the pod with no node to run on.
         "ports": [] if pod.spec.host_network else containers.daemon_ports(admin=admin, grpc=grpc),
-        "resources": resources(pod, member),
+        "resources": resources(pod, settings),
         "securityContext": _security_context(pod, pool.spec.sidecar.security_context),
         "volumeMounts": [mount("run"), mount("tmp"), mount("memory"), mount("token", read_only=True)],
     }
 
 
-def installer(pod: Pod, member: Membership, image: Image) -> Json:
+def installer(pod: Pod, settings: PodSettings, image: Image) -> Json:
     """An ordinary init container, so the plugin is in place before any engine starts."""
     return {
         "name": names.INSTALLER,
-        **_image(member, image),
+        **_image(settings, image),
         "command": ["sh", "-ec", f"python -m kvpool_operator.install {PYTHON_FOLDER}; {image_path.COPY_SHELL}"],
         "resources": {
             side: {name: value for name, value in amounts.items() if name == "cpu"} | {"memory": "128Mi"}
-            for side, amounts in resources(pod, member).items()
+            for side, amounts in resources(pod, settings).items()
         },
         "securityContext": _security_context(pod, {}),
         "volumeMounts": [mount("python"), mount("shell")],
     }
 
 
-def resources(pod: Pod, member: Membership) -> Json:
+def resources(pod: Pod, settings: PodSettings) -> Json:
     # 200 MB for the daemon and NIXL; then the index (64 bytes a block) and both processes' page tables.
-    beside_pool = 384 * _MIB + member.size // 128
-    page = member.pool.spec.huge_page_size
+    beside_pool = 384 * _MIB + settings.size // 128
+    page = settings.pool.spec.huge_page_size
     memory = (
-        {"memory": beside_pool, f"hugepages-{page}": member.size} if page else {"memory": beside_pool + member.size}
+        {"memory": beside_pool, f"hugepages-{page}": settings.size} if page else {"memory": beside_pool + settings.size}
     )
     limits: Json = {name: f"{-(-count // _MIB)}Mi" for name, count in memory.items()}
-    theirs = member.pool.spec.sidecar.resources
-    merged = containers.overridden(Resources(requests=limits | {"cpu": "100m"}, limits=limits), theirs)
+    theirs = settings.pool.spec.sidecar.resources
+    merged = containers.overridden(ResourceRequirements(requests=limits | {"cpu": "100m"}, limits=limits), theirs)
     if _is_guaranteed(pod):
         # A CPU limit throttles leases and fetches, so it is set only here, where the pod's class depends on it.
         # Not a whole CPU: a static CPU manager would pin that to one hyperthread, or reject the pod for half a core.
@@ -105,8 +105,8 @@ def _is_guaranteed(pod: Pod) -> bool:
     )
 
 
-def _image(member: Membership, image: Image) -> Json:
-    return {"image": member.pool.spec.sidecar.image or image.name, "imagePullPolicy": image.pull_policy}
+def _image(settings: PodSettings, image: Image) -> Json:
+    return {"image": settings.pool.spec.sidecar.image or image.name, "imagePullPolicy": image.pull_policy}
 
 
 def _security_context(pod: Pod, theirs: Json) -> Json:

@@ -11,9 +11,9 @@ from kvpool_operator.injection import mesh
 from kvpool_operator.injection.inject import injected
 from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar
 from kvpool_operator.kube import names
-from kvpool_operator.kube.api import Api, ApiError
+from kvpool_operator.kube.api import ApiError, KubeApi
 from kvpool_operator.kube.models import Image, Json, Pod
-from kvpool_operator.resources import metaserver
+from kvpool_operator.resources.metaserver import metaserver_service
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -28,18 +28,18 @@ class Admission(NamedTuple):
     warning: str = ""
 
 
-async def admit(manifest: Json, api: Api, image: Image) -> Admission:
+async def admit(manifest: Json, api: KubeApi, image: Image) -> Admission:
     try:
         return Admission(await _with_sidecar(manifest, api, image))
-    except CannotJoin as obstacle:
-        cause = str(obstacle)
+    except CannotJoin as error:
+        cause = str(error)
     except Exception as error:  # kopf would turn it into a refusal
         log.error("A pod was admitted with no sidecar: %s", error, exc_info=not isinstance(error, ApiError))
         cause = "The operator's log says why. Create the pod again."
     return Admission(manifest, f"kvpool added no sidecar. {cause}")
 
 
-async def mesh_annotations(manifest: Json, api: Api, image: Image) -> dict[str, str]:
+async def mesh_annotations(manifest: Json, api: KubeApi, image: Image) -> dict[str, str]:
     """Return those of the mesh's annotations that the pod will have once it is admitted.
 
     Istio's webhook reads them, and runs before the one that adds the sidecar. So another of ours adds them before it.
@@ -48,24 +48,24 @@ async def mesh_annotations(manifest: Json, api: Api, image: Image) -> dict[str, 
     return {name: annotations[name] for name in mesh.ANNOTATIONS if name in annotations}
 
 
-async def _with_sidecar(manifest: Json, api: Api, image: Image) -> Json:
+async def _with_sidecar(manifest: Json, api: KubeApi, image: Image) -> Json:
     pod = msgspec.convert(manifest, Pod)
     if has_sidecar(pod):
         return manifest
     namespace, name = pod.metadata.namespace, pod.metadata.labels.get(names.POOL_LABEL, "")
     # Read afresh: a watch could still hold the salt from before the `kubectl apply` that also made this pod.
-    pool = await _awaited(lambda: api.pool(namespace, name)) if name else None
+    pool = await _read_once_there(lambda: api.pool(namespace, name)) if name else None
     if pool is None:
         raise CannotJoin(f"Namespace {namespace} has no KVPool named {name!r}. Create it, and then the pod again.")
     service = None
     if pod.spec.lacks_cluster_dns:
-        wanted = metaserver.metaserver_service(pool)
-        service = await _awaited(lambda: api.existing(wanted))
+        wanted = metaserver_service(pool)
+        service = await _read_once_there(lambda: api.existing(wanted))
     metaserver_ip = service["spec"]["clusterIP"] if service else None
     return injected(manifest, pool, image, metaserver_ip, await api.namespace_annotations(namespace))
 
 
-async def _awaited(read: Callable[[], Awaitable[T | None]]) -> T | None:
+async def _read_once_there(read: Callable[[], Awaitable[T | None]]) -> T | None:
     for _ in range(_TRIES):
         if (found := await read()) is not None:
             return found

@@ -12,7 +12,7 @@ import msgspec
 from kubernetes.aio.client import ApiClient
 
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Json, KVPool, Metadata, Pod, View
+from kvpool_operator.kube.models import Json, KubeStruct, KVPool, ObjectMeta, Pod
 
 _POOLS = "/apis/kvpool.io/v1alpha1"
 _TIMEOUT = aiohttp.ClientTimeout(total=20)
@@ -24,11 +24,11 @@ class ApiError(Exception):
         self.status = status
 
 
-class _PodList(View, frozen=True):
+class _PodList(KubeStruct, frozen=True):
     items: list[Pod] | None = None
 
 
-class Api:
+class KubeApi:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
         # Reconcilers take turns, so that many pools at once leave the API server time for the webhook's calls.
@@ -43,7 +43,7 @@ class Api:
 
     async def namespace_annotations(self, namespace: str) -> dict[str, str]:
         found = await self._get(f"/api/v1/namespaces/{namespace}")
-        return msgspec.convert(found["metadata"], Metadata).annotations if found else {}
+        return msgspec.convert(found["metadata"], ObjectMeta).annotations if found else {}
 
     async def pods(self, pool: KVPool, *, not_older_than: int) -> list[Pod]:
         """Naming a version lets the API server answer from its cache, instead of decoding the namespace's pods."""

@@ -14,7 +14,7 @@ def amount(quantity: Quantity) -> float:
     return float(parse_quantity(quantity))
 
 
-class View(msgspec.Struct, frozen=True, rename="camel"):
+class KubeStruct(msgspec.Struct, frozen=True, rename="camel"):
     pass
 
 
@@ -25,19 +25,19 @@ class Image(NamedTuple):
     pull_policy: str
 
 
-class Owner(View, frozen=True):
+class OwnerReference(KubeStruct, frozen=True):
     kind: str
     name: str
 
 
-class Metadata(View, frozen=True):
+class ObjectMeta(KubeStruct, frozen=True):
     name: str = ""  # a pod that is being admitted may have only a prefix
     namespace: str = ""
     uid: str = ""
     generation: int = 0
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
-    owner_references: list[Owner] = []
+    owner_references: list[OwnerReference] = []
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
 
@@ -46,30 +46,30 @@ class Metadata(View, frozen=True):
         return self.creation_timestamp.timestamp() if self.creation_timestamp else 0
 
 
-class Claim(View, frozen=True):
+class ResourceClaim(KubeStruct, frozen=True):
     name: str
     request: str = ""
 
 
-class Resources(View, frozen=True):
+class ResourceRequirements(KubeStruct, frozen=True):
     requests: dict[str, Quantity] = {}
     limits: dict[str, Quantity] = {}
 
 
-class ContainerResources(Resources, frozen=True):
-    claims: list[Claim] = []
+class ContainerResources(ResourceRequirements, frozen=True):
+    claims: list[ResourceClaim] = []
 
 
-class Reclaim(View, frozen=True):
+class ReclaimSpec(KubeStruct, frozen=True):
     policy: str
     owner_threshold: int
 
 
-class SidecarSpec(View, frozen=True):
+class SidecarSpec(KubeStruct, frozen=True):
     port: int
     image: str = ""
     image_pull_secrets: list[Json] = []
-    resources: Resources = Resources()
+    resources: ResourceRequirements = ResourceRequirements()
     env: list[Json] = []
     security_context: Json = {}
 
@@ -83,17 +83,17 @@ class SidecarSpec(View, frozen=True):
         return self.ports[2:]
 
 
-class MetaserverSpec(View, frozen=True):
-    resources: Resources = Resources()
+class MetaserverSpec(KubeStruct, frozen=True):
+    resources: ResourceRequirements = ResourceRequirements()
     node_selector: dict[str, str] = {}
     tolerations: list[Json] = []
 
 
-class PoolSpec(View, frozen=True):
+class KVPoolSpec(KubeStruct, frozen=True):
     """The API server has filled in the CRD's defaults."""
 
     size: Quantity
-    reclaim: Reclaim
+    reclaim: ReclaimSpec
     decode_checkpoints: int
     salt: str
     sidecar: SidecarSpec
@@ -101,9 +101,9 @@ class PoolSpec(View, frozen=True):
     huge_page_size: str = ""
 
 
-class KVPool(View, frozen=True):
-    metadata: Metadata
-    spec: PoolSpec
+class KVPool(KubeStruct, frozen=True):
+    metadata: ObjectMeta
+    spec: KVPoolSpec
     status: Json = {}
 
     @property
@@ -124,42 +124,42 @@ class KVPool(View, frozen=True):
         }
 
 
-class SecurityContext(View, frozen=True):
+class SecurityContext(KubeStruct, frozen=True):
     run_as_user: int | None = None
 
 
-class Port(View, frozen=True):
+class ContainerPort(KubeStruct, frozen=True):
     container_port: int
     name: str = ""
 
 
-class Mount(View, frozen=True):
+class VolumeMount(KubeStruct, frozen=True):
     mount_path: str
 
 
-class EmptyDir(View, frozen=True):
+class EmptyDir(KubeStruct, frozen=True):
     medium: str = ""
 
 
-class Volume(View, frozen=True):
+class Volume(KubeStruct, frozen=True):
     name: str
     empty_dir: EmptyDir = EmptyDir()
 
 
-class Probe(View, frozen=True):
+class Probe(KubeStruct, frozen=True):
     pass
 
 
-class Container(View, frozen=True):
+class Container(KubeStruct, frozen=True):
     name: str
-    ports: list[Port] = []
-    volume_mounts: list[Mount] = []
+    ports: list[ContainerPort] = []
+    volume_mounts: list[VolumeMount] = []
     resources: ContainerResources = ContainerResources()
     readiness_probe: Probe | None = None
     startup_probe: Probe | None = None
 
 
-class PodSpec(View, frozen=True):
+class PodSpec(KubeStruct, frozen=True):
     containers: list[Container] = []
     init_containers: list[Container] = []
     volumes: list[Volume] = []
@@ -176,34 +176,34 @@ class PodSpec(View, frozen=True):
         return self.dns_policy != "ClusterFirstWithHostNet" and (self.host_network or self.dns_policy != "ClusterFirst")
 
 
-class PodCondition(View, frozen=True):
+class PodCondition(KubeStruct, frozen=True):
     type: str
     status: str
     message: str = ""
     last_transition_time: datetime | None = None
 
 
-class Waiting(View, frozen=True):
+class ContainerStateWaiting(KubeStruct, frozen=True):
     reason: str = ""
 
 
-class ContainerState(View, frozen=True):
-    waiting: Waiting = Waiting()
+class ContainerState(KubeStruct, frozen=True):
+    waiting: ContainerStateWaiting = ContainerStateWaiting()
 
 
-class ContainerStatus(View, frozen=True):
+class ContainerStatus(KubeStruct, frozen=True):
     name: str
     state: ContainerState = ContainerState()
 
 
-class PodStatus(View, frozen=True):
+class PodStatus(KubeStruct, frozen=True):
     phase: str = "Pending"
     conditions: list[PodCondition] = []
     init_container_statuses: list[ContainerStatus] = []
 
 
-class Pod(View, frozen=True):
-    metadata: Metadata
+class Pod(KubeStruct, frozen=True):
+    metadata: ObjectMeta
     spec: PodSpec
     status: PodStatus = PodStatus()
 

@@ -1,7 +1,7 @@
 """What the metaserver's container and the injected ones have in common."""
 
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Json, KVPool, Resources, amount
+from kvpool_operator.kube.models import Json, KVPool, ResourceRequirements, amount
 
 MOUNT_ROOT = "/kvpool"
 PYTHON_FOLDER = f"{MOUNT_ROOT}/python"
@@ -40,7 +40,7 @@ def daemon_ports(*, admin: int, grpc: int) -> list[Json]:
     ]
 
 
-def overridden(ours: Resources, theirs: Resources) -> Json:
+def overridden(ours: ResourceRequirements, theirs: ResourceRequirements) -> Json:
     """Lay the user's resources over ours. Where that would put a request above its limit, our half gives way."""
     requests, limits = ours.requests | theirs.requests, ours.limits | theirs.limits
     for name in requests.keys() & limits.keys():

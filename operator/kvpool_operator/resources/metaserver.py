@@ -1,11 +1,11 @@
 """The objects that a pool owns. Equal pools give equal objects, so applying them twice changes nothing."""
 
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Image, Json, KVPool, Resources
+from kvpool_operator.kube.models import Image, Json, KVPool, ResourceRequirements
 from kvpool_operator.resources import containers
 
 # A metaserver needs 100 MB and 80 bytes per owner record, so the limit is good for over ten million copies of blocks.
-_RESOURCES = Resources(requests={"cpu": "50m", "memory": "192Mi"}, limits={"memory": "2Gi"})
+_RESOURCES = ResourceRequirements(requests={"cpu": "50m", "memory": "192Mi"}, limits={"memory": "2Gi"})
 _PORTS = {"admin": names.METASERVER_ADMIN_PORT, "grpc": names.METASERVER_GRPC_PORT}
 
 

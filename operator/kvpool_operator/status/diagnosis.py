@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
-from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, membership
+from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_settings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
 from kvpool_operator.status.conditions import Reason
@@ -23,61 +23,61 @@ _NOTICES = {
 }
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """`text` gives cause and cure without the pod's name, so that pods with one fault are reported together."""
 
     reason: Reason
     text: str
-    may_pass: bool = False  # also seen for a moment when something restarts, so it counts only if it lasts
+    transient: bool = False  # also seen for a moment when something restarts, so it counts only if it lasts
 
 
-STARTING = Finding(Reason.PODS_STARTING, "not sharing yet.")
-OUTDATED = Finding(
+STARTING = Diagnosis(Reason.PODS_STARTING, "not sharing yet.")
+OUTDATED = Diagnosis(
     Reason.UPGRADE_IN_PROGRESS,
     f"started with an earlier kvpool, whose blocks newer pods do not use. To finish the upgrade, {_RESTART}.",
 )
 
 
-def diagnose(pool: KVPool, pods: list[Pod], members: list[Member] | None, now: float) -> dict[str, Finding]:
-    """Return a finding for each pod that does not share. `members` is None while the metaserver does not answer."""
+def diagnose(pool: KVPool, pods: list[Pod], members: list[Member] | None, now: float) -> dict[str, Diagnosis]:
+    """Return a diagnosis for each pod that does not share. `members` is None while the metaserver does not answer."""
     by_name = {member.name: member for member in members or []}
-    findings, attached = {}, []
+    diagnoses, attached = {}, []
     for pod in sorted(pods, key=lambda pod: (pod.metadata.created, pod.metadata.name)):
         member = by_name.get(pod.metadata.name)
-        finding = _of_start(pool, pod) or _of_memory(member) or _of_spec(pool, pod)
-        if finding := finding or (STARTING if members is None else _of_engine(pool, pod, member, now)):
-            findings[pod.metadata.name] = finding
+        diagnosis = _check_start(pool, pod) or _check_memory(member) or _check_spec(pool, pod)
+        if diagnosis := diagnosis or (STARTING if members is None else _check_engine(pool, pod, member, now)):
+            diagnoses[pod.metadata.name] = diagnosis
         elif member:
             attached.append(member)
     newest = newest_format(member.fingerprint_parts for member in attached)
     outdated = {member.name: OUTDATED for member in attached if is_outdated(member.fingerprint_parts, newest)}
     current = [member for member in attached if member.name not in outdated]
-    return outdated | _unreachable(pool, attached) | _disagreeing(current) | findings
+    return outdated | _unreachable(pool, attached) | _disagreeing(current) | diagnoses
 
 
-def _of_start(pool: KVPool, pod: Pod) -> Finding | None:
+def _check_start(pool: KVPool, pod: Pod) -> Diagnosis | None:
     if not has_sidecar(pod):
         try:
-            membership(pod, pool)
-        except CannotJoin as obstacle:
-            return Finding(Reason.SIDECAR_NOT_INJECTED, f"no sidecar was injected. {obstacle}")
-        return Finding(
+            pod_settings(pod, pool)
+        except CannotJoin as error:
+            return Diagnosis(Reason.SIDECAR_NOT_INJECTED, f"no sidecar was injected. {error}")
+        return Diagnosis(
             Reason.SIDECAR_NOT_INJECTED,
             "no sidecar was injected, which happens if a pod is created before its label, its pool or the operator is "
             f"there. Put the label in the pod template, and {_RESTART}.",
         )
     if (scheduled := pod.condition("PodScheduled")).status == "False":
-        return _of_scheduling(scheduled.message)
+        return _check_scheduling(scheduled.message)
     for container in pod.status.init_container_statuses:
         if container.name in (names.INSTALLER, names.SIDECAR) and container.state.waiting.reason.startswith(_STUCK):
-            return Finding(
+            return Diagnosis(
                 Reason.SIDECAR_NOT_STARTING,
                 f"container {container.name} does not start; kubectl describe pod says why. Check the image, "
                 f"imagePullSecrets, env and securityContext of spec.sidecar, and {_RESTART}.",
             )
         # It runs the engine's image, so a failed pull is no fault of kvpool's.
         if container.name.startswith(names.PATH_RECORDER) and container.state.waiting.reason.startswith(_FAILS_TO_RUN):
-            return Finding(
+            return Diagnosis(
                 Reason.SIDECAR_NOT_STARTING,
                 f"container {container.name} cannot read the PYTHONPATH of the engine's image. Set PYTHONPATH in the "
                 "engine's env, to the image's value or to nothing, and that container is left out.",
@@ -85,70 +85,70 @@ def _of_start(pool: KVPool, pod: Pod) -> Finding | None:
     return None
 
 
-def _of_scheduling(message: str) -> Finding:
+def _check_scheduling(message: str) -> Diagnosis:
     """The scheduler counts the nodes that lack each resource. The pool is to blame only if none is scarcer than its."""
     lacking = {name: int(nodes) for nodes, name in re.findall(r"(\d+) Insufficient ([\w./-]*\w)", message)}
     scarcest = sorted(name for name, nodes in lacking.items() if nodes == max(lacking.values()))
     for name in scarcest:
         if name.startswith("hugepages-"):
-            return Finding(
+            return Diagnosis(
                 Reason.INSUFFICIENT_HUGEPAGES,
                 f"Pending, for lack of free {name} on {lacking[name]} node(s). Reserve more there; or lower spec.size, "
                 f"or remove spec.hugePageSize, and {_RESTART}.",
-                may_pass=True,
+                transient=True,
             )
     if "memory" in scarcest:
-        return Finding(
+        return Diagnosis(
             Reason.INSUFFICIENT_MEMORY,
             f"Pending, for lack of memory for engine and pool on {lacking['memory']} node(s). Add a node; or lower "
             f"spec.size and {_RESTART}.",
-            may_pass=True,
+            transient=True,
         )
-    return Finding(Reason.PODS_STARTING, f"Pending. The scheduler says: {message}")
+    return Diagnosis(Reason.PODS_STARTING, f"Pending. The scheduler says: {message}")
 
 
-def _of_memory(member: Member | None) -> Finding | None:
+def _check_memory(member: Member | None) -> Diagnosis | None:
     if member and "memory" in member.notices:
-        return Finding(Reason.SIDECAR_OUT_OF_MEMORY, member.notices["memory"])
+        return Diagnosis(Reason.SIDECAR_OUT_OF_MEMORY, member.notices["memory"])
     return None
 
 
-def _of_spec(pool: KVPool, pod: Pod) -> Finding | None:
+def _check_spec(pool: KVPool, pod: Pod) -> Diagnosis | None:
     try:
-        changed = membership(pod, pool).changed_since(pod.metadata.annotations.get(names.INJECTED_ANNOTATION, ""))
-    except CannotJoin as obstacle:
-        return Finding(Reason.RESTART_NEEDED, f"a new pod would get no sidecar. {obstacle} Then {_RESTART}.")
+        changed = pod_settings(pod, pool).changed_since(pod.metadata.annotations.get(names.INJECTED_ANNOTATION, ""))
+    except CannotJoin as error:
+        return Diagnosis(Reason.RESTART_NEEDED, f"a new pod would get no sidecar. {error} Then {_RESTART}.")
     if changed:
-        return Finding(
+        return Diagnosis(
             Reason.RESTART_NEEDED, f"started before a change of {', '.join(changed)}. To apply it, {_RESTART}."
         )
     return None
 
 
-def _of_engine(pool: KVPool, pod: Pod, member: Member | None, now: float) -> Finding | None:
+def _check_engine(pool: KVPool, pod: Pod, member: Member | None, now: float) -> Diagnosis | None:
     ready = pod.condition("Ready")
     if member is None:
         return _not_joined(pool, pod) if ready.status == "True" else STARTING
     for kind, reason in _NOTICES.items():
         if kind in member.notices:
-            return Finding(reason, member.notices[kind], may_pass=reason is Reason.TRANSPORT_UNAVAILABLE)
+            return Diagnosis(reason, member.notices[kind], transient=reason is Reason.TRANSPORT_UNAVAILABLE)
     if member.engines:
         return None
-    engines = membership(pod, pool).engines
+    engines = pod_settings(pod, pool).engines
     probed = any(each.readiness_probe or each.startup_probe for each in pod.spec.containers if each.name in engines)
     ready_for = now - ready.last_transition_time.timestamp() if ready.last_transition_time else 0
     if ready.status != "True" or not (probed or ready_for > UNPROBED_START_SECONDS):
         return STARTING
-    return Finding(
+    return Diagnosis(
         Reason.ENGINE_NOT_ATTACHED,
         "Ready, but no engine has attached to the sidecar. Check that its command keeps the PYTHONPATH that it is "
         "given, that a VLLM_PLUGINS from the image or envFrom lists kvpool, and that "
         f"{names.CONTAINERS_ANNOTATION} names the engine. If the pod has no engine, remove the label.",
-        may_pass=True,
+        transient=True,
     )
 
 
-def _not_joined(pool: KVPool, pod: Pod) -> Finding:
+def _not_joined(pool: KVPool, pod: Pod) -> Diagnosis:
     text = (
         f"the metaserver does not hear from the sidecar; kubectl logs -c {names.SIDECAR} says why. Allow TCP port "
         f"{names.METASERVER_GRPC_PORT} to {pool.metaserver_name}."
@@ -159,10 +159,10 @@ def _not_joined(pool: KVPool, pod: Pod) -> Finding:
         )
     if pod.spec.host_network:
         text += " On the host's network, pods of one node need pools with different spec.sidecar.port."
-    return Finding(Reason.SIDECAR_NOT_JOINED, text, may_pass=True)
+    return Diagnosis(Reason.SIDECAR_NOT_JOINED, text, transient=True)
 
 
-def _disagreeing(members: list[Member]) -> dict[str, Finding]:
+def _disagreeing(members: list[Member]) -> dict[str, Diagnosis]:
     """Compare each member with the largest group; of equal groups, with the one that has the oldest pod."""
 
     def kind(member: Member) -> tuple[str, str | None]:
@@ -173,7 +173,7 @@ def _disagreeing(members: list[Member]) -> dict[str, Finding]:
     return {member.name: _difference(member, usual) for member in members if usual and kind(member) != kind(usual)}
 
 
-def _difference(member: Member, usual: Member) -> Finding:
+def _difference(member: Member, usual: Member) -> Diagnosis:
     ours, theirs = member.fingerprint_parts, usual.fingerprint_parts
     differing = {
         part: f"{part} is {ours.get(part, 'unset')!r}, not {theirs.get(part, 'unset')!r}"
@@ -181,7 +181,7 @@ def _difference(member: Member, usual: Member) -> Finding:
         if ours.get(part) != theirs.get(part)
     }
     if "hashing" in differing:
-        return Finding(
+        return Diagnosis(
             Reason.HASH_SETTINGS_DIFFER,
             f"{differing['hashing']} as on {usual.name}, so they share nothing. Give all engines the same "
             "--prefix-caching-hash-algo and PYTHONHASHSEED, or leave out both.",
@@ -189,21 +189,21 @@ def _difference(member: Member, usual: Member) -> Finding:
     what = (
         "; ".join(list(differing.values())[:3]) or f"fingerprint is {member.fingerprint!r}, not {usual.fingerprint!r}"
     )
-    return Finding(
+    return Diagnosis(
         Reason.FINGERPRINTS_DIFFER,
         f"{what} as on {usual.name}, so they share nothing. Start the engines alike, or give each kind its own pool.",
     )
 
 
-def _unreachable(pool: KVPool, members: list[Member]) -> dict[str, Finding]:
+def _unreachable(pool: KVPool, members: list[Member]) -> dict[str, Diagnosis]:
     _, grpc, *nixl = pool.spec.sidecar.ports
     present = {member.name for member in members}
     return {
-        peer: Finding(
+        peer: Diagnosis(
             Reason.PEER_UNREACHABLE,
             f"{member.name} cannot fetch from there. Allow TCP ports {grpc} to {nixl[-1]} between the pool's pods, "
             "in NetworkPolicies and past any service mesh.",
-            may_pass=True,
+            transient=True,
         )
         for member in reversed(members)
         for peer in member.unreachable_peers

@@ -7,25 +7,25 @@ import msgspec
 
 from kvpool_common.address import Address
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import View
+from kvpool_operator.kube.models import KubeStruct
 
 
-class Class(View, frozen=True):
+class Class(KubeStruct, frozen=True):
     blocks: int = 0
 
 
-class Classes(View, frozen=True):
+class Classes(KubeStruct, frozen=True):
     retained: Class = Class()
     reclaimable: Class = Class()
 
 
-class Stats(View, frozen=True):
+class Stats(KubeStruct, frozen=True):
     local_hits: int = 0
     peer_hits: int = 0
     misses: int = 0
 
 
-class Member(View, frozen=True):
+class Member(KubeStruct, frozen=True):
     name: str
     engines: int = 0
     fingerprint: str = ""
@@ -36,16 +36,16 @@ class Member(View, frozen=True):
     notices: dict[str, str] = msgspec.field(default_factory=dict)
 
 
-class _Redundancy(View, frozen=True):
+class _Redundancy(KubeStruct, frozen=True):
     average: float
 
 
-class Census(NamedTuple):
+class MetaserverStatus(NamedTuple):
     members: list[Member]
     redundancy: float
 
 
-async def take_census(session: aiohttp.ClientSession, host: str) -> Census | None:
+async def fetch_status(session: aiohttp.ClientSession, host: str) -> MetaserverStatus | None:
     """Return None if the metaserver does not answer."""
 
     async def get(route: str) -> bytes:
@@ -55,6 +55,6 @@ async def take_census(session: aiohttp.ClientSession, host: str) -> Census | Non
 
     try:
         members = msgspec.json.decode(await get("members"), type=list[Member])
-        return Census(members, msgspec.json.decode(await get("redundancy"), type=_Redundancy).average)
+        return MetaserverStatus(members, msgspec.json.decode(await get("redundancy"), type=_Redundancy).average)
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
         return None

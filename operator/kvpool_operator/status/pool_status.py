@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from kvpool_operator.kube.models import Json, KVPool, Pod
 from kvpool_operator.status.conditions import Condition
-from kvpool_operator.status.metaserver_client import Census, Member
+from kvpool_operator.status.metaserver_client import Member, MetaserverStatus
 
 WINDOW_SECONDS = 300
 FIGURES = ("blocks", "hitRate", "redundancy")
@@ -41,26 +41,30 @@ class HitRate:
 
 
 def status_of(
-    pool: KVPool, conditions: dict[str, Condition], census: Census | None, hit_rate: float | None, now: float
+    pool: KVPool,
+    conditions: dict[str, Condition],
+    metaserver: MetaserverStatus | None,
+    hit_rate: float | None,
+    now: float,
 ) -> Json:
     """Equal to the pool's present status unless something has changed. What is not known is left out."""
     status: Json = {
         "observedGeneration": pool.metadata.generation,
-        "conditions": [_written(pool, kind, condition, now) for kind, condition in conditions.items()],
+        "conditions": [_condition_json(pool, kind, condition, now) for kind, condition in conditions.items()],
     }
-    if census:
-        status["members"] = len(census.members)
+    if metaserver:
+        status["members"] = len(metaserver.members)
         status["blocks"] = {
-            "retained": sum(member.classes.retained.blocks for member in census.members),
-            "reclaimable": sum(member.classes.reclaimable.blocks for member in census.members),
+            "retained": sum(member.classes.retained.blocks for member in metaserver.members),
+            "reclaimable": sum(member.classes.reclaimable.blocks for member in metaserver.members),
         }
-        status["redundancy"] = round(census.redundancy, 2)
+        status["redundancy"] = round(metaserver.redundancy, 2)
     if hit_rate is not None:
         status["hitRate"] = hit_rate
     return status
 
 
-def _written(pool: KVPool, kind: str, condition: Condition, now: float) -> Json:
+def _condition_json(pool: KVPool, kind: str, condition: Condition, now: float) -> Json:
     changed = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     for before in pool.status.get("conditions", []):
         if (before["type"], before["status"]) == (kind, condition.status):

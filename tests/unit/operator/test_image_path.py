@@ -118,6 +118,6 @@ def test_each_engine_is_asked_in_its_own_image_as_the_user_that_the_pod_names():
 def test_the_status_gives_the_cure_if_that_container_fails_but_not_if_the_engines_image_is_missing(reason, blamed):
     waiting = {"name": "kvpool-path-0", "state": {"waiting": {"reason": reason}}}
 
-    [finding] = diagnose(pool(), [pod("a", status={"initContainerStatuses": [waiting]})], [], NOW).values()
+    [diagnosis] = diagnose(pool(), [pod("a", status={"initContainerStatuses": [waiting]})], [], NOW).values()
 
-    assert ("Set PYTHONPATH" in finding.text) == blamed
+    assert ("Set PYTHONPATH" in diagnosis.text) == blamed

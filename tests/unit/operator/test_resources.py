@@ -1,9 +1,9 @@
-from kvpool_operator.resources import metaserver
+from kvpool_operator.resources.metaserver import is_ours, metaserver_deployment, metaserver_service
 from tests.unit.operator.builders import IMAGE, pool
 
 
 def template(**spec):
-    return metaserver.metaserver_deployment(pool(**spec), IMAGE)["spec"]["template"]
+    return metaserver_deployment(pool(**spec), IMAGE)["spec"]["template"]
 
 
 def test_the_metaserver_is_not_itself_a_member():
@@ -17,7 +17,7 @@ def test_only_its_own_settings_restart_the_metaserver():
 
 
 def test_an_object_of_the_users_is_told_from_one_of_ours_that_has_drifted():
-    ours = metaserver.metaserver_service(pool())["metadata"]
-    assert metaserver.is_ours({"metadata": ours | {"labels": {}}})
-    assert metaserver.is_ours({"metadata": ours | {"ownerReferences": []}})
-    assert not metaserver.is_ours({"metadata": {"name": ours["name"]}})
+    ours = metaserver_service(pool())["metadata"]
+    assert is_ours({"metadata": ours | {"labels": {}}})
+    assert is_ours({"metadata": ours | {"ownerReferences": []}})
+    assert not is_ours({"metadata": {"name": ours["name"]}})

@@ -1,14 +1,14 @@
 import pytest
 
 from kvpool_operator.status.diagnosis import UNPROBED_START_SECONDS
-from kvpool_operator.status.sharing import PATIENCE_SECONDS, Sharing
+from kvpool_operator.status.sharing import GRACE_SECONDS, SharingMonitor
 from tests.unit.operator.builders import NOW, manifest, member, moment, pod, pool
 
 
 def lasting(pods, members, of=None):
-    sharing = Sharing()
-    sharing.judge(of or pool(), pods, members, NOW - PATIENCE_SECONDS)
-    return sharing.judge(of or pool(), pods, members, NOW)
+    sharing = SharingMonitor()
+    sharing.evaluate(of or pool(), pods, members, NOW - GRACE_SECONDS)
+    return sharing.evaluate(of or pool(), pods, members, NOW)
 
 
 def unscheduled(why):
@@ -90,10 +90,10 @@ def test_an_unreachable_peer_counts_only_while_it_is_a_member():
 
 
 def test_a_sidecar_that_is_out_of_sight_for_a_moment_is_no_fault():
-    sharing, pods = Sharing(), [pod("a")]
+    sharing, pods = SharingMonitor(), [pod("a")]
     for seconds, members in [(0, []), (10, []), (12, [member("a")]), (14, []), (24, [])]:
-        assert sharing.judge(pool(), pods, members, NOW + seconds).condition.status != "False"
-    assert sharing.judge(pool(), pods, [], NOW + 30).condition.status == "False"
+        assert sharing.evaluate(pool(), pods, members, NOW + seconds).condition.status != "False"
+    assert sharing.evaluate(pool(), pods, [], NOW + 30).condition.status == "False"
 
 
 @pytest.mark.parametrize("loading", [pod("a", ready=False), pod("a", base=manifest(), age=UNPROBED_START_SECONDS - 1)])
@@ -162,7 +162,7 @@ def test_the_condition_stays_small_and_the_same_at_500_faulty_members(distinct):
         member(each.metadata.name, notices={"stoodDown": f"{each.metadata.name * distinct} {'why ' * 900}"})
         for each in pods
     ]
-    verdict = lasting(pods, members)
-    assert len(verdict.condition.message) < 3000
-    assert ("496 more causes" if distinct else "engine-002 and 497 more") in verdict.condition.message
-    assert lasting(pods[::-1], members[::-1]) == verdict
+    sharing = lasting(pods, members)
+    assert len(sharing.condition.message) < 3000
+    assert ("496 more causes" if distinct else "engine-002 and 497 more") in sharing.condition.message
+    assert lasting(pods[::-1], members[::-1]) == sharing

@@ -1,5 +1,5 @@
 from kvpool_operator.status.conditions import Condition, Reason
-from kvpool_operator.status.metaserver_client import Census
+from kvpool_operator.status.metaserver_client import MetaserverStatus
 from kvpool_operator.status.pool_status import HitRate, status_of
 from tests.unit.operator.builders import NOW, member, pod, pool
 
@@ -29,7 +29,9 @@ def test_the_hit_rate_survives_restarts_of_the_metaserver_and_of_a_daemon():
 
 def test_status_adds_up_the_members():
     classes = {"retained": {"blocks": 5}, "reclaimable": {"blocks": 2}}
-    status = status_of(pool(), SERVING, Census([member(name, classes=classes) for name in "ab"], 1.2345), 0.5, NOW)
+    status = status_of(
+        pool(), SERVING, MetaserverStatus([member(name, classes=classes) for name in "ab"], 1.2345), 0.5, NOW
+    )
     del status["conditions"]
     assert status == {
         "observedGeneration": 1,
