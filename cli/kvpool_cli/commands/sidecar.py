@@ -27,7 +27,8 @@ _NO_GROUP = (1 << 32) - 1  # chown reads it as -1
 
 
 def _pool_size(text: str) -> int:
-    if (size := quantity(text)) < _SMALLEST_POOL:
+    size = quantity(text)
+    if size < _SMALLEST_POOL:
         raise ValueError(f"{text!r} is {size} bytes, too small for a pool. Add a unit, as in 512Mi or 64Gi.")
     return size
 
@@ -113,6 +114,7 @@ def command(
 
 
 def _advertised(listen: Address, advertise: str | None) -> Address:
+    """Return where peers reach this sidecar. A host with no port gets that of --listen."""
     advertised = listen
     if advertise:
         has_port = advertise.count(":") == 1 or "]:" in advertise

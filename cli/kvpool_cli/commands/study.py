@@ -22,11 +22,14 @@ from kvpool_common.policy import Policy
 _BUILT_IN = {"demo": demo, "multi-turn": multi_turn}
 _UNLIMITED_COLUMNS = 1000
 
+# Runs a study's cases one by one, and calls its second argument after each lookup.
 Runner = Callable[[Study, Callable[[], object]], Iterator[Case]]
 
 
 @dataclass(frozen=True)
 class Output:
+    """The flags that change only how results are shown."""
+
     bytes_per_token: int | None
     svg: Path | None
     as_json: bool
@@ -35,10 +38,11 @@ class Output:
 def study_options(known: list[Policy | Bound]) -> Callable[[CommandFunction], CommandFunction]:
     def policies(text: str) -> list[Policy | Bound]:
         by_name = {str(policy): policy for policy in known}
-        for name in (names := _items(text.lower())):
+        names = _items(text.lower())
+        for name in names:
             if name not in by_name:
-                only = " Only `kvpool simulate` has that bound." if name in set(Bound) else ""
-                raise ValueError(f"{name!r} is not one of {', '.join(by_name)}.{only}")
+                hint = " Only `kvpool simulate` has that bound." if name in set(Bound) else ""
+                raise ValueError(f"{name!r} is not one of {', '.join(by_name)}.{hint}")
         return [by_name[name] for name in names]
 
     options = [
@@ -97,6 +101,7 @@ def study_options(known: list[Policy | Bound]) -> Callable[[CommandFunction], Co
 
 
 def _items(text: str) -> list[str]:
+    """Split at commas, and drop repeats."""
     return list(dict.fromkeys(item.strip() for item in text.strip(", ").split(",")))
 
 
@@ -109,6 +114,7 @@ def _sizes(text: str) -> list[int]:
 def load_study(
     source: str, topology: Topology, sizes: list[int] | None, policies: list[Policy | Bound], routing: str
 ) -> Study:
+    """Read the workload, and refuse a size that leaves a node no block."""
     workload = _BUILT_IN[source]() if source in _BUILT_IN else _trace(source)
     study = Study(workload, topology, Routing(routing), sizes or list(workload.default_sizes), policies)
     if not study.slots(study.sizes[0]):
@@ -128,12 +134,15 @@ def _trace(source: str) -> Workload:
         ) from error
     except BadTrace as error:
         raise click.ClickException(f"Cannot use {source!r}: {error}") from error
-    if warning := timestamp_warning(workload):
+    warning = timestamp_warning(workload)
+    if warning:
         click.echo(f"kvpool: {warning}", err=True)
     return workload
 
 
 def run_study(study: Study, runner: Runner, output: Output, *, method: str) -> None:
+    """Run every case, and print the results. `method` is the sentence that says how they were obtained."""
+    # Checked first, since a run can take minutes.
     if output.svg and not os.access(output.svg if output.svg.exists() else f"{output.svg.parent}/", os.W_OK):
         raise click.ClickException(f"Cannot write {str(output.svg)!r}: its folder is missing or read-only.")
     cases = _with_progress(study, runner)

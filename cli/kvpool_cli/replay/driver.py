@@ -21,7 +21,7 @@ from kvpool_metaserver.directory.directory import Redundancy
 SAMPLE_MS = 5_000
 _PULL_MS = 50  # from the prefill node's save until the decode node has pulled the prompt
 _REPORT_MS = 20  # until the directory has heard of a change, and the nodes have its hints
-_TAIL = 0.2
+_TAIL = 0.2  # the last part of a run, when the pools have filled
 
 
 class Counters(NamedTuple):
@@ -42,9 +42,11 @@ class Cluster(Protocol):
     def save(self, node: int, blocks: Indices) -> Indices:
         """Return the blocks that the node did not have yet."""
 
-    def demote(self, node: int, blocks: Indices) -> None: ...
+    def demote(self, node: int, blocks: Indices) -> None:
+        """Tell a prefill node that a decode node has pulled these blocks, which it had newly saved."""
 
-    def decode_share(self, node: int) -> float | None: ...
+    def decode_share(self, node: int) -> float | None:
+        """Return the share of the prompts that the decode side saves, or None if both sides save all."""
 
     def settle(self) -> None:
         """Deliver the reports and hints that are under way."""
@@ -77,14 +79,15 @@ class Outcome:
 
 
 class _Step(Enum):
-    LOOKUP = auto()
-    SAVE = auto()
-    PULLED = auto()
+    LOOKUP = auto()  # the prefill node loads what the pool has of the prompt
+    SAVE = auto()  # it has computed the rest
+    PULLED = auto()  # the decode node has the prompt
 
 
 def play(
     workload: Workload, routes: list[Route], cluster: Cluster, on_lookup: Callable[[], object] = lambda: None
 ) -> Outcome:
+    """Play each request on the nodes of its route, and call `on_lookup` once for each."""
     last_lookup_ms = max(request.lookup_ms for request in workload.requests)
     samples: list[float] = []
     newly_saved: dict[int, Indices] = {}
@@ -93,8 +96,9 @@ def play(
         if now_ms >= settled_ms + _REPORT_MS:
             cluster.settle()
             settled_ms = now_ms
-        if due := min(now_ms, last_lookup_ms) // SAMPLE_MS + 1 - len(samples):
-            samples += [cluster.redundancy().average] * due
+        samples_due = min(now_ms, last_lookup_ms) // SAMPLE_MS + 1 - len(samples)
+        if samples_due:
+            samples += [cluster.redundancy().average] * samples_due
         request, (prefill, decode) = workload.requests[number], routes[number]
         if step is _Step.LOOKUP:
             cluster.load(prefill, request.prompt)
@@ -105,7 +109,8 @@ def play(
             if saves_prompt(decode_side=False, draw=_draw(request), decode_share=cluster.decode_share(prefill)):
                 newly_saved[number] = cluster.save(prefill, request.prompt)
         else:
-            if len(sent := newly_saved.pop(number, NO_BLOCKS)):
+            sent = newly_saved.pop(number, NO_BLOCKS)
+            if len(sent):
                 cluster.demote(prefill, sent)
             _save_on_decode(cluster, decode, request)
     cluster.settle()

@@ -10,7 +10,7 @@ from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.sizing import HIT_RATE_TOLERANCE, cheapest_near_best, spec_size
 from kvpool_common.policy import Policy
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # one case, as --json prints it
 
 
 class _Figure(NamedTuple):
@@ -56,7 +56,8 @@ def heading(study: Study, *, bytes_per_token: int | None) -> Iterator[str]:
         )
     else:
         yield f"Blocks have {workload.block_tokens} tokens."
-    if len(study.sizes) == 1 and (per_token := bytes_per_token or workload.bytes_per_token):
+    per_token = bytes_per_token or workload.bytes_per_token
+    if len(study.sizes) == 1 and per_token:
         yield f"Bytes fetched are those of a model with {per_token:,} bytes a token."
 
 
@@ -68,7 +69,8 @@ def table(results: list[Record]) -> Table:
 def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> Iterator[str]:
     best = study.workload.best_hit_rate
     yield f"Unlimited memory would hit {best:.1%}."
-    if len(study.sizes) > 1 and (pick := cheapest_near_best(cases)):
+    pick = cheapest_near_best(cases)
+    if len(study.sizes) > 1 and pick:
         size = f"{format_tokens(pick.tokens)} tokens"
         if bytes_per_token:
             size += (
@@ -77,7 +79,8 @@ def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> I
         yield f"Cheapest within a point of the best run: {pick.policy} with {size}."
         if max(case.outcome.hit_rate for case in cases if isinstance(case.policy, Policy)) < best - HIT_RATE_TOLERANCE:
             yield "More memory than you tried would hit more."
-    if bounds := [str(policy) for policy in study.policies if isinstance(policy, Bound)]:
+    bounds = [str(policy) for policy in study.policies if isinstance(policy, Bound)]
+    if bounds:
         yield f"For comparison only, one cache with the memory of all nodes: {', '.join(bounds)}."
 
 
@@ -103,7 +106,8 @@ def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
         },
         "corpusSha256": workload.sha256,
     }
-    if per_token := bytes_per_token or workload.bytes_per_token:
+    per_token = bytes_per_token or workload.bytes_per_token
+    if per_token:
         record["fetchedBytes"] = fetched * workload.counted_tokens * per_token
     if bytes_per_token:
         record["specSize"] = spec_size(case.tokens, nodes=study.topology.nodes, bytes_per_token=bytes_per_token)

@@ -30,5 +30,6 @@ def cheapest_near_best(cases: list[Case]) -> Case | None:
 
 
 def _fetched_points(case: Case) -> int:
+    """Return the fetches in whole percent of the blocks asked for, so that a small difference is a tie."""
     counters = case.outcome.counters
     return round(100 * counters.fetched / (counters.hits + counters.missed))

@@ -20,12 +20,14 @@ class Routing(StrEnum):
 
 
 class Route(NamedTuple):
+    """The numbers of a request's nodes. A mixed replica decodes for itself, so there `decode` is None."""
+
     prefill: int
     decode: int | None
 
 
 class Topology(NamedTuple):
-    """The `prefill` nodes take the prompts, and are numbered first. With no decode nodes they are mixed replicas."""
+    """How many nodes of each role. Prefill nodes are numbered first. With no decode nodes they are mixed replicas."""
 
     prefill: int
     decode: int = 0

@@ -51,7 +51,8 @@ def read_trace(path: Path) -> Workload:
                 "Give timestamps in milliseconds, or split the trace."
             )
         blocks = [block_numbers.setdefault(hash_id, len(block_numbers)) for hash_id in entry.hash_ids]
-        if prompt := blocks[: entry.input_length // BLOCK_TOKENS]:
+        prompt = blocks[: entry.input_length // BLOCK_TOKENS]
+        if prompt:
             save_ms = lookup_ms + _PREFILL_START_MS + entry.input_length // _PREFILL_TOKENS_PER_MS
             requests.append(WorkloadRequest(lookup_ms, save_ms, np.array(prompt, np.intp)))
     if not requests:
@@ -60,7 +61,7 @@ def read_trace(path: Path) -> Workload:
 
 
 def timestamp_warning(workload: Workload) -> str | None:
-    """Timestamps in seconds are valid, and bring a conversation's turns so close that they cannot hit."""
+    """Warn of timestamps that look like seconds. Read as milliseconds, they bring turns too close together to hit."""
     if workload.best_hit_rate >= workload.repeat_rate * _USUAL_REPEATS_IN_TIME:
         return None
     return (
