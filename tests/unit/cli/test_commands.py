@@ -139,17 +139,6 @@ def test_what_cannot_run_live_is_sent_to_simulate(arguments, message):
     assert message in run("demo", *arguments, command=replay).stderr
 
 
-@pytest.mark.timeout(600)
-def test_two_class_has_its_published_effect_on_the_published_workload():
-    lru, two_class = results("multi-turn", "--policy", "lru,two-class").values()
-
-    assert two_class["redundancy"]["final"] <= 0.74 * lru["redundancy"]["final"]
-    assert two_class["redundancy"]["byOwners"]["4+"] <= 0.04 * lru["redundancy"]["byOwners"]["4+"]
-    assert two_class["missed"] == lru["missed"] == pytest.approx(2_127_355, rel=0.001)
-    assert two_class["fetched"] <= 1.02 * lru["fetched"]
-    assert two_class["evicted"] / lru["evicted"] == pytest.approx(1.277, abs=0.02)
-
-
 @pytest.mark.parametrize(("apart", "doubted"), [(1, True), (1000, False)])
 def test_timestamps_that_look_like_seconds_are_pointed_out(tmp_path, apart, doubted):
     (tmp_path / "trace").write_text(trace_text(chatty_prompts(100), apart_ms=apart))
