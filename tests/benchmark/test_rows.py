@@ -47,14 +47,15 @@ def test_each_row_is_measured_printed_and_saved(group, tmp_path):
 
 def test_the_page_and_its_chart_are_written_from_a_run(tmp_path):
     run, _ = measure("local", tmp_path / "run.json")
-    (tmp_path / "performance.md").write_text(f"before\n{START}\nstale\n{END}\nafter\n")
+    (tmp_path / "benchmarks.md").write_text(f"before\n{START}\nstale\n{END}\nafter\n")
 
     assert command("bench.document", tmp_path / "run.json", "--docs", tmp_path).returncode == 0
 
-    page, chart = (tmp_path / "performance.md").read_text(), ElementTree.parse(tmp_path / "performance.svg")
+    page, chart = (tmp_path / "benchmarks.md").read_text(), ElementTree.parse(tmp_path / "benchmarks.svg")
     assert (page[:7], page[-6:], "stale" in page) == ("before\n", "after\n", False)
     assert page.count("Mooncake: left out") == len(run.rows) == 6
     assert "its times mean nothing" in page
+    assert page.count(" memcpy |\n") == 6  # each row ends with its ratio, and shows no target or verdict
     assert "".join(chart.getroot().itertext()).count("memcpy") == 6
 
 
