@@ -24,6 +24,7 @@ from bench.testbed import PEERS_BIN, ROOT
 
 _ISOLATED = "KVPOOL_BENCH_ISOLATED"
 
+# For each name of --rows, the function in `bench.rows` that measures them.
 GROUPS = {
     "local": "copies:measure_local",
     "peer": "copies:measure_remote",
@@ -48,7 +49,8 @@ GROUPS = {
 def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders are ended too
     names = [name.strip() for name in rows.split(",")]
-    if unknown := [name for name in names if name not in GROUPS]:
+    unknown = [name for name in names if name not in GROUPS]
+    if unknown:
         raise click.ClickException(f"There are no rows named {unknown[0]!r}. Choose from {', '.join(GROUPS)}.")
     if peers and not PEERS_BIN.exists():
         raise click.ClickException("The peers are not installed. Run `make bench`, or pass --no-peers.")
@@ -74,7 +76,8 @@ def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool) -> None
     if run.groups:
         _show(run)
         click.echo(f"The samples are in {output}.", err=True)
-    if failed := [name for name in names if name not in run.groups]:
+    failed = [name for name in names if name not in run.groups]
+    if failed:
         raise click.ClickException(f"These rows failed, as said above: {', '.join(failed)}.")
 
 
@@ -114,10 +117,9 @@ def _machine() -> str:
 def _versions(peers: bool) -> dict[str, str]:
     versions = {"Python": platform.python_version(), "NIXL": metadata.version("nixl-cu12")}
     path = list(map(str, PEERS_BIN.parent.glob("lib/*/site-packages")))
-    for name, package in (
-        {"Mooncake": "mooncake-transfer-engine-non-cuda", "LMCache": "lmcache"}.items() if peers else ()
-    ):
-        versions[name] = next(iter(metadata.distributions(name=package, path=path))).version
+    if peers:
+        for name, package in {"Mooncake": "mooncake-transfer-engine-non-cuda", "LMCache": "lmcache"}.items():
+            versions[name] = next(iter(metadata.distributions(name=package, path=path))).version
     return versions
 
 

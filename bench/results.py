@@ -39,6 +39,8 @@ class Check:
 
 @dataclass
 class Row:
+    """One line of the table: a measure, each contender's samples of it, and the targets that kvpool should meet."""
+
     title: str
     unit: str
     samples: dict[str, list[float]]  # by contender, one for each round
@@ -60,8 +62,10 @@ class Row:
 
     def against_best(self, peers: list[str], *, at_least: float | None = None, at_most: float | None = None) -> Self:
         """Add a check against the best of the peers that ran. With `at_least` more is better, and otherwise less."""
-        if ran := [peer for peer in peers if peer in self.samples]:
-            best = (max if at_least else min)(ran, key=lambda peer: Spread.of(self.samples[peer]).median)
+        ran = [peer for peer in peers if peer in self.samples]
+        if ran:
+            best_of = max if at_least else min
+            best = best_of(ran, key=lambda peer: Spread.of(self.samples[peer]).median)
             self.checks.append(Check(best, at_least, at_most))
         return self
 

@@ -35,7 +35,8 @@ class SyntheticEngine:
         for prefix in prefixes:
             self._words(prefix)[:] = 0
         self._push_out_of_cache()
-        if not (seconds := self._timed(self._store.load, prefixes)):
+        seconds = self._timed(self._store.load, prefixes)
+        if not seconds:
             return None
         for prefix in prefixes:
             require(np.array_equal(self._words(prefix), self._expected(prefix)), "A load gave wrong bytes.")

@@ -44,13 +44,14 @@ _ENVIRONMENT = {
 
 
 class Nodes(NamedTuple):
-    """In a local row they are one process."""
+    """The process that saves and the one that loads. In a local row they are the same."""
 
     source: ContenderProcess
     reader: ContenderProcess
 
 
 def retry(attempt: Callable[[], T | None], what: str) -> T:
+    """Return the first result of `attempt` that is not None."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while (result := attempt()) is None:
         if time.monotonic() > deadline:

@@ -1,1 +1,1 @@
-"""One module for each group of rows. Each has `measure(scale)`, which yields its rows."""
+"""The measurements. Each `measure` function takes a `Scale`, sets up what it needs, and yields rows of the table."""

@@ -18,8 +18,8 @@ _prompts = itertools.count(1)
 
 class CopyCase(NamedTuple):
     blocks_per_call: int | None  # None: as many as make a whole call
-    of_limit: float
-    of_peer: float
+    of_limit: float  # the target, as a multiple of the hardware's speed
+    of_peer: float  # and of the best peer's
 
 
 _LOCAL_CASES = {2 * MIB: [CopyCase(None, 0.85, 1.3)], 64 * KIB: [CopyCase(None, 0.7, 2), CopyCase(32, 0.35, 1)]}
@@ -33,7 +33,9 @@ def measure_local(scale: Scale) -> Iterator[Row]:
         ) as testbed:
             contenders = _start(testbed, scale, MEMCPY, remote=False)
             for case in cases:
-                what = f"{_SIZES[block_bytes]} blocks" + (f", {case[0]} a call" if case.blocks_per_call else "")
+                what = f"{_SIZES[block_bytes]} blocks" + (
+                    f", {case.blocks_per_call} a call" if case.blocks_per_call else ""
+                )
                 comparison = CopyComparison(testbed, contenders, case)
                 comparison.run(scale.rounds)
                 yield comparison.row(f"Local save, {what}", comparison.saves, MEMCPY)
@@ -112,7 +114,8 @@ class CopyComparison:
         source, reader = self._contenders[name]
         saving = source.call("save", prefixes)
         source.call("settle")
-        if saving and (loading := reader.call("load", prefixes)):
+        loading = reader.call("load", prefixes) if saving else None
+        if loading:
             return saving, loading
         self._retries[name] += 1
         return None

@@ -33,7 +33,7 @@ dual_stack_option = option(
 
 
 def apply_dual_stack(listen: Address, *, dual_stack: bool) -> Address:
-    """Apply --dual-stack. A manifest cannot just say [::], which fails on a node whose kernel has no IPv6."""
+    """Turn 0.0.0.0 into [::] if the kernel has IPv6. A manifest cannot just say [::], which fails where it has not."""
     if dual_stack and listen.host == "0.0.0.0" and socket.has_dualstack_ipv6():
         return Address("::", listen.port)
     return listen
