@@ -1,24 +1,51 @@
 """The operator's calls to the API server. The chart's ClusterRole allows these, kopf's watches, and no more.
 
-They use the `kubernetes` client's transport without its generated models, which cost 30 MB and an object per field.
+They go through the `kubernetes` package's dynamic client, which can hand back a reply as it came. Its typed API classes
+import the generated models, which cost 30 MB, and would make an object of each field of each pod.
+
+The resources are declared here instead of discovered. Discovery keeps a cache file, and the operator's pod has no
+folder that it may write to.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
 import aiohttp
 import msgspec
-from kubernetes.aio.client import ApiClient
+from kubernetes.aio.client import ApiClient, ApiException
+from kubernetes.aio.dynamic import DynamicClient, Resource
 
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import Json, KubeStruct, KVPool, ObjectMeta, Pod
 
-_POOLS = "/apis/kvpool.io/v1alpha1"
 _TIMEOUT = aiohttp.ClientTimeout(total=20)
+
+_NAMESPACES = Resource(prefix="api", api_version="v1", kind="Namespace", name="namespaces")
+_PODS = Resource(prefix="api", api_version="v1", kind="Pod", name="pods", namespaced=True)
+_POOLS = Resource(
+    prefix="apis",
+    group="kvpool.io",
+    api_version="v1alpha1",
+    kind="KVPool",
+    name="kvpools",
+    namespaced=True,
+    subresources={"status": {"kind": "KVPool", "name": "kvpools/status", "namespaced": True}},
+)
+_OWNED = {
+    resource.kind: resource
+    for resource in (
+        Resource(prefix="api", api_version="v1", kind="Secret", name="secrets", namespaced=True),
+        Resource(prefix="api", api_version="v1", kind="Service", name="services", namespaced=True),
+        Resource(prefix="apis", group="apps", api_version="v1", kind="Deployment", name="deployments", namespaced=True),
+    )
+}
 
 
 class ApiError(Exception):
+    """`status` is the HTTP status of a refusal, or None if the API server did not answer."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -30,84 +57,85 @@ class _PodList(KubeStruct, frozen=True):
 
 class KubeApi:
     def __init__(self, client: ApiClient) -> None:
-        self._client = client
+        self._client = DynamicClient(client)  # not awaited, since that would start discovery
         # Reconcilers take turns, so that many pools at once leave the API server time for the webhook's calls.
         self.turn = asyncio.Semaphore(2)
 
     async def check(self) -> None:
-        await self._call("GET", f"{_POOLS}/kvpools", limit="1")
+        """Raise ApiError unless the CRD is there and the operator may list its objects."""
+        await _call(self._client.get, _POOLS, limit=1)
 
     async def pool(self, namespace: str, name: str) -> KVPool | None:
-        found = await self._get(f"{_POOLS}/namespaces/{namespace}/kvpools/{name}")
+        found = await self._get(_POOLS, name=name, namespace=namespace)
         return msgspec.convert(found, KVPool) if found else None
 
     async def namespace_annotations(self, namespace: str) -> dict[str, str]:
-        found = await self._get(f"/api/v1/namespaces/{namespace}")
+        found = await self._get(_NAMESPACES, name=namespace)
         return msgspec.convert(found["metadata"], ObjectMeta).annotations if found else {}
 
     async def pods(self, pool: KVPool, *, not_older_than: int) -> list[Pod]:
         """Naming a version lets the API server answer from its cache, instead of decoding the namespace's pods."""
-        body = await self._call(
-            "GET",
-            f"/api/v1/namespaces/{pool.metadata.namespace}/pods",
-            labelSelector=f"{names.POOL_LABEL}={pool.metadata.name}",
-            resourceVersion=str(not_older_than),
+        body = await _call(
+            self._client.get,
+            _PODS,
+            namespace=pool.metadata.namespace,
+            label_selector=f"{names.POOL_LABEL}={pool.metadata.name}",
+            resource_version=not_older_than,
         )
         return msgspec.json.decode(body, type=_PodList).items or []
 
     async def set_status(self, pool: KVPool, status: Json) -> None:
-        path = f"{_POOLS}/namespaces/{pool.metadata.namespace}/kvpools/{pool.metadata.name}/status"
-        patch = [{"op": "add", "path": "/status", "value": status}]  # "add" replaces what is there
-        await self._call("PATCH", path, patch, "application/json-patch+json")
+        await _call(
+            self._client.patch,
+            _POOLS.subresources["status"],
+            name=pool.metadata.name,
+            namespace=pool.metadata.namespace,
+            body=[{"op": "add", "path": "/status", "value": status}],  # "add" replaces what is there
+            content_type="application/json-patch+json",
+        )
 
     async def existing(self, manifest: Json) -> Json | None:
-        return await self._get(_path(manifest))
+        metadata = manifest["metadata"]
+        return await self._get(_OWNED[manifest["kind"]], name=metadata["name"], namespace=metadata["namespace"])
 
     async def apply(self, manifest: Json) -> Json:
-        kind = "application/apply-patch+yaml"
-        body = await self._call("PATCH", _path(manifest), manifest, kind, fieldManager="kvpool", force="true")
+        body = await _call(
+            self._client.server_side_apply,
+            _OWNED[manifest["kind"]],
+            body=manifest,
+            field_manager="kvpool",
+            force_conflicts=True,
+        )
         return msgspec.json.decode(body, type=Json)
 
     async def create_if_absent(self, manifest: Json) -> None:
-        collection = _path(manifest).rpartition("/")[0]
+        resource = _OWNED[manifest["kind"]]
         try:
-            await self._call("POST", collection, manifest, dryRun="All")  # a real try uses up quota even if it fails
-            await self._call("POST", collection, manifest)
+            # A dry run comes first, since a real try uses up quota even if it fails.
+            await _call(self._client.create, resource, body=manifest, dry_run="All")
+            await _call(self._client.create, resource, body=manifest)
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
 
-    async def _get(self, path: str) -> Json | None:
+    async def _get(self, resource: Resource, *, name: str, namespace: str | None = None) -> Json | None:
         try:
-            return msgspec.json.decode(await self._call("GET", path), type=Json)
+            body = await _call(self._client.get, resource, name=name, namespace=namespace)
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             return None
-
-    async def _call(
-        self, method: str, path: str, body: Any = None, content_type: str = "application/json", **query: str
-    ) -> bytes:
-        request = await self._client.param_serialize(
-            method,
-            path,
-            query_params=list(query.items()),
-            header_params={"Content-Type": content_type, "Accept": "application/json"},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-        try:
-            reply = await self._client.call_api(*request, _request_timeout=_TIMEOUT)
-            data: bytes = await reply.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ApiError(f"the API server does not answer ({str(error) or 'timed out'})") from error
-        if reply.status >= HTTPStatus.BAD_REQUEST:
-            is_status = reply.headers.get("Content-Type") == "application/json"
-            raise ApiError(msgspec.json.decode(data)["message"] if is_status else reply.reason, reply.status)
-        return data
+        return msgspec.json.decode(body, type=Json)
 
 
-def _path(manifest: Json) -> str:
-    version, metadata = manifest["apiVersion"], manifest["metadata"]
-    root = "apis" if "/" in version else "api"
-    return f"/{root}/{version}/namespaces/{metadata['namespace']}/{manifest['kind'].lower()}s/{metadata['name']}"
+async def _call(verb: Callable[..., Awaitable[aiohttp.ClientResponse]], resource: Resource, **options: Any) -> bytes:
+    """Call one of the dynamic client's methods, and return the reply's body or raise ApiError."""
+    try:
+        reply = await verb(resource, serialize=False, _request_timeout=_TIMEOUT, **options)
+        return await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ApiError(f"the API server does not answer ({str(error) or 'timed out'})") from error
+    except ApiException as error:
+        is_status = error.headers.get("Content-Type") == "application/json"  # a proxy's refusal may be a web page
+        message = msgspec.json.decode(error.body)["message"] if is_status else error.reason
+        raise ApiError(message, error.status) from error

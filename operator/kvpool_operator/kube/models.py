@@ -15,7 +15,7 @@ def amount(quantity: Quantity) -> float:
 
 
 class KubeStruct(msgspec.Struct, frozen=True, rename="camel"):
-    pass
+    """Read from JSON with names in camel case. Fields that are not declared are skipped."""
 
 
 class Image(NamedTuple):
