@@ -6,18 +6,10 @@ from fastapi import FastAPI
 from prometheus_client import Metric
 
 from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
-from kvpool_common.api.status import MemberStatus, Model
+from kvpool_common.api.status import MemberStatus, Redundancy
 from kvpool_common.policy import Role
 from kvpool_common.serving.admin import admin_app, gauge
 from kvpool_metaserver.service import DirectoryService
-
-
-class Redundancy(Model):
-    policy: str
-    blocks: int
-    owner_records: int
-    average: float
-    by_owners: dict[str, int]
 
 
 def metaserver_app(service: DirectoryService) -> FastAPI:

@@ -16,6 +16,7 @@ from enum import Enum, auto
 import aiohttp
 import msgspec
 
+from kvpool_common.address import Address
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
 from kvpool_operator.kube.models import Image, KVPool, Pod
@@ -168,7 +169,7 @@ class Reconciler:
         # Asked twice, since a Service loses a connection or so when the pod behind it changes.
         for pause in (0, PASS_SECONDS):
             await asyncio.sleep(pause)
-            if metaserver := await fetch_status(self._session, self._metaserver):
+            if metaserver := await fetch_status(self._session, Address(self._metaserver, names.METASERVER_ADMIN_PORT)):
                 return Condition("True", Reason.SERVING, "The metaserver serves."), metaserver
         message = (
             f"The operator gets no answer from Service {self._pool.metaserver_name}. If that lasts, allow TCP port "

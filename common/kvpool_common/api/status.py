@@ -1,12 +1,15 @@
-"""What a sidecar says of itself: on its own admin API, and through the metaserver to the operator.
+"""What the daemons say of themselves on their admin APIs. A sidecar's status also goes to the metaserver.
 
-Counts only, never keys or bytes. Every field has a default, since the reader may be of another release.
+Counts only, never keys or bytes. The reader may be of another release, so it skips fields that it does not know, and a
+field that is added needs a default.
 """
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
 from pydantic.alias_generators import to_camel
 
 from kvpool_common.policy import Policy, Role
+
+_ANY_ROLE = "any role"  # a validation context
 
 
 class Model(BaseModel):
@@ -59,3 +62,26 @@ class MemberStatus(Occupancy):
     stats: Stats = Stats()
     unreachable_peers: list[str] = []
     notices: dict[str, str] = {}
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _replace_unknown_role(cls, role: object, info: ValidationInfo) -> object:
+        if info.context == _ANY_ROLE and role not in list(Role):
+            return Role.MIXED
+        return role
+
+
+class Redundancy(Model):
+    policy: str
+    blocks: int
+    owner_records: int
+    average: float
+    by_owners: dict[str, int]
+
+
+_MEMBERS = TypeAdapter(list[MemberStatus])
+
+
+def parse_members(body: bytes) -> list[MemberStatus]:
+    """Read a metaserver's `/v1/members`. A role that only another release knows is read as mixed."""
+    return _MEMBERS.validate_json(body, context=_ANY_ROLE)

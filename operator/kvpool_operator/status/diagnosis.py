@@ -5,11 +5,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
+from kvpool_common.api.status import MemberStatus
 from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_settings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
 from kvpool_operator.status.conditions import Reason
-from kvpool_operator.status.metaserver_client import Member
 
 # A pod with no probe is Ready at once, however long its model takes to load.
 UNPROBED_START_SECONDS = 600
@@ -38,7 +38,7 @@ OUTDATED = Diagnosis(
 )
 
 
-def diagnose(pool: KVPool, pods: list[Pod], members: list[Member] | None, now: float) -> dict[str, Diagnosis]:
+def diagnose(pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, now: float) -> dict[str, Diagnosis]:
     """Return a diagnosis for each pod that does not share. `members` is None while the metaserver does not answer."""
     by_name = {member.name: member for member in members or []}
     diagnoses, attached = {}, []
@@ -107,7 +107,7 @@ def _check_scheduling(message: str) -> Diagnosis:
     return Diagnosis(Reason.PODS_STARTING, f"Pending. The scheduler says: {message}")
 
 
-def _check_memory(member: Member | None) -> Diagnosis | None:
+def _check_memory(member: MemberStatus | None) -> Diagnosis | None:
     if member and "memory" in member.notices:
         return Diagnosis(Reason.SIDECAR_OUT_OF_MEMORY, member.notices["memory"])
     return None
@@ -125,7 +125,7 @@ def _check_spec(pool: KVPool, pod: Pod) -> Diagnosis | None:
     return None
 
 
-def _check_engine(pool: KVPool, pod: Pod, member: Member | None, now: float) -> Diagnosis | None:
+def _check_engine(pool: KVPool, pod: Pod, member: MemberStatus | None, now: float) -> Diagnosis | None:
     ready = pod.condition("Ready")
     if member is None:
         return _not_joined(pool, pod) if ready.status == "True" else STARTING
@@ -162,10 +162,10 @@ def _not_joined(pool: KVPool, pod: Pod) -> Diagnosis:
     return Diagnosis(Reason.SIDECAR_NOT_JOINED, text, transient=True)
 
 
-def _disagreeing(members: list[Member]) -> dict[str, Diagnosis]:
+def _disagreeing(members: list[MemberStatus]) -> dict[str, Diagnosis]:
     """Compare each member with the largest group; of equal groups, with the one that has the oldest pod."""
 
-    def kind(member: Member) -> tuple[str, str | None]:
+    def kind(member: MemberStatus) -> tuple[str, str | None]:
         return member.fingerprint, member.fingerprint_parts.get("hashing")
 
     sizes = Counter(map(kind, members))
@@ -173,7 +173,7 @@ def _disagreeing(members: list[Member]) -> dict[str, Diagnosis]:
     return {member.name: _difference(member, usual) for member in members if usual and kind(member) != kind(usual)}
 
 
-def _difference(member: Member, usual: Member) -> Diagnosis:
+def _difference(member: MemberStatus, usual: MemberStatus) -> Diagnosis:
     ours, theirs = member.fingerprint_parts, usual.fingerprint_parts
     differing = {
         part: f"{part} is {ours.get(part, 'unset')!r}, not {theirs.get(part, 'unset')!r}"
@@ -195,7 +195,7 @@ def _difference(member: Member, usual: Member) -> Diagnosis:
     )
 
 
-def _unreachable(pool: KVPool, members: list[Member]) -> dict[str, Diagnosis]:
+def _unreachable(pool: KVPool, members: list[MemberStatus]) -> dict[str, Diagnosis]:
     _, grpc, *nixl = pool.spec.sidecar.ports
     present = {member.name for member in members}
     return {

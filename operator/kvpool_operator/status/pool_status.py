@@ -3,9 +3,10 @@
 from collections import deque
 from datetime import UTC, datetime
 
+from kvpool_common.api.status import MemberStatus
 from kvpool_operator.kube.models import Json, KVPool, Pod
 from kvpool_operator.status.conditions import Condition
-from kvpool_operator.status.metaserver_client import Member, MetaserverStatus
+from kvpool_operator.status.metaserver_client import MetaserverStatus
 
 WINDOW_SECONDS = 300
 FIGURES = ("blocks", "hitRate", "redundancy")
@@ -18,7 +19,7 @@ class HitRate:
         self._counters: dict[str, tuple[int, int]] = {}
         self._gains: deque[tuple[float, int, int]] = deque()
 
-    def observe(self, pods: list[Pod], members: list[Member], now: float) -> float | None:
+    def observe(self, pods: list[Pod], members: list[MemberStatus], now: float) -> float | None:
         created = {pod.metadata.name: pod.metadata.created for pod in pods}
         # Kept while the pod lives, since its sidecar is out of sight whenever the metaserver restarts.
         self._counters = {name: counters for name, counters in self._counters.items() if name in created}

@@ -4,12 +4,12 @@ import textwrap
 from collections import defaultdict
 from typing import NamedTuple
 
+from kvpool_common.api.status import MemberStatus
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
 from kvpool_operator.status import rollouts
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.diagnosis import OUTDATED, STARTING, Diagnosis, diagnose
-from kvpool_operator.status.metaserver_client import Member
 
 GRACE_SECONDS = 15  # longer than sidecars take to come back after a restart of theirs or the metaserver's
 _MAX_NAMES = 3
@@ -28,7 +28,7 @@ class SharingMonitor:
     def __init__(self) -> None:
         self._since: dict[tuple[str, Reason], float] = {}
 
-    def evaluate(self, pool: KVPool, pods: list[Pod], members: list[Member] | None, now: float) -> SharingStatus:
+    def evaluate(self, pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, now: float) -> SharingStatus:
         running = rollouts.running(pods)
         leaving = rollouts.superseded(running)
         staying = [pod for pod in running if pod.metadata.name not in leaving]

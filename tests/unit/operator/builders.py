@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 import yaml
 
+from kvpool_common.api.status import MemberStatus
 from kvpool_operator.injection.inject import injected
 from kvpool_operator.kube.models import Image, KVPool, Pod
-from kvpool_operator.status.metaserver_client import Member
 
 ROOT = Path(__file__).parents[3]
 CRD = yaml.safe_load((ROOT / "crds/kvpools.yaml").read_text())
@@ -62,4 +62,4 @@ def pod(name, of=None, *, base=None, sidecar=True, ready=True, age=3600, status=
 
 
 def member(name, **fields):
-    return msgspec.convert({"name": name, "engines": 1, "fingerprint": "f"} | fields, Member)
+    return MemberStatus.model_validate({"name": name, "engines": 1, "fingerprint": "f"} | fields)
