@@ -86,7 +86,7 @@ class Operator:
             warnings.append(admission.warning)
 
     async def on_admission_before_mesh(self, body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
-        if annotations := await webhook.mesh_annotations(dict(body), self._api, self._image):
+        if annotations := await webhook.mesh_annotations(dict(body), self._api):
             patch.metadata.annotations.update(annotations)
 
     async def on_exit(self, **_: Any) -> None:

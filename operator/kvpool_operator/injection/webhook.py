@@ -9,10 +9,10 @@ import msgspec
 
 from kvpool_operator.injection import mesh
 from kvpool_operator.injection.inject import injected
-from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar
+from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_settings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
-from kvpool_operator.kube.models import Image, Json, Pod
+from kvpool_operator.kube.models import Image, Json, KVPool, Pod
 from kvpool_operator.resources.metaserver import metaserver_service
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _PAUSE_SECONDS = 0.25
 
 class Admission(NamedTuple):
     pod: Json
-    warning: str = ""
+    warning: str | None = None
 
 
 async def admit(manifest: Json, api: KubeApi, image: Image) -> Admission:
@@ -39,33 +39,48 @@ async def admit(manifest: Json, api: KubeApi, image: Image) -> Admission:
     return Admission(manifest, f"kvpool added no sidecar. {cause}")
 
 
-async def mesh_annotations(manifest: Json, api: KubeApi, image: Image) -> dict[str, str]:
-    """Return those of the mesh's annotations that the pod will have once it is admitted.
+async def mesh_annotations(manifest: Json, api: KubeApi) -> dict[str, str]:
+    """Return the mesh's annotations for a pod that is going to get the sidecar, and none for any other.
 
     Istio's webhook reads them, and runs before the one that adds the sidecar. So another of ours adds them before it.
     """
-    annotations = (await admit(manifest, api, image)).pod["metadata"].get("annotations", {})
-    return {name: annotations[name] for name in mesh.ANNOTATIONS if name in annotations}
+    try:
+        pod = msgspec.convert(manifest, Pod)
+        if has_sidecar(pod):
+            return {}
+        pool = await _pool_of(pod, api)
+        pod_settings(pod, pool)  # raises if the pod cannot join
+        return mesh.exclusions(pool, pod.metadata.annotations, await api.namespace_annotations(pod.metadata.namespace))
+    except CannotJoin:  # `admit` gives the warning
+        return {}
+    except Exception as error:  # kopf would turn it into a refusal
+        log.error("A pod got no annotations for a mesh: %s", error, exc_info=not isinstance(error, ApiError))
+        return {}
 
 
 async def _with_sidecar(manifest: Json, api: KubeApi, image: Image) -> Json:
     pod = msgspec.convert(manifest, Pod)
     if has_sidecar(pod):
         return manifest
-    namespace, name = pod.metadata.namespace, pod.metadata.labels.get(names.POOL_LABEL, "")
-    # Read afresh: a watch could still hold the salt from before the `kubectl apply` that also made this pod.
-    pool = await _read_once_there(lambda: api.pool(namespace, name)) if name else None
-    if pool is None:
-        raise CannotJoin(f"Namespace {namespace} has no KVPool named {name!r}. Create it, and then the pod again.")
+    pool = await _pool_of(pod, api)
     service = None
     if pod.spec.lacks_cluster_dns:
         wanted = metaserver_service(pool)
-        service = await _read_once_there(lambda: api.existing(wanted))
+        service = await _read_with_retries(lambda: api.existing(wanted))
     metaserver_ip = service["spec"]["clusterIP"] if service else None
-    return injected(manifest, pool, image, metaserver_ip, await api.namespace_annotations(namespace))
+    return injected(manifest, pool, image, metaserver_ip, await api.namespace_annotations(pod.metadata.namespace))
 
 
-async def _read_once_there(read: Callable[[], Awaitable[T | None]]) -> T | None:
+async def _pool_of(pod: Pod, api: KubeApi) -> KVPool:
+    namespace, name = pod.metadata.namespace, pod.metadata.labels.get(names.POOL_LABEL, "")
+    # Read afresh: a watch could still hold the salt from before the `kubectl apply` that also made this pod.
+    pool = await _read_with_retries(lambda: api.pool(namespace, name)) if name else None
+    if pool is None:
+        raise CannotJoin(f"Namespace {namespace} has no KVPool named {name!r}. Create it, and then the pod again.")
+    return pool
+
+
+async def _read_with_retries(read: Callable[[], Awaitable[T | None]]) -> T | None:
     for _ in range(_TRIES):
         if (found := await read()) is not None:
             return found

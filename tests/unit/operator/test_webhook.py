@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -23,12 +24,13 @@ class Answers:
         return answer
 
     async def namespace_annotations(self, namespace):
-        return {}
+        return {"config.linkerd.io/skip-outbound-ports": "443"}
 
 
-def test_a_pool_that_arrives_just_after_its_pod_is_waited_for():
+def test_a_pool_that_arrives_just_after_its_pod_is_waited_for(monkeypatch):
+    monkeypatch.setattr(asyncio, "sleep", AsyncMock())
     pod, warning = asyncio.run(admit(manifest(), Answers(None, None, pool()), IMAGE))
-    assert (pod["spec"]["initContainers"][-1]["name"], warning) == ("kvpool", "")
+    assert (pod["spec"]["initContainers"][-1]["name"], warning) == ("kvpool", None)
 
 
 @pytest.mark.parametrize("failure", [ApiError("timed out"), KeyError("a bug")])
@@ -36,12 +38,17 @@ def test_no_failure_of_the_operator_keeps_a_pod_out(failure):
     pod, warning = asyncio.run(admit(manifest(), Answers(failure), IMAGE))
     assert pod == manifest()
     assert "added no sidecar" in warning
+    assert asyncio.run(mesh_annotations(manifest(), Answers(failure))) == {}
 
 
-def test_before_the_mesh_a_pod_gains_only_the_meshs_annotations_and_only_if_it_will_join():
-    early = asyncio.run(mesh_annotations(manifest(), Answers(pool()), IMAGE))
-    assert list(early) == list(mesh.ANNOTATIONS)
-    assert asyncio.run(mesh_annotations(manifest(annotations={"role": "none"}), Answers(pool()), IMAGE)) == {}
+def test_before_the_mesh_a_pod_gains_the_meshs_annotations_as_injection_gives_them():
+    early = asyncio.run(mesh_annotations(manifest(), Answers(pool())))
+    admitted = asyncio.run(admit(manifest(), Answers(pool()), IMAGE)).pod
+    assert early == {name: admitted["metadata"]["annotations"][name] for name in mesh.ANNOTATIONS}
+
+
+def test_a_pod_that_cannot_join_gains_no_annotation_before_the_mesh():
+    assert asyncio.run(mesh_annotations(manifest(annotations={"role": "none"}), Answers(pool()))) == {}
 
 
 def test_the_installed_folder_alone_gives_an_engine_the_plugin(tmp_path):
