@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import ssl
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,8 +25,9 @@ from kvpool_operator.injection import webhook
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
 from kvpool_operator.kube.models import Image, KVPool
-from kvpool_operator.reconciler import Reconciler
-from kvpool_operator.status.conditions import Reason
+from kvpool_operator.reconciler import Reconciler, SystemClock
+from kvpool_operator.status.events import KubeEvent
+from kvpool_operator.status.metaserver_client import fetch_status
 
 # The API server ends each watch after this long, and kopf starts the next. One that stays open but silent is cut.
 WATCH_SECONDS = 50
@@ -64,11 +66,18 @@ class Operator:
             if known and known.uid == uid:  # kopf may tell of a new pool before the end of the old one of that name
                 self._running.pop(key).task.cancel()
         elif known and known.uid == uid:
-            known.reconciler.saw(pool)
+            known.reconciler.pool_changed(pool)
         else:
             if known:
                 known.task.cancel()
-            reconciler = Reconciler(pool, self._api, self._session, self._image, _post_event)
+            reconciler = Reconciler(
+                pool,
+                self._image,
+                api=self._api,
+                fetch_status=partial(fetch_status, self._session),
+                post_event=_post_event,
+                clock=SystemClock(),
+            )
             self._running[key] = _Running(uid, reconciler, asyncio.create_task(reconciler.run()))
 
     async def on_pod(self, body: kopf.Body, **_: Any) -> None:
@@ -98,9 +107,9 @@ class Operator:
         return running.reconciler if running else None
 
 
-def _post_event(pool: KVPool, kind: str, reason: Reason, message: str) -> None:
+def _post_event(pool: KVPool, event: KubeEvent) -> None:
     body = kopf.Body(pool.reference | {"metadata": msgspec.to_builtins(pool.metadata)})  # type: ignore[arg-type]
-    kopf.event(body, type=kind, reason=reason.value, message=message)
+    kopf.event(body, type=event.type, reason=event.reason.value, message=event.message)
 
 
 def settings(listen: Address, tls_dir: Path) -> kopf.OperatorSettings:

@@ -1,5 +1,8 @@
 """Keep one pool's objects in place and its status current.
 
+Each pool has a reconciler of its own, which makes a pass every few seconds. A pass reads again whatever is marked as
+stale, applies the pool's objects if they are among that, asks the metaserver, and writes the status if it has changed.
+
 Watches only say what to read again; all facts come from fresh reads. Everything is also read again once a minute, so
 an event that a broken watch lost is made up for.
 """
@@ -9,20 +12,20 @@ import logging
 import secrets
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum, auto
 
-import aiohttp
 import msgspec
 
 from kvpool_common.address import Address
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
-from kvpool_operator.kube.models import Image, KVPool, Pod
+from kvpool_operator.kube.models import Image, Json, KVPool, Pod
 from kvpool_operator.resources.metaserver import is_ours, metaserver_deployment, metaserver_service, token_secret
 from kvpool_operator.status.conditions import Condition, Reason
-from kvpool_operator.status.metaserver_client import MetaserverStatus, fetch_status
+from kvpool_operator.status.events import KubeEvent, events_for
+from kvpool_operator.status.metaserver_client import MetaserverStatus
 from kvpool_operator.status.pool_status import FIGURES, HitRate, status_of
 from kvpool_operator.status.sharing import SharingMonitor
 
@@ -32,10 +35,17 @@ FIGURES_SECONDS = 10  # a busy pool's figures change all the time, and each writ
 RETRY_SECONDS = 10
 
 log = logging.getLogger(__name__)
-Announce = Callable[[KVPool, str, Reason, str], None]  # posts an Event: its pool, type, reason and message
 
 
-class _Part(Enum):
+class SystemClock:
+    """Periods go by `monotonic`. Whatever is compared with the API server's timestamps goes by `time`."""
+
+    monotonic = staticmethod(time.monotonic)
+    time = staticmethod(time.time)
+    sleep = staticmethod(asyncio.sleep)
+
+
+class _Stale(Enum):
     POOL = auto()
     OBJECTS = auto()
     PODS = auto()
@@ -43,95 +53,118 @@ class _Part(Enum):
 
 class Reconciler:
     def __init__(
-        self, pool: KVPool, api: KubeApi, session: aiohttp.ClientSession, image: Image, announce: Announce
+        self,
+        pool: KVPool,
+        image: Image,
+        *,
+        api: KubeApi,
+        fetch_status: Callable[[Address], Awaitable[MetaserverStatus | None]],
+        post_event: Callable[[KVPool, KubeEvent], None],
+        clock: SystemClock,
     ) -> None:
-        self._pool, self._api, self._session, self._image, self._announce = pool, api, session, image, announce
-        self._stale: set[_Part] = set()
+        self._pool = pool
+        self._image = image
+        self._api = api
+        self._fetch_status = fetch_status
+        self._post_event = post_event
+        self._clock = clock
+
+        self._stale: set[_Stale] = set()
         self._woken = asyncio.Event()
-        self._resync_at = self._figures_at = 0.0
+        self._resync_at = 0.0
+        self._figures_at = 0.0
         self._retry_seconds = RETRY_SECONDS
+        self._logged_failure: str | None = None
+
         self._pods: list[Pod] = []
         self._pods_version = 0
-        self._metaserver: str | Condition = ""  # its address, or why there is none
-        self._sharing, self._hit_rate = SharingMonitor(), HitRate()
-        self._announced: set[tuple[str, Reason, str]] = set()
+        self._metaserver: Address | Condition = _starting(pool)  # where it serves, or why it does not
+        self._sharing = SharingMonitor()
+        self._hit_rate = HitRate()
+        self._posted: set[KubeEvent] = set()
 
     def objects_changed(self) -> None:
-        self._stale.add(_Part.OBJECTS)
+        self._stale.add(_Stale.OBJECTS)
 
     def pods_changed(self, version: int) -> None:
-        self._stale.add(_Part.PODS)
+        self._stale.add(_Stale.PODS)
         self._pods_version = max(self._pods_version, version)
 
-    def saw(self, pool: KVPool) -> None:
+    def pool_changed(self, pool: KVPool) -> None:
         """Take note of a watch event, which is most often the echo of our own status."""
         if pool != self._pool:
-            self._stale.add(_Part.POOL)
+            self._stale.add(_Stale.POOL)
         if pool.metadata.generation != self._pool.metadata.generation:
             self._woken.set()
 
     async def run(self) -> None:
-        """Ends when the pool is gone."""
-        failure = ""
-        while True:
-            self._woken.clear()
-            try:
-                async with self._api.turn:
-                    if not await self._refresh():
-                        return
-                await self._report()
-                failure = ""
-            except Exception as error:  # the next pass tries again, and no pool may stop another's
-                self._resync_at = 0
-                if failure != (failure := str(error)):
-                    log.error("%s: %s", self._label, failure, exc_info=not isinstance(error, ApiError))
+        """Reconcile until the pool is gone. A new spec does not wait for the next pass."""
+        while await self.reconcile():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), PASS_SECONDS)
+
+    async def reconcile(self) -> bool:
+        """Make one pass, and return whether the pool is still there. A failure is logged, and never raised."""
+        self._woken.clear()
+        try:
+            async with self._api.turn:
+                if not await self._refresh():
+                    return False
+            await self._report()
+            self._logged_failure = None
+        except Exception as error:  # the next pass tries again, and no pool may stop another's
+            self._resync_at = 0
+            if str(error) != self._logged_failure:
+                self._logged_failure = str(error)
+                log.error("%s: %s", self._label, error, exc_info=not isinstance(error, ApiError))
+        return True
 
     @property
     def _label(self) -> str:
         return f"{self._pool.metadata.namespace}/{self._pool.metadata.name}"
 
     async def _refresh(self) -> bool:
-        stale, self._stale = self._stale, set()
-        if time.monotonic() >= self._resync_at:
-            stale, self._resync_at = set(_Part), time.monotonic() + RESYNC_SECONDS
+        """Read or apply again what is stale, and return whether the pool is still there."""
+        stale = self._stale
+        self._stale = set()
+        if self._clock.monotonic() >= self._resync_at:
+            stale = set(_Stale)
+            self._resync_at = self._clock.monotonic() + RESYNC_SECONDS
         # Before objects too: their deletion may be the first sign of the pool's.
-        if stale & {_Part.POOL, _Part.OBJECTS}:
+        if stale & {_Stale.POOL, _Stale.OBJECTS}:
             pool = await self._api.pool(self._pool.metadata.namespace, self._pool.metadata.name)
             if pool is None or pool.metadata.deletion_timestamp or pool.metadata.uid != self._pool.metadata.uid:
                 return False
             if pool.spec != self._pool.spec:
-                stale.add(_Part.OBJECTS)
+                stale.add(_Stale.OBJECTS)
             self._pool = pool
-        if _Part.OBJECTS in stale:
+        if _Stale.OBJECTS in stale:
             self._metaserver = await self._apply()
             if isinstance(self._metaserver, Condition):  # no watch tells of a new token, or of a quota that was raised
-                self._resync_at = min(self._resync_at, time.monotonic() + self._retry_seconds)
+                self._resync_at = min(self._resync_at, self._clock.monotonic() + self._retry_seconds)
                 self._retry_seconds = min(2 * self._retry_seconds, RESYNC_SECONDS)
             else:
                 self._retry_seconds = RETRY_SECONDS
-        if _Part.PODS in stale:
+        if _Stale.PODS in stale:
             self._pods = await self._api.pods(self._pool, not_older_than=self._pods_version)
         return True
 
-    async def _apply(self) -> str | Condition:
+    async def _apply(self) -> Address | Condition:
+        """Return the address of the metaserver's admin API, or the Ready condition that says why it has none."""
         pool = self._pool
         manifests = metaserver_service(pool), metaserver_deployment(pool, self._image)
         try:
             for manifest in manifests:
-                if (existing := await self._api.existing(manifest)) and not is_ours(existing):
-                    message = (
-                        f"A {manifest['kind']} named {pool.metaserver_name} is not kvpool's. Rename it or the pool."
-                    )
-                    return Condition("False", Reason.APPLY_FAILED, message)
-            no_token = await self._ensure_token()
+                existing = await self._api.existing(manifest)
+                if existing and not is_ours(existing):
+                    return _name_taken(pool, manifest["kind"])
+            token_refused = await self._ensure_token()
             service, deployment = [await self._api.apply(manifest) for manifest in manifests]
         except ApiError as error:
             return _refused(error)
         if deployment["status"].get("readyReplicas"):
-            return str(service["spec"]["clusterIP"])
-        return no_token or _starting(pool)
+            return Address(service["spec"]["clusterIP"], names.METASERVER_ADMIN_PORT)
+        return token_refused or _starting(pool)
 
     async def _ensure_token(self) -> Condition | None:
         """A refusal may mean nothing: a quota that is full refuses a Secret even if it is already there."""
@@ -143,39 +176,55 @@ class Reconciler:
 
     async def _report(self) -> None:
         ready, metaserver = await self._ask_metaserver()
-        pool, now = self._pool, time.time()
-        sharing = self._sharing.evaluate(pool, self._pods, metaserver.members if metaserver else None, now)
-        hit_rate = self._hit_rate.observe(self._pods, metaserver.members if metaserver else [], now)
+        members = metaserver.members if metaserver else None
+        now = self._clock.time()
+        sharing = self._sharing.evaluate(self._pool, self._pods, members, now)
+        hit_rate = self._hit_rate.observe(self._pods, members or [], now)
         conditions = {"Ready": ready, "Sharing": sharing.condition}
-        status = status_of(pool, conditions, metaserver, hit_rate, now)
-        changed = {name for name in status.keys() | pool.status.keys() if status.get(name) != pool.status.get(name)}
-        if changed.difference(FIGURES) or (changed and time.monotonic() >= self._figures_at):
-            await self._api.set_status(pool, status)
-            self._pool = msgspec.structs.replace(pool, status=status)
-            self._figures_at = time.monotonic() + FIGURES_SECONDS
-
-        news = {("Warning", reason, message) for reason, message in sharing.warnings.items()}
-        news |= {("Normal", each.reason, each.message) for each in conditions.values() if each.status == "True"}
-        if ready.reason in (Reason.APPLY_FAILED, Reason.METASERVER_UNREACHABLE):
-            news.add(("Warning", ready.reason, ready.message))
-        for kind, reason, message in sorted(news - self._announced):
-            log.info("%s: %s: %s", self._label, reason, message)
-            self._announce(pool, kind, reason, message)
-        self._announced = news
+        await self._write_status(status_of(self._pool, conditions, metaserver, hit_rate, now))
+        self._post_new_events(events_for(ready, sharing))
 
     async def _ask_metaserver(self) -> tuple[Condition, MetaserverStatus | None]:
+        """Return the Ready condition, and the metaserver's answer if it gave one."""
         if isinstance(self._metaserver, Condition):
             return self._metaserver, None
-        # Asked twice, since a Service loses a connection or so when the pod behind it changes.
-        for pause in (0, PASS_SECONDS):
-            await asyncio.sleep(pause)
-            if metaserver := await fetch_status(self._session, Address(self._metaserver, names.METASERVER_ADMIN_PORT)):
-                return Condition("True", Reason.SERVING, "The metaserver serves."), metaserver
-        message = (
-            f"The operator gets no answer from Service {self._pool.metaserver_name}. If that lasts, allow TCP port "
-            f"{names.METASERVER_ADMIN_PORT} from the operator's pod in your NetworkPolicies."
-        )
-        return Condition("False", Reason.METASERVER_UNREACHABLE, message), None
+        answer = await self._fetch_status(self._metaserver)
+        if answer is None:  # a Service loses a connection or so when the pod behind it changes
+            await self._clock.sleep(PASS_SECONDS)
+            answer = await self._fetch_status(self._metaserver)
+        if answer is None:
+            return _unreachable(self._pool), None
+        return Condition("True", Reason.SERVING, "The metaserver serves."), answer
+
+    async def _write_status(self, status: Json) -> None:
+        before = self._pool.status
+        changed = {name for name in status.keys() | before.keys() if status.get(name) != before.get(name)}
+        if not changed:
+            return
+        if changed.issubset(FIGURES) and self._clock.monotonic() < self._figures_at:
+            return
+        await self._api.set_status(self._pool, status)
+        self._pool = msgspec.structs.replace(self._pool, status=status)
+        self._figures_at = self._clock.monotonic() + FIGURES_SECONDS
+
+    def _post_new_events(self, events: set[KubeEvent]) -> None:
+        for event in sorted(events - self._posted):
+            log.info("%s: %s: %s", self._label, event.reason, event.message)
+            self._post_event(self._pool, event)
+        self._posted = events
+
+
+def _name_taken(pool: KVPool, kind: str) -> Condition:
+    message = f"A {kind} named {pool.metaserver_name} is not kvpool's. Rename it or the pool."
+    return Condition("False", Reason.APPLY_FAILED, message)
+
+
+def _unreachable(pool: KVPool) -> Condition:
+    message = (
+        f"The operator gets no answer from Service {pool.metaserver_name}. If that lasts, allow TCP port "
+        f"{names.METASERVER_ADMIN_PORT} from the operator's pod in your NetworkPolicies."
+    )
+    return Condition("False", Reason.METASERVER_UNREACHABLE, message)
 
 
 def _refused(error: ApiError) -> Condition:

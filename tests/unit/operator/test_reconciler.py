@@ -1,0 +1,317 @@
+"""A reconciler's passes, against an API server and a metaserver in memory and a clock that the test moves."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+from msgspec.structs import replace
+
+from kvpool_common.address import Address
+from kvpool_operator.kube.api import ApiError
+from kvpool_operator.reconciler import FIGURES_SECONDS, PASS_SECONDS, RESYNC_SECONDS, RETRY_SECONDS, Reconciler
+from kvpool_operator.status.metaserver_client import MetaserverStatus
+from tests.unit.operator.builders import IMAGE, NOW, member, pod, pool
+
+SERVICE_IP = "10.96.0.7"
+OVER_QUOTA = ApiError("exceeded quota", 403)
+
+
+def with_metadata(stored, **fields):
+    return replace(stored, metadata=replace(stored.metadata, **fields))
+
+
+class FakeClock:
+    seconds = 0
+
+    def monotonic(self):
+        return self.seconds
+
+    def time(self):
+        return NOW + self.seconds
+
+    async def sleep(self, seconds):
+        self.seconds += seconds
+
+
+class FakeApi:
+    """Holds one pool. `failures` has the error for each method that is to fail, and `calls` each method called."""
+
+    def __init__(self):
+        self.turn = asyncio.Semaphore()
+        self.stored_pool, self.stored_pods, self.objects = pool(), [pod("a")], {}
+        self.ready_replicas = 1
+        self.failures, self.calls = {}, []
+
+    def called(self, method):
+        self.calls.append(method)
+        if method in self.failures:
+            raise self.failures[method]
+
+    async def pool(self, namespace, name):
+        self.called("pool")
+        return self.stored_pool
+
+    async def pods(self, pool, *, not_older_than):
+        self.called("pods")
+        self.pods_version = not_older_than
+        return list(self.stored_pods)
+
+    async def set_status(self, pool, status):
+        self.called("set_status")
+        self.stored_pool = replace(self.stored_pool, status=status)
+
+    async def existing(self, manifest):
+        return self.objects.get(manifest["kind"])
+
+    async def apply(self, manifest):
+        self.called("apply")
+        self.objects[manifest["kind"]] = manifest
+        return {"spec": {"clusterIP": SERVICE_IP}, "status": {"readyReplicas": self.ready_replicas}}
+
+    async def create_if_absent(self, manifest):
+        self.called("create_if_absent")
+        self.objects.setdefault(manifest["kind"], manifest)
+
+
+class PoolUnderTest:
+    def __init__(self):
+        self.api, self.clock, self.events = FakeApi(), FakeClock(), []
+        self.members, self.answers_to_lose = [member("a")], 0
+        self.reconciler = Reconciler(
+            self.api.stored_pool,
+            IMAGE,
+            api=self.api,
+            fetch_status=self.fetch_status,
+            post_event=lambda _, event: self.events.append((event.type, event.reason)),
+            clock=self.clock,
+        )
+
+    async def fetch_status(self, address):
+        assert address == Address(SERVICE_IP, 7470)
+        if self.answers_to_lose:
+            self.answers_to_lose -= 1
+            return None
+        return MetaserverStatus(self.members, 1.0)
+
+    def reconcile(self, *, after=0):
+        """Make a pass so many seconds later, and return the calls that it made."""
+        self.clock.seconds += after
+        self.api.calls.clear()
+        assert asyncio.run(self.reconciler.reconcile())
+        return set(self.api.calls)
+
+    def edit(self, **spec):
+        stored = self.api.stored_pool
+        edited = replace(stored, spec=pool(**spec).spec)
+        self.api.stored_pool = with_metadata(edited, generation=stored.metadata.generation + 1)
+        self.reconciler.pool_changed(self.api.stored_pool)
+
+    @property
+    def status(self):
+        return self.api.stored_pool.status
+
+    @property
+    def reasons(self):
+        return [condition["reason"] for condition in self.status["conditions"]]
+
+
+@pytest.fixture
+def new():
+    return PoolUnderTest()
+
+
+@pytest.fixture
+def serving(new):
+    new.reconcile()
+    new.events.clear()
+    return new
+
+
+def holding(blocks):
+    return [member("a", classes={"retained": {"blocks": blocks}})]
+
+
+def test_the_first_pass_makes_the_objects_and_reports_the_pool(new):
+    new.reconcile()
+
+    assert new.api.objects.keys() == {"Secret", "Service", "Deployment"}
+    assert (new.reasons, new.status["members"]) == (["Serving", "AllPodsSharing"], 1)
+    assert new.events == [("Normal", "AllPodsSharing"), ("Normal", "Serving")]
+
+
+def test_while_nothing_changes_a_pass_makes_no_call_and_posts_no_event(serving):
+    serving.reconciler.pool_changed(serving.api.stored_pool)  # the echo of its own status
+
+    assert serving.reconcile(after=RESYNC_SECONDS - 1) == set()
+    assert serving.events == []
+
+
+def test_a_resync_makes_up_for_lost_watch_events(serving):
+    serving.api.objects.clear()
+    serving.api.stored_pods.append(pod("b", sidecar=False))
+
+    serving.reconcile(after=RESYNC_SECONDS)
+
+    assert serving.api.objects.keys() == {"Secret", "Service", "Deployment"}
+    assert serving.reasons == ["Serving", "SidecarNotInjected"]
+
+
+def test_a_change_of_the_objects_applies_them_again_and_keeps_the_token(serving):
+    before = dict(serving.api.objects)
+    del serving.api.objects["Service"]
+    serving.reconciler.objects_changed()
+
+    assert serving.reconcile() == {"pool", "create_if_absent", "apply"}
+    assert serving.api.objects == before
+
+
+def test_a_change_of_the_pods_reads_only_them_and_no_older_than_the_newest_event(serving):
+    serving.reconciler.pods_changed(12)
+    serving.reconciler.pods_changed(11)
+
+    assert serving.reconcile() == {"pods"}
+    assert serving.api.pods_version == 12
+
+
+def test_a_new_spec_reaches_the_metaserver_and_the_status(serving):
+    serving.edit(reclaim={"policy": "lru"})
+
+    serving.reconcile()
+
+    [container] = serving.api.objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert "--policy=lru" in container["args"]
+    assert serving.status["observedGeneration"] == 2
+
+
+def test_a_new_spec_does_not_wait_for_the_next_pass(new):
+    async def edit_and_delete():
+        running = asyncio.create_task(new.reconciler.run())
+        await asyncio.sleep(0)  # the first pass
+        new.edit(size="2Gi")
+        new.api.stored_pool = None
+        await asyncio.wait_for(running, PASS_SECONDS / 2)
+
+    asyncio.run(edit_and_delete())
+
+    assert new.api.calls.count("pool") == 2
+
+
+@pytest.mark.parametrize(
+    "found", [None, with_metadata(pool(), uid="another"), with_metadata(pool(), deletion_timestamp=datetime.now(UTC))]
+)
+def test_the_objects_of_a_pool_that_is_gone_replaced_or_going_are_not_made_again(serving, found):
+    serving.api.stored_pool = found
+    serving.api.objects.clear()
+    serving.reconciler.objects_changed()
+
+    assert not asyncio.run(serving.reconciler.reconcile())
+    assert serving.api.objects == {}
+
+
+def test_an_object_of_the_users_with_the_same_name_is_left_alone(new):
+    theirs = {"Deployment": {"metadata": {"name": "chat-metaserver"}}}
+    new.api.objects = dict(theirs)
+
+    new.reconcile()
+
+    assert new.api.objects == theirs
+    assert "A Deployment named chat-metaserver is not kvpool's" in new.status["conditions"][0]["message"]
+
+
+def test_a_refusal_is_reported_once_and_retried_less_and_less_often(new):
+    new.api.failures["apply"] = OVER_QUOTA
+    new.reconcile()
+
+    retried_at = [second for second in range(1, 200) if "apply" in new.reconcile(after=1)]
+
+    assert retried_at == [10, 30, 70, 130, 190]
+    assert "refused: exceeded quota." in new.status["conditions"][0]["message"]
+    assert new.events == [("Warning", "ApplyFailed")]
+
+
+def test_after_a_success_the_next_refusal_is_retried_soon_again(new):
+    new.api.failures["apply"] = OVER_QUOTA
+    new.reconcile()
+    new.api.failures.clear()
+    new.reconcile(after=RETRY_SECONDS)
+    assert new.reasons[0] == "Serving"
+
+    new.api.failures["apply"] = OVER_QUOTA
+    new.reconcile(after=RESYNC_SECONDS)
+
+    assert "apply" in new.reconcile(after=RETRY_SECONDS)
+
+
+@pytest.mark.parametrize(("ready_replicas", "reason"), [(0, "ApplyFailed"), (1, "Serving")])
+def test_a_refused_token_counts_only_while_the_metaserver_is_not_ready(new, ready_replicas, reason):
+    new.api.failures["create_if_absent"] = OVER_QUOTA
+    new.api.ready_replicas = ready_replicas
+
+    new.reconcile()
+
+    assert new.reasons[0] == reason
+
+
+def test_a_metaserver_that_is_starting_is_no_cause_for_an_event(new):
+    new.api.ready_replicas = 0
+
+    new.reconcile()
+
+    assert (new.reasons, new.events) == (["MetaserverStarting", "MetaserverNotReady"], [])
+
+
+@pytest.mark.parametrize("method", ["pool", "create_if_absent", "apply", "pods", "set_status"])
+def test_a_silent_api_server_is_logged_once_not_blamed_on_the_pool_and_tried_again(new, method, caplog):
+    new.api.failures[method] = ApiError("the API server does not answer")
+    new.reconcile()
+    new.reconcile(after=PASS_SECONDS)
+    assert (new.status, new.events, caplog.messages) == ({}, [], ["llm/chat: the API server does not answer"])
+
+    new.api.failures.clear()
+    new.reconcile(after=PASS_SECONDS)
+
+    assert new.reasons == ["Serving", "AllPodsSharing"]
+
+
+def test_figures_alone_are_written_only_now_and_then(serving):
+    serving.members = holding(5)
+
+    assert serving.reconcile(after=FIGURES_SECONDS - 1) == set()
+    assert serving.reconcile(after=1) == {"set_status"}
+    assert serving.status["blocks"]["retained"] == 5
+
+
+def test_any_other_change_is_written_at_once_with_the_figures(serving):
+    serving.members = [*holding(5), member("b")]
+
+    serving.reconcile()
+
+    assert (serving.status["members"], serving.status["blocks"]["retained"]) == (2, 5)
+
+
+def test_one_lost_answer_of_the_metaserver_changes_nothing(serving):
+    serving.answers_to_lose = 1
+
+    assert serving.reconcile() == set()
+    assert serving.clock.seconds == PASS_SECONDS
+
+
+def test_an_unreachable_metaserver_is_reported_with_no_figures_and_so_is_its_return(serving):
+    serving.answers_to_lose = 2
+
+    serving.reconcile()
+    assert serving.reasons == ["MetaserverUnreachable", "MetaserverNotReady"]
+    assert serving.status.keys() == {"observedGeneration", "conditions"}
+
+    serving.reconcile()
+    assert serving.events == [("Warning", "MetaserverUnreachable"), ("Normal", "AllPodsSharing"), ("Normal", "Serving")]
+
+
+def test_a_fault_is_posted_once_while_it_lasts_and_again_if_it_returns(serving):
+    faulty = [member("a", notices={"engineRefused": "Other size."})]
+
+    for members in (faulty, faulty, [member("a")], faulty):
+        serving.members = members
+        serving.reconcile(after=PASS_SECONDS)
+
+    assert serving.events == [("Warning", "EngineRefused"), ("Normal", "AllPodsSharing"), ("Warning", "EngineRefused")]
