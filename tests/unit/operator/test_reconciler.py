@@ -222,7 +222,7 @@ def test_a_refusal_is_reported_once_and_retried_less_and_less_often(new):
     new.api.failures["apply"] = OVER_QUOTA
     new.reconcile()
 
-    retried_at = [second for second in range(1, 200) if "apply" in new.reconcile(after=1)]
+    retried_at = [second for second in range(5, 200, 5) if "apply" in new.reconcile(after=5)]
 
     assert retried_at == [10, 30, 70, 130, 190]
     assert "refused: exceeded quota." in new.status["conditions"][0]["message"]

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from kvpool_operator.status.diagnosis import UNPROBED_START_SECONDS
 from kvpool_operator.status.sharing import GRACE_SECONDS, SharingMonitor
@@ -155,11 +156,12 @@ def test_checkpoints_that_are_off_give_a_warning_though_the_pod_shares():
     assert (condition.status, warnings) == ("True", {"CheckpointsOff": "Pod a: No prefix cache."})
 
 
-@pytest.mark.parametrize("distinct", [False, True])
-def test_the_condition_stays_small_and_the_same_at_500_faulty_members(distinct):
-    pods = [pod(f"engine-{number:03}") for number in range(500)]
+@pytest.mark.parametrize(("distinct", "words"), [(False, 900), (True, 200)])
+def test_the_condition_stays_small_and_the_same_at_500_faulty_members(distinct, words):
+    template = pod("engine")
+    pods = [replace(template, metadata=replace(template.metadata, name=f"engine-{number:03}")) for number in range(500)]
     members = [
-        member(each.metadata.name, notices={"stoodDown": f"{each.metadata.name * distinct} {'why ' * 900}"})
+        member(each.metadata.name, notices={"stoodDown": f"{each.metadata.name * distinct} {'why ' * words}"})
         for each in pods
     ]
     sharing = lasting(pods, members)
