@@ -1,4 +1,9 @@
-"""Add the sidecar to a pod, and the plugin to its engines. Commands and images are never changed."""
+"""Add the sidecar to a pod, and the plugin to its engines. Commands and images are never changed.
+
+The pod gains init containers in this order: the installer, which copies the plugin to a shared volume; one for each
+engine whose PYTHONPATH must be read from its image; and the sidecar, as a native one. Each engine gains the plugin's
+folder on its PYTHONPATH, the sidecar's socket, and the pool's settings as variables.
+"""
 
 import copy
 

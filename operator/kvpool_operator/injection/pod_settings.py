@@ -45,6 +45,7 @@ class PodSettings(NamedTuple):
         )
 
     def changed_since(self, checksums: str) -> list[str]:
+        """Name the settings that differ from those with which the pod was injected."""
         injected = checksums.split(",")
         return [entry.partition("=")[0] for entry in self.checksums().split(",") if entry not in injected]
 
@@ -54,6 +55,7 @@ def has_sidecar(pod: Pod) -> bool:
 
 
 def pod_settings(pod: Pod, pool: KVPool) -> PodSettings:
+    """Raise CannotJoin if an annotation is wrong, or if the pod clashes with what injection would add."""
     annotations = {name: value.strip() for name, value in pod.metadata.annotations.items()}
     engines = _engines(pod, annotations.get(names.CONTAINERS_ANNOTATION, ""))
     if not has_sidecar(pod):

@@ -1,4 +1,9 @@
-"""Find out, for each pod, the first thing that keeps it from sharing. No I/O and no clock."""
+"""Find out, for each pod, the first thing that keeps it from sharing. No I/O and no clock.
+
+The checks follow a pod's life: injection and scheduling, the sidecar's memory, the spec that it started with, and its
+engine. A later fault is often only the result of an earlier one, so a pod gets one diagnosis. The pods that pass every
+check are then compared with each other.
+"""
 
 import re
 from collections import Counter
@@ -45,7 +50,9 @@ def diagnose(pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, 
     for pod in sorted(pods, key=lambda pod: (pod.metadata.created, pod.metadata.name)):
         member = by_name.get(pod.metadata.name)
         diagnosis = _check_start(pool, pod) or _check_memory(member) or _check_spec(pool, pod)
-        if diagnosis := diagnosis or (STARTING if members is None else _check_engine(pool, pod, member, now)):
+        if diagnosis is None:
+            diagnosis = STARTING if members is None else _check_engine(pool, pod, member, now)
+        if diagnosis:
             diagnoses[pod.metadata.name] = diagnosis
         elif member:
             attached.append(member)

@@ -1,4 +1,7 @@
-"""A pool's `status`. No I/O and no clock."""
+"""Lay out a pool's `status`. No I/O and no clock.
+
+The same facts give an equal status at any time, so the reconciler writes only what differs from the stored one.
+"""
 
 from collections import deque
 from datetime import UTC, datetime
@@ -9,7 +12,7 @@ from kvpool_operator.status.conditions import Condition
 from kvpool_operator.status.metaserver_client import MetaserverStatus
 
 WINDOW_SECONDS = 300
-FIGURES = ("blocks", "hitRate", "redundancy")
+FIGURES = ("blocks", "hitRate", "redundancy")  # the fields that change with the traffic
 
 
 class HitRate:

@@ -18,7 +18,8 @@ def superseded(pods: list[Pod]) -> set[str]:
     A template is as old as its oldest pod: in a rollout that is stuck, the old one still replaces pods that are lost.
     """
     by_age = sorted(pods, key=lambda pod: pod.metadata.created)
-    newest = dict(dict.fromkeys((_workload(pod), _revision(pod)) for pod in by_age).keys())
+    templates_by_age = dict.fromkeys((_workload(pod), _revision(pod)) for pod in by_age)
+    newest = dict(templates_by_age.keys())  # the last of each workload wins
     return {pod.metadata.name for pod in pods if _revision(pod) != newest[_workload(pod)]}
 
 

@@ -1,4 +1,8 @@
-"""Turn what is wrong with single pods into the `Sharing` condition, whose size does not depend on their number."""
+"""Turn what is wrong with single pods into the `Sharing` condition, whose size does not depend on their number.
+
+A rollout or a restart must raise no alarm. So pods that a rollout is about to replace are not diagnosed, and a
+transient fault counts only once it has lasted for the grace period. Pods with the same fault share one sentence.
+"""
 
 import textwrap
 from collections import defaultdict
@@ -59,15 +63,17 @@ class SharingMonitor:
                 if "checkpointsOff" in member.notices
             }
         )
-        return SharingStatus(condition, dict(reversed(causes + notices)))
+        return SharingStatus(condition, dict(reversed(causes + notices)))  # of one reason's messages, the first wins
 
     def _after_grace(self, diagnoses: dict[str, Diagnosis], now: float) -> dict[str, Diagnosis]:
+        """Count a pod as starting for as long as its transient fault is younger than the grace period."""
         keys = [(name, diagnosis.reason) for name, diagnosis in diagnoses.items() if diagnosis.transient]
         self._since = {key: self._since.get(key, now) for key in keys}
         return diagnoses | {name: STARTING for (name, _), since in self._since.items() if now - since < GRACE_SECONDS}
 
 
 def _causes(diagnoses: dict[str, Diagnosis]) -> list[tuple[Reason, str]]:
+    """Return a message for each distinct diagnosis: in the order of `Reason`, and then those of most pods first."""
     pods = defaultdict(list)
     for name, diagnosis in diagnoses.items():
         pods[diagnosis].append(name)
