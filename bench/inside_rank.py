@@ -18,7 +18,8 @@ from bench.results import require
 from harness.gpu.pools import Pool
 from harness.gpu.rank import Rank
 from harness.gpu.simulator import Gpu
-from kvpool.vllm import device, kernels
+from kvpool.engine.copies import device
+from kvpool.vllm.adapter import kernels
 
 _LAYERS, _KV_HEADS, _RANKS = 80, 8, 8
 _PAGE_BYTES = 16 * 2 * 128 * 2  # tokens, K and V, one head's numbers, bfloat16

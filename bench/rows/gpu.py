@@ -45,8 +45,8 @@ def measure_on(device_name: str, model: ModelShape, scale: Scale) -> Iterator[Ro
     import torch
 
     from harness.gpu.pools import Pool
-    from kvpool.vllm.device import CudaCopier, copier_for
-    from kvpool.vllm.plan import Page, Planner
+    from kvpool.engine.copies.device import CudaCopier, copier_for
+    from kvpool.engine.copies.plan import Page, Planner
 
     device, random, width = torch.device(device_name), np.random.default_rng(0), model.layers * model.page_bytes
     count, slots = scale.call_bytes // width, scale.pool_bytes // width

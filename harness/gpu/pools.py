@@ -4,9 +4,9 @@ import os
 
 import numpy as np
 
+from kvpool.engine.copies.plan import Move
 from kvpool.protocol.layout import Header, size_for
 from kvpool.session.mapping import Grant, Mapping
-from kvpool.vllm.plan import Move
 
 
 class Pool:

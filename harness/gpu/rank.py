@@ -12,9 +12,9 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor, GPULoadStoreSpec
 from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 
-from kvpool.vllm.heads import map_layers
-from kvpool.vllm.pages import RankReport, plan_share
-from kvpool.vllm.worker import PoolWorker, Transfer
+from kvpool.engine.copies.jobs import PoolWorker, Transfer
+from kvpool.vllm.adapter.heads import map_layers
+from kvpool.vllm.adapter.pages import RankReport, plan_share
 
 TOKENS, HEAD_SIZE = 16, 128
 

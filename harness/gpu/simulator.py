@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from kvpool.vllm import cuda_driver, device
+from kvpool.engine.copies import cuda_driver, device
 
 CONTEXT, RELAXED = 0xC0DE_0000_0000, 2
 IN_STREAM_ORDER, IN_ANY_ORDER = 1, 3

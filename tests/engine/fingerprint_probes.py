@@ -17,7 +17,8 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from harness.engine import inside
-from kvpool.vllm import buckets, fingerprint, rank_facts, refusals, weight_changes, weights
+from kvpool.engine.weights import buckets, naming
+from kvpool.vllm.adapter import fingerprint, rank_facts, refusals, weight_changes
 from kvpool.vllm.plugin import Unsupported
 
 _config = None
@@ -154,7 +155,7 @@ def counts_as_a_change(route, *, sleep_reaches_weights=False):
 
 def why_unnamed(stamp, *, before_loading=True):
     try:
-        weights.identify(_config, earlier_stamp=stamp, stamped_before_loading=before_loading)
+        naming.identify(_config, earlier_stamp=stamp, stamped_before_loading=before_loading)
     except Unsupported as error:
         return str(error)
     return None

@@ -8,9 +8,9 @@ from unittest import mock
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from harness.engine import inside
+from kvpool.engine.copies.device import HostCopier
 from kvpool.session.session import Session
 from kvpool.vllm import connector
-from kvpool.vllm.device import HostCopier
 
 STAGES = {
     "lookup": (Session, "lookup"),

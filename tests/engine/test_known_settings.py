@@ -3,11 +3,11 @@
 import pytest
 
 from harness.engine.nursery import MODELS, engine_options
-from kvpool.vllm.known import FINGERPRINTED, QUANTIZED, REFUSED
-from kvpool.vllm.known.calls import CALLS
-from kvpool.vllm.known.fields import FIELDS
-from kvpool.vllm.known.model_code import BY_MODULE, IN_ANY_MODEL
-from kvpool.vllm.known.variables import VARIABLES
+from kvpool.vllm.adapter.known import FINGERPRINTED, QUANTIZED, REFUSED
+from kvpool.vllm.adapter.known.calls import CALLS
+from kvpool.vllm.adapter.known.fields import FIELDS
+from kvpool.vllm.adapter.known.model_code import BY_MODULE, IN_ANY_MODEL
+from kvpool.vllm.adapter.known.variables import VARIABLES
 
 SOURCE, PROBES = "tests.engine.vllm_source", "tests.engine.fingerprint_probes"
 

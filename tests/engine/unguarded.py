@@ -2,8 +2,8 @@
 
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
-from kvpool.vllm import early_flush
-from kvpool.vllm.offers import Offers
+from kvpool.vllm.adapter import early_flush
+from kvpool.vllm.adapter.save_collector import Offers
 
 
 def _flush_late():

@@ -1,4 +1,4 @@
-"""Runs under the rig: lists what the installed vLLM has, for comparison with `kvpool.vllm.known`."""
+"""Runs under the rig: lists what the installed vLLM has, for comparison with `kvpool.vllm.adapter.known`."""
 
 import ast
 import dataclasses
@@ -13,7 +13,7 @@ from vllm import envs
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kvpool.vllm import model_reads
+from kvpool.vllm.adapter import model_reads
 
 _OTHER_DEVICES = {"amd", "xpu"}
 _READERS = ("getenv", "environ.get", "environ.pop", "environ.setdefault")

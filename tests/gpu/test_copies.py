@@ -10,9 +10,9 @@ import torch
 
 from harness.gpu.pools import Pool
 from harness.gpu.simulator import IN_ANY_ORDER, IN_STREAM_ORDER, Gpu
-from kvpool.vllm import host_copy, plan
-from kvpool.vllm.device import CudaCopier, copier_for
-from kvpool.vllm.plan import Page, Planner
+from kvpool.engine.copies import host_copy, plan
+from kvpool.engine.copies.device import CudaCopier, copier_for
+from kvpool.engine.copies.plan import Page, Planner
 
 BLOCKS, SLOTS, LAYERS, PAGE = 40, 48, 4, 1536
 SLOT_BYTES = 2 * LAYERS * PAGE

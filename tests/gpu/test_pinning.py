@@ -7,9 +7,9 @@ import pytest
 
 from harness.gpu.pools import Pool
 from harness.gpu.simulator import Gpu
-from kvpool.vllm import pinning
-from kvpool.vllm.cuda_driver import Driver
-from kvpool.vllm.pinning import Pinner
+from kvpool.engine.copies import pinning
+from kvpool.engine.copies.cuda_driver import Driver
+from kvpool.engine.copies.pinning import Pinner
 
 MIB = 1 << 20
 

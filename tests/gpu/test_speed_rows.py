@@ -5,7 +5,7 @@ import pytest
 from bench.results import OURS, WrongResult
 from bench.rows.gpu import MODELS, measure_on
 from bench.scale import TINY
-from kvpool.vllm.device import HostCopier
+from kvpool.engine.copies.device import HostCopier
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)

@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 
 from harness.support import eventually, hashes_of
+from kvpool.engine.scheduler.pool_handle import Pool
+from kvpool.engine.scheduler.saves import Chain, Save, Saves, Source
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
 from kvpool.protocol.layout import size_for
 from kvpool.protocol.messages import Identity
 from kvpool.session.session import Session
-from kvpool.vllm.pool import Pool
-from kvpool.vllm.saves import Chain, Save, Saves, Source
 
 SLOTS, BLOCK_BYTES = 8, 64
 

@@ -15,8 +15,9 @@ from vllm.v1.kv_offload.cpu import gpu_worker, swap_blocks_triton
 
 from harness.gpu.pools import Pool
 from harness.gpu.simulator import Gpu
-from kvpool.vllm import device, kernels
-from kvpool.vllm.plan import Page, Planner
+from kvpool.engine.copies import device
+from kvpool.engine.copies.plan import Page, Planner
+from kvpool.vllm.adapter import kernels
 
 SLOTS, MIB = 40, 1 << 20
 

@@ -9,7 +9,7 @@ import pytest
 from harness.gpu.pools import Pool
 from harness.gpu.rank import Rank
 from harness.gpu.simulator import Gpu
-from kvpool.vllm import device
+from kvpool.engine.copies import device
 
 BLOCKS, SLOTS = [5, 2, 3], [1, 3, 2]
 

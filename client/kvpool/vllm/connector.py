@@ -35,21 +35,22 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvpool.engine.copies.jobs import IdleWorker, PoolWorker, Transfer
+from kvpool.engine.scheduler import origin
+from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints
+from kvpool.engine.scheduler.manager import PoolManager
+from kvpool.engine.scheduler.prefill_decode import Handover
+from kvpool.engine.scheduler.saves import Copy, Saves
 from kvpool.protocol import deadlines
 from kvpool.session.session import Session
-from kvpool.vllm import early_flush, fingerprint, origin, rank_facts
-from kvpool.vllm.checkpoints import DecodeCheckpoints
-from kvpool.vllm.handover import Handover
-from kvpool.vllm.heads import map_layers
-from kvpool.vllm.manager import PoolManager
-from kvpool.vllm.offers import Offers
-from kvpool.vllm.pages import RankReport, plan_share
+from kvpool.vllm.adapter import early_flush, fingerprint, rank_facts
+from kvpool.vllm.adapter.heads import map_layers
+from kvpool.vllm.adapter.pages import RankReport, plan_share
+from kvpool.vllm.adapter.refusals import check_engine
+from kvpool.vllm.adapter.save_collector import Offers
+from kvpool.vllm.adapter.scheduler_hooks import Scheduling
 from kvpool.vllm.plugin import Unsupported, describe, logger, stand_down
-from kvpool.vllm.refusals import check_engine
-from kvpool.vllm.saves import Copy, Saves
-from kvpool.vllm.scheduling import Scheduling
 from kvpool.vllm.settings import FROM_PLUGIN, Settings
-from kvpool.vllm.worker import IdleWorker, PoolWorker, Transfer
 
 _START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
 _REST_SECONDS = 0.001

@@ -64,7 +64,7 @@ def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., An
     def create_engine_config(args: Any, *more: Any, **named: Any) -> Any:
         given = dict(vars(args))
         try:
-            from kvpool.vllm.injection import build_config
+            from kvpool.vllm.adapter.injection import build_config
 
             config = build_config(args, lambda: create(args, *more, **named))
         except Exception as error:

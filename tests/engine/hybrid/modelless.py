@@ -41,7 +41,7 @@ from harness.engine.tweaks import be_patient
 from harness.support import eventually
 from kvpool.protocol.layout import Header
 from kvpool.session.session import attach_rank
-from kvpool.vllm.pages import RankReport, Share
+from kvpool.vllm.adapter.pages import RankReport, Share
 from tests.engine.hybrid.crowd import crowd
 
 BLOCK = 4

@@ -11,9 +11,9 @@ from vllm.model_executor.model_loader import get_model_cls
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
-from kvpool.vllm import model_reads
-from kvpool.vllm.digests import digest
-from kvpool.vllm.factors import Factors
+from kvpool.engine.digests import digest
+from kvpool.vllm.adapter import model_reads
+from kvpool.vllm.adapter.factors import Factors
 from kvpool.vllm.plugin import Unsupported
 
 _PLAIN_NAMES = ("auto", "float16", "bfloat16")

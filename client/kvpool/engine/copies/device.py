@@ -11,12 +11,12 @@ from typing import Any, Protocol
 
 import torch
 
+from kvpool.engine.copies import host_copy
+from kvpool.engine.copies.cuda_driver import Driver
+from kvpool.engine.copies.pinning import Pinner
+from kvpool.engine.copies.plan import Plan
 from kvpool.protocol.keys import Indices
 from kvpool.session.mapping import Mapping
-from kvpool.vllm import host_copy
-from kvpool.vllm.cuda_driver import Driver
-from kvpool.vllm.pinning import Pinner
-from kvpool.vllm.plan import Plan
 from kvpool.vllm.plugin import Unsupported
 
 Blocks = Sequence[tuple[Sequence[torch.Tensor], Indices]]  # (blocks, page bytes) tensors, and rows of each of them
@@ -116,7 +116,7 @@ def copier_for(device: torch.device, largest_page: int) -> Copier:
         raise Unsupported(f"kvpool copies from a GPU through NVIDIA's driver, which did not load: {error}") from error
     if importlib.util.find_spec("vllm") is None:
         return CudaCopier(device, driver, DriverKernels(driver))
-    from kvpool.vllm.kernels import VllmKernels
+    from kvpool.vllm.adapter.kernels import VllmKernels
 
     return CudaCopier(device, driver, VllmKernels(largest_page))
 

@@ -15,12 +15,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvpool.engine.scheduler.pool_handle import Budget, Pool
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys
 from kvpool.protocol.messages import Checkpoint
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Pending
-from kvpool.vllm.pool import Budget, Pool
 
 MAX_ATTEMPTS = 5  # that reach the sidecar
 

@@ -21,11 +21,11 @@ from vllm.v1.kv_offload.base import (
 )
 from vllm.v1.request import Request
 
-from kvpool.vllm.checkpoints import BlockTables, DecodeCheckpoints, State
-from kvpool.vllm.manager import PoolManager, Progress
-from kvpool.vllm.saves import Save, Source
-from kvpool.vllm.scheduling import evict_after
-from kvpool.vllm.search import head_first
+from kvpool.engine.scheduler.checkpoints import BlockTables, DecodeCheckpoints, State
+from kvpool.engine.scheduler.manager import PoolManager, Progress
+from kvpool.engine.scheduler.saves import Save, Source
+from kvpool.engine.scheduler.search import head_first
+from kvpool.vllm.adapter.scheduler_hooks import evict_after
 
 _NULL_BLOCK = 0
 

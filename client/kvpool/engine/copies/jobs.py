@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, LoadStoreSpec, OffloadingWorker, TransferResult
 
+from kvpool.engine.copies import device
+from kvpool.engine.copies.plan import Addresses, Move, Planner
 from kvpool.protocol.keys import Indices
 from kvpool.session.mapping import Grant, Mapping
 from kvpool.session.session import attach_rank
-from kvpool.vllm import device, weight_changes
-from kvpool.vllm.pages import RankReport
-from kvpool.vllm.plan import Addresses, Move, Planner
+from kvpool.vllm.adapter import weight_changes
+from kvpool.vllm.adapter.pages import RankReport
 from kvpool.vllm.plugin import logger
 
 

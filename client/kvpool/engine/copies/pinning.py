@@ -9,10 +9,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
+from kvpool.engine.copies import plan
+from kvpool.engine.copies.cuda_driver import CudaError, Driver
 from kvpool.protocol.layout import Bytes
 from kvpool.session.mapping import Mapping
-from kvpool.vllm import plan
-from kvpool.vllm.cuda_driver import CudaError, Driver
 
 REST_FACTOR = 2  # times as long as the piece took
 

@@ -12,7 +12,8 @@ from vllm.config import VllmConfig
 from vllm.distributed.utils import get_pp_indices
 from vllm.platforms import current_platform
 
-from kvpool.vllm import checkpoints, weights
+from kvpool.engine.scheduler import checkpoints
+from kvpool.engine.weights import naming
 from kvpool.vllm.plugin import Unsupported
 
 Refusals = dict[str, bool]  # whether each applies, by its cause and cure
@@ -31,7 +32,7 @@ def check_engine(config: VllmConfig) -> None:
             if applies:
                 raise Unsupported(reason)
     checkpoints.check_engine(config)
-    weights.check_named(config)
+    naming.check_named(config)
 
 
 def _unshareable_blocks(config: VllmConfig) -> Refusals:

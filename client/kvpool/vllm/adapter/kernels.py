@@ -12,7 +12,7 @@ from vllm import _custom_ops as ops
 from vllm.triton_utils import HAS_TRITON
 from vllm.v1.kv_offload.cpu import swap_blocks_triton
 
-from kvpool.vllm.plan import Plan
+from kvpool.engine.copies.plan import Plan
 
 _WORD_BYTES = 8
 _MAX_CHUNK_BYTES = 8192  # that the Triton kernel moves in one step

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kvpool.engine.copies.plan import Addresses, Plan
 from kvpool.protocol.layout import Bytes
-from kvpool.vllm.plan import Addresses, Plan
 
 # numpy makes arrays from offsets into a buffer, so this one spans every address. Address 0 would count as no buffer.
 _ORIGIN = 1

@@ -12,9 +12,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandsha
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalPageMapping
 from vllm.v1.kv_offload.config import OffloadingConfig, OffloadingGroupConfig
 
-from kvpool.vllm.heads import Layer
-from kvpool.vllm.plan import Page
-from kvpool.vllm.rank_facts import RankFacts
+from kvpool.engine.copies.plan import Page
+from kvpool.vllm.adapter.heads import Layer
+from kvpool.vllm.adapter.rank_facts import RankFacts
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
-from kvpool.vllm import buckets
-from kvpool.vllm.digests import digest, digest_file
+from kvpool.engine.digests import digest, digest_file
+from kvpool.engine.weights import buckets
 from kvpool.vllm.plugin import Unsupported
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from kvpool.vllm.known import HARMLESS
-from kvpool.vllm.known.calls import CALLS
+from kvpool.vllm.adapter.known import HARMLESS
+from kvpool.vllm.adapter.known.calls import CALLS
 
 
 class Retirable(Protocol):

@@ -6,10 +6,10 @@ from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
 
-from kvpool.vllm import fingerprint
+from kvpool.vllm.adapter import fingerprint
+from kvpool.vllm.adapter.refusals import check_engine
 from kvpool.vllm.connector import KVPoolConnector
 from kvpool.vllm.plugin import Unsupported, logger
-from kvpool.vllm.refusals import check_engine
 from kvpool.vllm.settings import FROM_PLUGIN, Settings
 
 _NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
-from kvpool.vllm.plan import Plan
+from kvpool.engine.copies.plan import Plan
 
 # From cuda.h.
 _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91

@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
-from kvpool.vllm.digests import digest
+from kvpool.engine.digests import digest
 from kvpool.vllm.plugin import logger
 
 _PARAMETER = "kvpool_origin"

@@ -9,10 +9,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kvpool.vllm.digests import digest
-from kvpool.vllm.known import FINGERPRINTED, NESTED, QUANTIZED, Entry
-from kvpool.vllm.known.fields import FIELDS
-from kvpool.vllm.known.variables import VARIABLES
+from kvpool.engine.digests import digest
+from kvpool.vllm.adapter.known import FINGERPRINTED, NESTED, QUANTIZED, Entry
+from kvpool.vllm.adapter.known.fields import FIELDS
+from kvpool.vllm.adapter.known.variables import VARIABLES
 
 Factors = dict[str, str]
 

@@ -21,15 +21,15 @@ from vllm.v1.kv_offload.base import (
     ScheduleEndContext,
 )
 
+from kvpool.engine.copies.jobs import Transfer
+from kvpool.engine.scheduler.pool_handle import Budget, Pool
+from kvpool.engine.scheduler.prefill_decode import Handover
+from kvpool.engine.scheduler.saves import Chain, Saves
+from kvpool.engine.scheduler.search import Match, Search, head_first
 from kvpool.protocol.keys import KeyMaker, Keys
 from kvpool.protocol.messages import Identity
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Session
-from kvpool.vllm.handover import Handover
-from kvpool.vllm.pool import Budget, Pool
-from kvpool.vllm.saves import Chain, Saves
-from kvpool.vllm.search import Match, Search, head_first
-from kvpool.vllm.worker import Transfer
 
 
 @dataclass(eq=False)

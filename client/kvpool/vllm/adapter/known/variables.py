@@ -1,6 +1,6 @@
 """Every environment variable that vLLM's source reads, and two by which its libraries change their precision."""
 
-from kvpool.vllm.known import COVERED, FINGERPRINTED, HARMLESS, QUANTIZED, REFUSED, table
+from kvpool.vllm.adapter.known import COVERED, FINGERPRINTED, HARMLESS, QUANTIZED, REFUSED, table
 
 VARIABLES = table(
     (REFUSED, "Promises outputs that do not depend on a cache.", "VLLM_BATCH_INVARIANT"),

@@ -1,6 +1,6 @@
 """Every method that can be called on a rank by name, as `collective_rpc` does. A refused one ends the pool's use."""
 
-from kvpool.vllm.known import HARMLESS, REFUSED, table
+from kvpool.vllm.adapter.known import HARMLESS, REFUSED, table
 
 CALLS = table(
     (REFUSED, "Loads or clears weights.", "load_model reload_weights reset_weights"),

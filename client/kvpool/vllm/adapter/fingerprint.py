@@ -17,11 +17,12 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_offload.config import OffloadingConfig
 
+from kvpool.engine.digests import digest, digest_file
+from kvpool.engine.weights import naming
 from kvpool.protocol.messages import Identity
-from kvpool.vllm import factors, weights
-from kvpool.vllm.digests import digest, digest_file
-from kvpool.vllm.pages import RankReport, slot_bytes
-from kvpool.vllm.rank_facts import RankFacts
+from kvpool.vllm.adapter import factors
+from kvpool.vllm.adapter.pages import RankReport, slot_bytes
+from kvpool.vllm.adapter.rank_facts import RankFacts
 from kvpool.vllm.settings import Settings
 
 # Raise it when a slot's bytes are laid out otherwise, or when blocks that earlier releases saved cannot be trusted.
@@ -50,7 +51,7 @@ def snapshot(config: VllmConfig) -> dict[str, Any]:
     quantized = _has_quantized_weights(config)
     variables = factors.of_variables(os.environ, envs.environment_variables, quantized=quantized)
     return {
-        "files": weights.stamp(config),
+        "files": naming.stamp(config),
         "model": digest(_model_facts(config.model_config)),
         "drafts": _drafts(config),
         "settings": _named(factors.of_fields(config, quantized=quantized)),
@@ -74,7 +75,7 @@ def identify(
     backends = sorted({backend for rank in ranks for backend in rank.backends})
     by_rank = None if portable else [[each.heads for each in facts], os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")]
     cache_dtypes = " and ".join(sorted({each.cache_dtype for each in facts}))
-    names = weights.identify(config, earlier_stamp=earlier["files"], stamped_before_loading=not settings.by_hand)
+    names = naming.identify(config, earlier_stamp=earlier["files"], stamped_before_loading=not settings.by_hand)
     parts: dict[str, Part] = {
         "weights": ("", names),
         "model": (model.hf_config.model_type, earlier["model"]),

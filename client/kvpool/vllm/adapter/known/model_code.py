@@ -4,7 +4,7 @@ A model may compute by anything that it can see, as Llama 4 picks its attention 
 Modules are named from below `vllm.model_executor` or `vllm`.
 """
 
-from kvpool.vllm.known import COVERED, FINGERPRINTED, HARMLESS, REFUSED, Table, table
+from kvpool.vllm.adapter.known import COVERED, FINGERPRINTED, HARMLESS, REFUSED, Table, table
 
 # Not fields, but as good as one to a model.
 OTHER_READS = ("original_max_model_len", "secondary_weights", "seed", "try_get_generation_config")

@@ -1,6 +1,6 @@
 """Every field of vLLM's configuration, by the name of its class."""
 
-from kvpool.vllm.known import COVERED, FINGERPRINTED, HARMLESS, NESTED, QUANTIZED, REFUSED, Table, table
+from kvpool.vllm.adapter.known import COVERED, FINGERPRINTED, HARMLESS, NESTED, QUANTIZED, REFUSED, Table, table
 
 FIELDS: dict[str, Table] = {
     "VllmConfig": table(

@@ -1,0 +1,1 @@
+"""What kvpool does in each rank."""

@@ -1,0 +1,1 @@
+"""What kvpool does in an engine's scheduler."""

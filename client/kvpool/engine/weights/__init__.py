@@ -1,0 +1,1 @@
+"""Name the weights that an engine has loaded."""
