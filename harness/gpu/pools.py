@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from kvpool.engine.copies.plan import Move
+from kvpool.engine.copies.plan import GroupAddresses
 from kvpool.protocol.layout import Header, size_for
 from kvpool.session.mapping import Grant, Mapping
 
@@ -30,4 +30,4 @@ class Pool:
 
     def move(self, layers, blocks, slots, group=0):
         on_device = np.array([layer.data_ptr() + blocks * layer.stride(0) for layer in layers])
-        return Move(group, on_device, self.rows.ctypes.data + slots * self.rows.shape[1])
+        return GroupAddresses(group, on_device, self.rows.ctypes.data + slots * self.rows.shape[1])

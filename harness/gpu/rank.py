@@ -12,9 +12,9 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor, GPULoadStoreSpec
 from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 
-from kvpool.engine.copies.jobs import PoolWorker, Transfer
+from kvpool.engine.copies.jobs import JobSlots, PoolWorker
 from kvpool.vllm.adapter.heads import map_layers
-from kvpool.vllm.adapter.pages import RankReport, plan_share
+from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
 
 TOKENS, HEAD_SIZE = 16, 128
 
@@ -75,13 +75,13 @@ class Rank:
         self.tensors = list(tensors.values())
         self.pages = [tensor.view(blocks, -1).view(torch.int8) for tensor in self.tensors]
         self.caches = CanonicalKVCaches([CanonicalKVCacheTensor(each, each.shape[1]) for each in self.pages], [refs])
-        self.share = plan_share(
+        self.part = plan_slot_part(
             SimpleNamespace(replicated_layout=False, parallel=parallel),
             SimpleNamespace(layer_names=tuple(names)),
             refs,
             map_layers(config, cache_config, tensors),
         )
-        self._report, self._ranks = RankReport("engine", rank, [self.share]), ranks
+        self._report, self._ranks = RankReport("engine", rank, [self.part]), ranks
 
     def attach(self, pool):
         """No sidecar listens, so the worker is given its mapping."""
@@ -100,7 +100,7 @@ class Rank:
         return resolve_device_pointers(GPULoadStoreSpec(blocks, [len(blocks)], [0]), self.caches)
 
     def transfer(self, slots):
-        return Transfer(self.pool.grant(np.array(slots)), np.array(slots), self.pool.rows.shape[1])
+        return JobSlots(self.pool.grant(np.array(slots)), np.array(slots), self.pool.rows.shape[1])
 
     def save(self, blocks, transfer):
         self.worker.submit_store(1, self.pointers(blocks), transfer)

@@ -84,7 +84,7 @@ class Gpu:
             patch.stop()
 
     def copier(self, kernels=None):
-        driver = cuda_driver.Driver(0)
+        driver = cuda_driver.CudaDriver(0)
         return device.CudaCopier(torch.device("cuda:0"), driver, kernels or device.DriverKernels(driver))
 
     def is_pinned(self, address, size):

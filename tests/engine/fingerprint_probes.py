@@ -85,7 +85,7 @@ def parts_as_if(*, capability=None, layer_dtype="auto", quantization=None, heads
     ):
         report = copy.copy(rank._report)
         report.facts = rank_facts.gather(config, caches)
-        report.shares = [dataclasses.replace(share, portable=portable) for share in report.shares]
+        report.slot_parts = [dataclasses.replace(part, portable=portable) for part in report.slot_parts]
         return fingerprint.identify(config, rank._offloading, [report], scheduler._settings, scheduler._snapshot).parts
 
 

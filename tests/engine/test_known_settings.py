@@ -119,7 +119,7 @@ def test_a_variable_without_a_verdict_counts_and_its_value_is_not_shown(vllm):
 
 
 def test_each_fingerprinted_variable_counts(vllm):
-    names = [name for name, entry in VARIABLES.items() if entry.verdict is FINGERPRINTED]
+    names = [name for name, entry in VARIABLES.items() if entry.classification is FINGERPRINTED]
 
     assert [name for name in names if set(differing(vllm, env={name: "1"})) != {"environment"}] == []
 
@@ -138,7 +138,7 @@ def test_a_setting_that_can_change_the_bytes_counts(vllm, changes, part):
 
 
 def test_the_choice_of_kernels_counts_only_for_quantized_weights(vllm):
-    assert VARIABLES["VLLM_USE_DEEP_GEMM"].verdict is QUANTIZED
+    assert VARIABLES["VLLM_USE_DEEP_GEMM"].classification is QUANTIZED
     kernels = {"kernel_config.moe_backend": "marlin"}, {"VLLM_USE_DEEP_GEMM": "0"}
 
     assert differing(vllm, *kernels) == {}
@@ -194,7 +194,7 @@ def test_a_refused_field_is_refused(vllm, path):
     value, word = REFUSED_VALUES[path]
     owner, name = path.split(".")
 
-    assert FIELDS[owner.title().replace("_", "")][name].verdict is REFUSED
+    assert FIELDS[owner.title().replace("_", "")][name].classification is REFUSED
     assert word in vllm.call(f"{PROBES}:refusal", {path: value})
 
 

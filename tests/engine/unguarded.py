@@ -3,7 +3,7 @@
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
 from kvpool.vllm.adapter import early_flush
-from kvpool.vllm.adapter.save_collector import Offers
+from kvpool.vllm.adapter.save_collector import SaveCollector
 
 
 def _flush_late():
@@ -21,7 +21,7 @@ def _trust_stale_blocks():
             blocks.append(groups[group].block_ids[column])
         return blocks
 
-    Offers._blocks_in_table = kept_blocks
+    SaveCollector._blocks_in_table = kept_blocks
 
 
 def take_out(guard):

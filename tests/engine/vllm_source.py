@@ -77,7 +77,7 @@ def _key_read(node):
 def reads_of_models():
     """Return each setting that a model's module reads, with that module and whether the read has a verdict."""
     return [
-        (name, module, model_reads.verdict_on(name, module) is not None)
+        (name, module, model_reads.entry_for(name, module) is not None)
         for module, source in _sources().items()
         if f"{module}.".startswith(tuple(f"{package}." for package in model_reads.PACKAGES)) and _on_our_devices(module)
         for name in model_reads.names_read(source)

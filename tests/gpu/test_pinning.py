@@ -8,7 +8,7 @@ import pytest
 from harness.gpu.pools import Pool
 from harness.gpu.simulator import Gpu
 from kvpool.engine.copies import pinning
-from kvpool.engine.copies.cuda_driver import Driver
+from kvpool.engine.copies.cuda_driver import CudaDriver
 from kvpool.engine.copies.pinning import Pinner
 
 MIB = 1 << 20
@@ -22,7 +22,7 @@ def gpu():
 
 @pytest.fixture
 def pinner(gpu):
-    return Pinner(Driver(0))
+    return Pinner(CudaDriver(0))
 
 
 def test_all_of_the_pool_is_pinned_in_small_pieces_with_a_rest_after_each(gpu, pinner, monkeypatch):

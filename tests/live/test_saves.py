@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from harness.support import eventually, hashes_of
-from kvpool.engine.scheduler.pool_handle import Pool
-from kvpool.engine.scheduler.saves import Chain, Save, Saves, Source
+from kvpool.engine.scheduler.pool_handle import PoolHandle
+from kvpool.engine.scheduler.saves import DeviceBlock, RequestSaves, Save, SaveQueue
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
 from kvpool.protocol.layout import size_for
@@ -20,9 +20,9 @@ SLOTS, BLOCK_BYTES = 8, 64
 
 class Scheduler:
     def __init__(self, sidecar):
-        self.sidecar, self.saves = sidecar, Saves(ranks=2, next_job=itertools.count().__next__)
+        self.sidecar, self.saves = sidecar, SaveQueue(ranks=2, next_job=itertools.count().__next__)
         self.session = Session(sidecar.socket, engine=str(id(self)), identity=Identity("m", BLOCK_BYTES), deadline=30)
-        self.saves.pool = Pool(self.session, KeyMaker("m", BLOCK_BYTES), BLOCK_BYTES)
+        self.saves.pool = PoolHandle(self.session, KeyMaker("m", BLOCK_BYTES), BLOCK_BYTES)
         eventually(lambda: self.session.attachment.connection)
         sidecar.post("/v1/reset")
         self._before = sidecar.get("/v1/stats")
@@ -44,7 +44,9 @@ class Scheduler:
 
 def offer(name, blocks):
     keys = hashes_of(name, len(blocks))
-    return Save(Chain(name, lambda keys: None), {key: Source(at, blocks[at]) for at, key in enumerate(keys)})
+    return Save(
+        RequestSaves(name, lambda keys: None), {key: DeviceBlock(at, blocks[at]) for at, key in enumerate(keys)}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +150,7 @@ def test_without_a_pool_a_shared_prefix_waits_once_and_is_counted_when_there_is_
     pool, scheduler.saves.pool = scheduler.saves.pool, None
     offers = [offer("a", [1, 2]) for _ in range(100)]
     scheduler.step(*offers)
-    assert sum(each.chain.open_saves for each in offers) == 1
+    assert sum(each.request.open_saves for each in offers) == 1
 
     scheduler.step(handed_out=[2])
     scheduler.saves.pool = pool

@@ -27,7 +27,7 @@ def contents(heads, rank, ranks):
 
 
 def wrong_heads_after_a_hit(heads, saving, loading):
-    pool, wrong = Pool(len(SLOTS), saving[0].share.needs), []
+    pool, wrong = Pool(len(SLOTS), saving[0].part.min_slot_bytes), []
     for number, rank in enumerate(saving):
         for layer, block, head, value in contents(heads, number, len(saving)):
             rank.tensors[layer][block, head] = value
@@ -51,8 +51,10 @@ def test_unequal_sizes_share_and_each_rank_loads_its_own_heads(name, savers, loa
     saving, loading = engine(heads, savers, **models), engine(heads, loaders, **models)
 
     assert wrong_heads_after_a_hit(heads, saving, loading) == []
-    assert len({(rank.share.portable, rank.share.description, rank.share.needs) for rank in saving + loading}) == 1
-    assert saving[0].share.needs == sum(heads) * saving[0].tensors[0][0, 0].nbytes, "each head is stored once"
+    assert (
+        len({(rank.part.portable, rank.part.description, rank.part.min_slot_bytes) for rank in saving + loading}) == 1
+    )
+    assert saving[0].part.min_slot_bytes == sum(heads) * saving[0].tensors[0][0, 0].nbytes, "each head is stored once"
 
 
 def test_window_layers_with_more_heads_than_vllm_counts_keep_them():
@@ -64,13 +66,13 @@ def test_window_layers_with_more_heads_than_vllm_counts_keep_them():
 def test_pages_that_vllm_does_not_certify_lie_in_rank_order():
     ranks = engine([4, 8], 2)  # the second layer contradicts the configuration
 
-    assert not ranks[0].share.portable
+    assert not ranks[0].part.portable
     assert wrong_heads_after_a_hit([4, 8], ranks, ranks) == []
 
 
 @pytest.mark.parametrize("ranks", [8, 3], ids=["portable", "not portable"])
 def test_the_description_names_each_layers_heads(ranks):
-    few, many = (Rank([4, heads], ranks=ranks, draft=model(heads)).share for heads in (2, 4))
+    few, many = (Rank([4, heads], ranks=ranks, draft=model(heads)).part for heads in (2, 4))
 
     assert [page.size for page in few.pages] == [page.size for page in many.pages]
     assert few.description != many.description

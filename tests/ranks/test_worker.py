@@ -29,7 +29,7 @@ def rank(gpu):
     rank = Rank([2, 2, 2])
     for pages in rank.pages:
         pages.fill_(-1)  # not a number, in any type
-    with rank.attach(Pool(4, rank.share.needs).fill_with_noise()):
+    with rank.attach(Pool(4, rank.part.min_slot_bytes).fill_with_noise()):
         yield rank
 
 

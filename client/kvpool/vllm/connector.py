@@ -35,22 +35,22 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvpool.engine.copies.jobs import IdleWorker, PoolWorker, Transfer
+from kvpool.engine.copies.jobs import IdleWorker, JobSlots, PoolWorker
 from kvpool.engine.scheduler import origin
 from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints
 from kvpool.engine.scheduler.manager import PoolManager
-from kvpool.engine.scheduler.prefill_decode import Handover
-from kvpool.engine.scheduler.saves import Copy, Saves
+from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
+from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
 from kvpool.protocol import deadlines
 from kvpool.session.session import Session
 from kvpool.vllm.adapter import early_flush, fingerprint, rank_facts
 from kvpool.vllm.adapter.heads import map_layers
-from kvpool.vllm.adapter.pages import RankReport, plan_share
+from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
 from kvpool.vllm.adapter.refusals import check_engine
-from kvpool.vllm.adapter.save_collector import Offers
-from kvpool.vllm.adapter.scheduler_hooks import Scheduling
+from kvpool.vllm.adapter.save_collector import SaveCollector
+from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
 from kvpool.vllm.plugin import Unsupported, describe, logger, stand_down
-from kvpool.vllm.settings import FROM_PLUGIN, Settings
+from kvpool.vllm.settings import FROM_PLUGIN, ConnectorSettings
 
 _START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
 _REST_SECONDS = 0.001
@@ -73,7 +73,7 @@ class PoolSpec(OffloadingSpec):
 class KVPoolConnector(OffloadingConnector):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         transfer = vllm_config.kv_transfer_config
-        self._settings = Settings.read(transfer.kv_connector_extra_config)
+        self._settings = ConnectorSettings.read(transfer.kv_connector_extra_config)
         if self._settings.by_hand:
             check_engine(vllm_config)
             if self._settings.loads:
@@ -87,14 +87,14 @@ class KVPoolConnector(OffloadingConnector):
             early_flush.install(KVPoolConnector)
             return
         self._manager: PoolManager = self.scheduler.manager
-        self._saves = Saves(ranks=self.scheduler.config.num_workers, next_job=self.scheduler._generate_job_id)
+        self._saves = SaveQueue(ranks=self.scheduler.config.num_workers, next_job=self.scheduler._generate_job_id)
         self._manager.saves = self._saves
         self._checkpoints = DecodeCheckpoints(self._settings, self.scheduler.config)
         self._has_met_ranks = False
         # An engine core in a process of its own sleeps after an empty step. One in its caller's process spins, and a
         # copying thread then waits 5 ms for the interpreter's lock after each piece.
         self._steps_without_rest = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        self._awaiting_pull: dict[str, Handover] = {}
+        self._awaiting_pull: dict[str, PrefillDecodeSide] = {}
         self._snapshot = transfer.get_from_extra_config(FROM_PLUGIN, None) or fingerprint.snapshot(vllm_config)
 
     @classmethod
@@ -133,7 +133,7 @@ class KVPoolConnector(OffloadingConnector):
     def _make_worker(self, caches: CanonicalKVCaches, tensors: dict[str, torch.Tensor]) -> PoolWorker:
         config, layers = self._offloading, map_layers(self._vllm_config, self._kv_cache_config, tensors)
         groups = zip(config.groups, caches.group_data_refs, strict=True)
-        self._report.shares = [plan_share(config, group, refs, layers) for group, refs in groups]
+        self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
         self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
         self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config)
         return PoolWorker(self._settings.socket, self._report, config.parallel.world_size, caches)
@@ -151,15 +151,15 @@ class KVPoolConnector(OffloadingConnector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduling = Scheduling(kv_cache_manager, on_cleared=self._saves.forget_device)
-        self._offers = Offers(self.scheduler, kv_cache_manager, self._checkpoints)
+        self._scheduling = SchedulerHooks(kv_cache_manager, on_cleared=self._saves.forget_device)
+        self._offers = SaveCollector(self.scheduler, kv_cache_manager, self._checkpoints)
 
     def on_new_request(self, request: Request) -> None:
         may_pull = self._is_beside_nixl() and not self._manager.retired
         foreign = may_pull and origin.set_apart_if_foreign(request, self._manager.origin)
         super().on_new_request(request)
         status = self.scheduler._req_status[request.request_id]
-        # `Offers` applies this limit of the client's: vLLM ends the engine if a partial block lies past it.
+        # `SaveCollector` applies this limit of the client's: vLLM ends the engine if a partial block lies past it.
         save_limit, status.max_offload_tokens = status.max_offload_tokens, None
         # vLLM's hashes name an adapter by its path, where other weights may lie on another pod, or later.
         if request.lora_request is not None or foreign:
@@ -167,7 +167,7 @@ class KVPoolConnector(OffloadingConnector):
         if self._scheduling.scheduler is None:
             self._retire("The engine's scheduler does not build on vLLM's. Remove --scheduler-cls to use the pool.")
             return
-        handover = Handover(request.kv_transfer_params if self._is_beside_nixl() else None)
+        handover = PrefillDecodeSide(request.kv_transfer_params if self._is_beside_nixl() else None)
         self._manager.track(status, handover, save_limit)
         if handover.prefill_side and self._settings.loads:
             self._awaiting_pull[request.request_id] = handover
@@ -257,7 +257,7 @@ class KVPoolConnector(OffloadingConnector):
             name = scheduler._job_statuses[job].req_id = uuid.uuid4().hex
             scheduler._req_status[name] = status
 
-    def _store_job(self, order: Copy) -> TransferJob:
+    def _store_job(self, order: CopyOrder) -> TransferJob:
         """The ranks take a job's blocks by cache group."""
         assert self._manager.pool is not None
         groups = np.array([get_offload_group_idx(key) for key in order.keys])
@@ -265,7 +265,7 @@ class KVPoolConnector(OffloadingConnector):
         sizes = [int(np.count_nonzero(groups == group.group_idx)) for group in self.scheduler.config.kv_group_configs]
         source = GPULoadStoreSpec(np.array(order.blocks)[by_group].tolist(), sizes, [0] * len(sizes))
         return TransferJob(
-            "", source, Transfer(order.grant, order.grant.slots[by_group], self._manager.pool.block_bytes)
+            "", source, JobSlots(order.grant, order.grant.slots[by_group], self._manager.pool.block_bytes)
         )
 
     def _retire(self, cause: Exception | str) -> None:
@@ -303,7 +303,7 @@ def _as_offloading(config: VllmConfig) -> VllmConfig:
     extra = {
         "spec_name": PoolSpec.__name__,
         "offload_prompt_only": False,
-        "access_mode": "read",  # `Saves` makes the store jobs, since vLLM's own can read a block that was reused
+        "access_mode": "read",  # `SaveQueue` makes the store jobs, since vLLM's own can read a block that was reused
     }
     config = copy.copy(config)
     config.kv_transfer_config = dataclasses.replace(config.kv_transfer_config, kv_connector_extra_config=extra)

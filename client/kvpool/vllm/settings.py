@@ -15,7 +15,7 @@ _KEYS = ("socket", "role", "salt", "decode_checkpoints")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConnectorSettings:
     socket: str
     role: str
     salt: str
@@ -24,7 +24,7 @@ class Settings:
     checkpoints_by_hand: bool  # and not by the pool's variable, which must never stop an engine
 
     @classmethod
-    def read(cls, extra: Mapping[str, Any], *, default_role: str = "mixed") -> "Settings":
+    def read(cls, extra: Mapping[str, Any], *, default_role: str = "mixed") -> "ConnectorSettings":
         if unknown := sorted(extra.keys() - {*_KEYS, FROM_PLUGIN}):
             raise Unsupported(f"KVPoolConnector has no setting {unknown[0]!r}. It has {', '.join(_KEYS)}.")
         socket, role, salt, keep = (str(extra.get(key, os.environ.get(f"KVPOOL_{key.upper()}", ""))) for key in _KEYS)

@@ -41,7 +41,7 @@ from harness.engine.tweaks import be_patient
 from harness.support import eventually
 from kvpool.protocol.layout import Header
 from kvpool.session.session import attach_rank
-from kvpool.vllm.adapter.pages import RankReport, Share
+from kvpool.vllm.adapter.pages import RankReport, SlotPart
 from tests.engine.hybrid.crowd import crowd
 
 BLOCK = 4
@@ -95,9 +95,9 @@ class ModellessEngine:
         self.scheduler = scheduler_class(config, cache, StructuredOutputManager(config), max(groups.values()), BLOCK)
         self.groups, self.overlap, self.drafts = list(groups.items()), overlap, drafts
 
-        name, share = uuid.uuid4().hex, Share([], False, SLOT_BYTES, True, "")
+        name, part = uuid.uuid4().hex, SlotPart([], False, SLOT_BYTES, True, "")
         self.connector = self.scheduler.connector
-        self.connector._attach([RankReport(name, 0, [share] * len(groups))])
+        self.connector._attach([RankReport(name, 0, [part] * len(groups))])
         self.session, self.maker, _ = self.connector._manager.pool
         self.rank = attach_rank(connector["kv_connector_extra_config"]["socket"], engine=name, on_mapping=None)
 

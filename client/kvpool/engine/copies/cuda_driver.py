@@ -33,7 +33,7 @@ class _CopyAttributes(ctypes.Structure):
     _fields_ = (("source_order", c_int), ("source_hint", c_int * 2), ("target_hint", c_int * 2), ("flags", c_uint))
 
 
-class Driver:
+class CudaDriver:
     """For the device that torch calls `cuda:<index>`, once torch has initialised CUDA."""
 
     def __init__(self, index: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from kvpool.engine.copies import host_copy
-from kvpool.engine.copies.cuda_driver import Driver
+from kvpool.engine.copies.cuda_driver import CudaDriver
 from kvpool.engine.copies.pinning import Pinner
 from kvpool.engine.copies.plan import Plan
 from kvpool.protocol.keys import Indices
@@ -37,7 +37,7 @@ class DriverKernels:
 
     name = "the driver's cuMemcpyBatchAsync"
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: CudaDriver) -> None:
         self._driver = driver
 
     def save(self, plan: Plan) -> None:
@@ -64,7 +64,7 @@ class HostCopier:
 
 
 class CudaCopier:
-    def __init__(self, device: torch.device, driver: Driver, kernels: Kernels) -> None:
+    def __init__(self, device: torch.device, driver: CudaDriver, kernels: Kernels) -> None:
         self.kernels = kernels
         self._device, self._driver, self._pinner = device, driver, Pinner(driver)
         self._saving, self._loading = torch.cuda.Stream(device), torch.cuda.Stream(device)
@@ -111,7 +111,7 @@ def copier_for(device: torch.device, largest_page: int) -> Copier:
     if device.type == "cpu":
         return HostCopier()
     try:
-        driver = Driver(device.index)
+        driver = CudaDriver(device.index)
     except OSError as error:  # torch calls AMD's devices `cuda` too
         raise Unsupported(f"kvpool copies from a GPU through NVIDIA's driver, which did not load: {error}") from error
     if importlib.util.find_spec("vllm") is None:

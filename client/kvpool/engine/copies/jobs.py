@@ -16,7 +16,7 @@ import numpy as np
 from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, LoadStoreSpec, OffloadingWorker, TransferResult
 
 from kvpool.engine.copies import device
-from kvpool.engine.copies.plan import Addresses, Move, Planner
+from kvpool.engine.copies.plan import Addresses, GroupAddresses, Planner
 from kvpool.protocol.keys import Indices
 from kvpool.session.mapping import Grant, Mapping
 from kvpool.session.session import attach_rank
@@ -26,7 +26,7 @@ from kvpool.vllm.plugin import logger
 
 
 @dataclass
-class Transfer(LoadStoreSpec):
+class JobSlots(LoadStoreSpec):
     """The pool's end of a job. `slots` are in the order of the job's device blocks."""
 
     grant: Grant | None  # None: the blocks are gone, and the job is to fail
@@ -65,9 +65,9 @@ class PoolWorker(OffloadingWorker):
             [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
             for refs in caches.group_data_refs
         ]
-        self._planner = Planner([share.pages for share in report.shares])
-        self._needs = max(share.needs for share in report.shares)
-        largest_page = max(page.size for share in report.shares for page in share.pages)
+        self._planner = Planner([part.pages for part in report.slot_parts])
+        self._min_slot_bytes = max(part.min_slot_bytes for part in report.slot_parts)
+        largest_page = max(page.size for part in report.slot_parts for page in part.pages)
         self._copier = device.copier_for(caches.tensors[0].tensor.device, largest_page)
         # A request waits for its load, so loads never queue behind saves.
         self._saves, self._loads = (futures.ThreadPoolExecutor(1, f"kvpool-{name}") for name in ("save", "load"))
@@ -79,13 +79,13 @@ class PoolWorker(OffloadingWorker):
     def allow_pinning(self) -> None:
         self._may_pin.set()
 
-    def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: Transfer) -> bool:
+    def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: JobSlots) -> bool:
         after = self._copier.mark()
         self._running[job_id] = self._saves.submit(self._run, job_id, self._save, device_ptrs, dst_spec, after)
         return True
 
     def submit_load(
-        self, job_id: int, src_spec: Transfer, device_ptrs: DevicePointers, expedited: bool = False
+        self, job_id: int, src_spec: JobSlots, device_ptrs: DevicePointers, expedited: bool = False
     ) -> bool:
         after = self._copier.mark()
         self._running[job_id] = self._loads.submit(self._run, job_id, self._load, device_ptrs, src_spec, after)
@@ -118,9 +118,9 @@ class PoolWorker(OffloadingWorker):
     def _run(
         self,
         job_id: int,
-        copy: Callable[[DevicePointers, Transfer, object], int | None],
+        copy: Callable[[DevicePointers, JobSlots, object], int | None],
         pointers: DevicePointers,
-        transfer: Transfer,
+        transfer: JobSlots,
         after: object,
     ) -> None:
         """`copy` returns how many bytes it moved, or None if the pool no longer has the job's slots."""
@@ -132,7 +132,7 @@ class PoolWorker(OffloadingWorker):
             moved = None
         self._finished.append(TransferResult(job_id, moved is not None, moved, time.monotonic() - start))
 
-    def _save(self, pointers: DevicePointers, transfer: Transfer, after: object) -> int | None:
+    def _save(self, pointers: DevicePointers, transfer: JobSlots, after: object) -> int | None:
         mapping = self._attachment.mapping  # held until the copy is over, since a plan has only addresses
         if mapping is None or (slots := self._slot_addresses(mapping, transfer)) is None:
             return None
@@ -140,7 +140,7 @@ class PoolWorker(OffloadingWorker):
         self._copier.save(plan, after)
         return int(plan.sizes.sum())
 
-    def _load(self, pointers: DevicePointers, transfer: Transfer, after: object) -> int | None:
+    def _load(self, pointers: DevicePointers, transfer: JobSlots, after: object) -> int | None:
         mapping, moved = self._attachment.mapping, None
         try:
             if mapping is not None and (slots := self._slot_addresses(mapping, transfer)) is not None:
@@ -153,21 +153,21 @@ class PoolWorker(OffloadingWorker):
                 self._copier.zero(self._device_blocks(pointers), after)
         return moved
 
-    def _slot_addresses(self, mapping: Mapping, transfer: Transfer) -> Addresses | None:
+    def _slot_addresses(self, mapping: Mapping, transfer: JobSlots) -> Addresses | None:
         """Return None unless the grant holds, on slots that fit this engine's blocks."""
-        if self.retired or transfer.grant is None or transfer.block_bytes < self._needs:
+        if self.retired or transfer.grant is None or transfer.block_bytes < self._min_slot_bytes:
             return None
         return mapping.addresses(transfer.grant, transfer.slots, transfer.block_bytes)
 
-    def _moves(self, pointers: DevicePointers, slots: Addresses, block_bytes: int) -> list[Move]:
+    def _moves(self, pointers: DevicePointers, slots: Addresses, block_bytes: int) -> list[GroupAddresses]:
         if sum(pointers.group_block_counts) != len(slots):
             raise ValueError(f"The job has {pointers.group_block_counts} blocks and {len(slots)} slots.")
         moves = []
         for group, blocks, on_device in self._by_group(pointers):
             in_pool = slots[blocks]
-            if self._report.shares[group].by_rank:
+            if self._report.slot_parts[group].by_rank:
                 in_pool = in_pool + self._report.rank * (block_bytes // self._ranks)
-            moves.append(Move(group, on_device, in_pool))
+            moves.append(GroupAddresses(group, on_device, in_pool))
         return moves
 
     def _device_blocks(self, pointers: DevicePointers) -> device.Blocks:

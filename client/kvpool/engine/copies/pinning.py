@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from kvpool.engine.copies import plan
-from kvpool.engine.copies.cuda_driver import CudaError, Driver
+from kvpool.engine.copies.cuda_driver import CudaDriver, CudaError
 from kvpool.protocol.layout import Bytes
 from kvpool.session.mapping import Mapping
 
@@ -20,7 +20,7 @@ logger = logging.getLogger("vllm.kvpool")
 
 
 class Pinner:
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: CudaDriver) -> None:
         self._driver = driver
         self._ends: weakref.WeakKeyDictionary[Mapping, int] = weakref.WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ def _pieces(memory: Bytes) -> Iterator[tuple[int, int]]:
         address = end
 
 
-def _unpin(driver: Driver, pinned: list[int], _keep_mapped: Bytes) -> None:
+def _unpin(driver: CudaDriver, pinned: list[int], _keep_mapped: Bytes) -> None:
     with driver.borrow_thread():
         for address in pinned:
             driver.unpin(address)

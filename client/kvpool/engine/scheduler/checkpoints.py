@@ -20,7 +20,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvpool.protocol import notices
 from kvpool.protocol.messages import Checkpoint
 from kvpool.vllm.plugin import Unsupported, logger
-from kvpool.vllm.settings import Settings
+from kvpool.vllm.settings import ConnectorSettings
 
 State = tuple[int, int, int]  # cache group, device block, tokens covered
 BlockTables = Sequence[Sequence[int]]
@@ -68,7 +68,7 @@ class _Decoding:
 
 
 class DecodeCheckpoints:
-    def __init__(self, settings: Settings, config: SchedulerOffloadConfig) -> None:
+    def __init__(self, settings: ConnectorSettings, config: SchedulerOffloadConfig) -> None:
         self._config, self._stride = config, _stride(config)
         self._groups = [group for group in config.kv_group_configs if group.requires_cow_source]
         self._keep = settings.decode_checkpoints
@@ -119,7 +119,7 @@ class DecodeCheckpoints:
         blocks = {group.group_idx: tables[group.group_idx][end // group.tokens_per_block - 1] for group in self._groups}
         return [(group, block, end) for group, block in blocks.items() if block]  # block 0 is the null block
 
-    def _refuse(self, settings: Settings, reason: str) -> None:
+    def _refuse(self, settings: ConnectorSettings, reason: str) -> None:
         if settings.checkpoints_by_hand:
             raise Unsupported(reason)
         self._keep = 0

@@ -21,10 +21,10 @@ from vllm.v1.kv_offload.base import (
     ScheduleEndContext,
 )
 
-from kvpool.engine.copies.jobs import Transfer
-from kvpool.engine.scheduler.pool_handle import Budget, Pool
-from kvpool.engine.scheduler.prefill_decode import Handover
-from kvpool.engine.scheduler.saves import Chain, Saves
+from kvpool.engine.copies.jobs import JobSlots
+from kvpool.engine.scheduler.pool_handle import PoolHandle, StepBudget
+from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
+from kvpool.engine.scheduler.saves import RequestSaves, SaveQueue
 from kvpool.engine.scheduler.search import Match, Search, head_first
 from kvpool.protocol.keys import KeyMaker, Keys
 from kvpool.protocol.messages import Identity
@@ -33,26 +33,26 @@ from kvpool.session.session import Session
 
 
 @dataclass(eq=False)
-class Progress:
+class TrackedRequest:
     """What the pool is doing for one request."""
 
     status: RequestOffloadState
-    handover: Handover
+    handover: PrefillDecodeSide
     save_limit: int | None  # in tokens
-    chain: Chain
+    chain: RequestSaves
     search: Search | None = None
 
 
 class PoolManager(OffloadingManager):
-    saves: Saves  # set by the connector: it needs the scheduler that vLLM builds around this manager
+    saves: SaveQueue  # set by the connector: it needs the scheduler that vLLM builds around this manager
 
     def __init__(self) -> None:
         self.retired = False
-        self.pool: Pool | None = None
-        self.requests: dict[str, Progress] = {}  # those that have not finished
+        self.pool: PoolHandle | None = None
+        self.requests: dict[str, TrackedRequest] = {}  # those that have not finished
         self._numbers = itertools.count()  # a client may use a request's id again
-        self._searching = Budget()
-        self._reading: dict[Progress, Grant | None] = {}
+        self._searching = StepBudget()
+        self._reading: dict[TrackedRequest, Grant | None] = {}
         self._origin: str | None = None
 
     @property
@@ -64,16 +64,16 @@ class PoolManager(OffloadingManager):
         """May be called from another thread."""
         self._origin = identity.origin
         maker = KeyMaker(identity.fingerprint, identity.block_bytes)
-        self.pool = self.saves.pool = Pool(session, maker, identity.block_bytes)
+        self.pool = self.saves.pool = PoolHandle(session, maker, identity.block_bytes)
 
-    def track(self, status: RequestOffloadState, handover: Handover, save_limit: int | None) -> None:
+    def track(self, status: RequestOffloadState, handover: PrefillDecodeSide, save_limit: int | None) -> None:
         """A request that is not tracked neither loads nor saves."""
 
         def on_saved(keys: Keys) -> None:
             handover.note_saved(keys)
             self.demote(handover)
 
-        progress = Progress(status, handover, save_limit, Chain(str(next(self._numbers)), on_saved))
+        progress = TrackedRequest(status, handover, save_limit, RequestSaves(str(next(self._numbers)), on_saved))
         self.requests[status.req.request_id] = progress
         status.req_context.set_state(progress)
 
@@ -107,7 +107,7 @@ class PoolManager(OffloadingManager):
         """Whether a search or a copy may be under way."""
         return bool(self._reading) or self.saves.need_steps() or any(each.search for each in self.requests.values())
 
-    def demote(self, handover: Handover) -> None:
+    def demote(self, handover: PrefillDecodeSide) -> None:
         if self.pool and len(keys := handover.take_demoted()):
             self.pool.session.demote(keys)
 
@@ -120,7 +120,7 @@ class PoolManager(OffloadingManager):
         found = progress and progress.search and key in progress.search.present
         return LookupResult.HIT if found else LookupResult.MISS
 
-    def prepare_load(self, keys: Sequence[OffloadKey], req_context: ReqContext) -> Transfer:
+    def prepare_load(self, keys: Sequence[OffloadKey], req_context: ReqContext) -> JobSlots:
         progress, pool = self.requests[req_context.req_id], self.pool
         assert pool is not None  # there was a hit
         ordered = head_first(keys, progress.status)
@@ -130,13 +130,13 @@ class PoolManager(OffloadingManager):
             if grant:
                 pool.session.release(grant, hit=False)
             self._reading[progress] = None
-            return Transfer(None, np.zeros(len(keys), np.intp), pool.block_bytes)
+            return JobSlots(None, np.zeros(len(keys), np.intp), pool.block_bytes)
         self._reading[progress] = grant
         slot_of = dict(zip(ordered, grant.slots.tolist(), strict=True))
-        return Transfer(grant, np.array([slot_of[key] for key in keys], np.intp), pool.block_bytes)
+        return JobSlots(grant, np.array([slot_of[key] for key in keys], np.intp), pool.block_bytes)
 
     def complete_load(self, keys: Collection[OffloadKey], req_context: ReqContext) -> None:
-        progress, pool = req_context.get_state(Progress), self.pool  # its request may have finished
+        progress, pool = req_context.get_state(TrackedRequest), self.pool  # its request may have finished
         assert pool is not None
         loaded = not progress.status.load_failed
         self._stop_reading(progress, hit=loaded)
@@ -152,7 +152,7 @@ class PoolManager(OffloadingManager):
             self.saves.finish(progress.chain)
 
     def on_schedule_end(self, context: ScheduleEndContext) -> None:
-        self._searching = Budget()
+        self._searching = StepBudget()
 
     def has_pending_work(self) -> bool:
         return self.saves.need_steps()
@@ -176,6 +176,6 @@ class PoolManager(OffloadingManager):
             progress.search.close()
             progress.search = None
 
-    def _stop_reading(self, progress: Progress, *, hit: bool) -> None:
+    def _stop_reading(self, progress: TrackedRequest, *, hit: bool) -> None:
         if (grant := self._reading.pop(progress)) and self.pool:
             self.pool.session.release(grant, hit=hit)

@@ -10,13 +10,13 @@ from kvpool.protocol.keys import KeyMaker
 from kvpool.session.session import Session
 
 
-class Pool(NamedTuple):
+class PoolHandle(NamedTuple):
     session: Session
     maker: KeyMaker
     block_bytes: int
 
 
-class Budget:
+class StepBudget:
     """A step makes a call for each request, so a sidecar that is slow but misses no deadline could stall them all."""
 
     def __init__(self) -> None:

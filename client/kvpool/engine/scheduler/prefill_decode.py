@@ -11,7 +11,7 @@ from kvpool.engine.side_rule import saves_prompt
 from kvpool.protocol.keys import NO_KEYS, Keys
 
 
-class Handover:
+class PrefillDecodeSide:
     def __init__(self, transfer_params: Mapping[str, Any] | None) -> None:
         """Make this when the request arrives, and pass no parameters if the engine has no NIXL to act on them."""
         params = self._params = transfer_params or {}

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvpool.engine.scheduler.pool_handle import Budget, Pool
+from kvpool.engine.scheduler.pool_handle import PoolHandle, StepBudget
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys
 from kvpool.protocol.messages import Checkpoint
@@ -27,13 +27,13 @@ MAX_ATTEMPTS = 5  # that reach the sidecar
 _FIRST_RETRY_SECONDS = 0.1  # doubled after each attempt
 
 
-class Source(NamedTuple):
+class DeviceBlock(NamedTuple):
     position: int  # the token at which the block ends
-    block: int  # on the device
+    number: int
 
 
 @dataclass(eq=False)
-class Chain:
+class RequestSaves:
     """The saves of one request."""
 
     name: str
@@ -49,8 +49,8 @@ class Chain:
 class Save:
     """`sources` has vLLM's keys, head of the prefix first."""
 
-    chain: Chain
-    sources: dict[bytes, Source]
+    request: RequestSaves
+    sources: dict[bytes, DeviceBlock]
     is_state: bool = False  # each request names a recurrent state itself, to claim it, even one that another writes
     checkpoint: Checkpoint | None = None
     lost: list[bytes] = field(default_factory=list)  # keys whose blocks are gone
@@ -58,7 +58,7 @@ class Save:
     due: float = 0.0
 
 
-class Copy(NamedTuple):
+class CopyOrder(NamedTuple):
     """An order to the ranks: `blocks[i]` has the bytes of `keys[i]`, and goes into `grant.slots[i]`."""
 
     job: int
@@ -73,18 +73,18 @@ class _Attempt:
     grant: Grant
     named: int  # how many keys
     new_keys: Keys
-    copy: Copy | None = None
+    copy: CopyOrder | None = None
     reports_due: int = 0
     failed: bool = False
     void: bool = False
 
 
-class Saves:
-    pool: Pool | None = None  # may be set from another thread
+class SaveQueue:
+    pool: PoolHandle | None = None  # may be set from another thread
 
     def __init__(self, *, ranks: int, next_job: Callable[[], int]) -> None:
         self._ranks, self._next_job = ranks, next_job
-        self._budget = Budget()
+        self._budget = StepBudget()
         self._waiting: dict[Save, None] = {}
         self._waiting_on: dict[int, dict[bytes, Save]] = {}  # by device block, which bounds what can wait
         self._copying: dict[int, _Attempt] = {}
@@ -104,16 +104,16 @@ class Saves:
             self._open(save)
             self._wait(save)
 
-    def finish(self, chain: Chain) -> None:
-        chain.finished = True
-        self._settle(chain)
+    def finish(self, request: RequestSaves) -> None:
+        request.finished = True
+        self._settle(request)
 
-    def step(self, handed_out: Set[int], offers: Iterable[Save], *, idle: bool) -> tuple[list[Copy], set[int]]:
+    def step(self, handed_out: Set[int], offers: Iterable[Save], *, idle: bool) -> tuple[list[CopyOrder], set[int]]:
         """Return the copies to start, and the jobs that must end before this step writes to the device.
 
         The step may write to the blocks that were `handed_out`. The blocks of `offers` have their bytes after it.
         """
-        self._budget = Budget()
+        self._budget = StepBudget()
         self._confirm_commits()
         copies = self._start_waiting()  # the last chance for those whose blocks were handed out
         flush = {job for job, attempt in self._copying.items() if _reads(attempt, handed_out)}
@@ -158,12 +158,12 @@ class Saves:
     def _attempts(self) -> list[_Attempt]:
         return [*self._copying.values(), *(attempt for attempt, _ in self._committing)]
 
-    def _reachable_pool(self) -> Pool | None:
+    def _reachable_pool(self) -> PoolHandle | None:
         pool = self.pool
         return pool if pool and pool.session.attachment.connection and self._budget.left > 0 else None
 
-    def _start_waiting(self) -> list[Copy]:
-        copies: list[Copy] = []
+    def _start_waiting(self) -> list[CopyOrder]:
+        copies: list[CopyOrder] = []
         now = time.monotonic()
         for save in list(self._waiting) if self._reachable_pool() else ():
             if save.due <= now and self._reachable_pool():
@@ -171,7 +171,7 @@ class Saves:
                 copies += self._start(save)
         return copies
 
-    def _start(self, save: Save) -> list[Copy]:
+    def _start(self, save: Save) -> list[CopyOrder]:
         if (pool := self._reachable_pool()) is None:
             self._wait(save)
             return []
@@ -192,7 +192,7 @@ class Saves:
             self._conclude(attempt, grant.count)
             return []
         new = [keys[at] for at in grant.new.tolist()]
-        attempt.copy = Copy(self._next_job(), new, [save.sources[key].block for key in new], grant)
+        attempt.copy = CopyOrder(self._next_job(), new, [save.sources[key].number for key in new], grant)
         attempt.reports_due = self._ranks
         self._copying[attempt.copy.job] = attempt
         self._being_copied.update(new)
@@ -208,7 +208,7 @@ class Saves:
             self._conclude(attempt, 0)
         else:
             self._committing.append((attempt, self.pool.session.start_commit(attempt.grant)))
-            attempt.save.chain.on_saved(attempt.new_keys)
+            attempt.save.request.on_saved(attempt.new_keys)
 
     def _confirm_commits(self) -> None:
         """A commit is lost with its connection, or with its daemon."""
@@ -237,7 +237,7 @@ class Saves:
         save.sources = {
             key: source
             for key, source in save.sources.items()
-            if self._waiting_on.setdefault(source.block, {}).setdefault(key, save) is save
+            if self._waiting_on.setdefault(source.number, {}).setdefault(key, save) is save
         }
         if save.sources:
             self._waiting[save] = None
@@ -247,9 +247,9 @@ class Saves:
     def _stop_waiting(self, save: Save) -> None:
         del self._waiting[save]
         for key, source in save.sources.items():
-            del self._waiting_on[source.block][key]
-            if not self._waiting_on[source.block]:
-                del self._waiting_on[source.block]
+            del self._waiting_on[source.number][key]
+            if not self._waiting_on[source.number]:
+                del self._waiting_on[source.number]
 
     def _lose(self, blocks: Set[int]) -> None:
         if not blocks:
@@ -264,7 +264,7 @@ class Saves:
                     self._end(save)
         self._count_dropped(dropped)
         for save in (attempt.save for attempt in self._attempts()):
-            for key in [key for key, source in save.sources.items() if source.block in blocks]:
+            for key in [key for key, source in save.sources.items() if source.number in blocks]:
                 del save.sources[key]
                 save.lost.append(key)
 
@@ -290,21 +290,21 @@ class Saves:
             self.pool.session.note_dropped(self.pool.maker.derive_each(keys))
 
     def _open(self, save: Save) -> None:
-        save.chain.open_saves += 1
+        save.request.open_saves += 1
         self._drop_lost(save)
 
     def _end(self, save: Save) -> None:
-        save.chain.open_saves -= 1
-        self._settle(save.chain)
+        save.request.open_saves -= 1
+        self._settle(save.request)
 
-    def _settle(self, chain: Chain) -> None:
-        if not chain.finished or chain.open_saves:
+    def _settle(self, request: RequestSaves) -> None:
+        if not request.finished or request.open_saves:
             return
-        if self.pool and chain.has_claims:
-            self.pool.session.end_claims(chain.name)
-        if chain.calls > 1 and (pool := self._reachable_pool()):
+        if self.pool and request.has_claims:
+            self.pool.session.end_claims(request.name)
+        if request.calls > 1 and (pool := self._reachable_pool()):
             # Saves go from head to tail, so the head would be reclaimed first, leaving the rest useless. Reverse that.
-            keys = pool.maker.derive_each(sorted(chain.positions, key=chain.positions.__getitem__))
+            keys = pool.maker.derive_each(sorted(request.positions, key=request.positions.__getitem__))
             with self._budget.spending():
                 if grant := pool.session.pin(keys):
                     pool.session.release(grant, hit=False)
@@ -316,7 +316,7 @@ def _reads(attempt: _Attempt, blocks: Set[int]) -> bool:
 
 def _note_named(save: Save, keys: list[bytes]) -> None:
     if save.checkpoint:
-        save.chain.has_claims = True
+        save.request.has_claims = True
     else:
-        save.chain.positions.update((key, save.sources[key].position) for key in keys)
-        save.chain.calls += 1
+        save.request.positions.update((key, save.sources[key].position) for key in keys)
+        save.request.calls += 1

@@ -16,7 +16,7 @@ from kvpool.vllm.plugin import Unsupported
 LIST_SECONDS = 30.0
 
 
-class Object(NamedTuple):
+class BucketObject(NamedTuple):
     name: str
     version: str  # an ETag or a generation
     size: int
@@ -27,11 +27,11 @@ def is_url(source: str) -> bool:
     return urlsplit(source).scheme in _STORES
 
 
-def list_objects(url: str) -> list[Object]:
+def list_objects(url: str) -> list[BucketObject]:
     """Return all below `url`, named from there."""
     parts = urlsplit(url)
     prefix = f"{parts.path.strip('/')}/".removeprefix("/")
-    listing: Future[list[Object]] = Future()
+    listing: Future[list[BucketObject]] = Future()
 
     def ask() -> None:
         try:
@@ -54,25 +54,25 @@ def list_objects(url: str) -> list[Object]:
     return sorted(each._replace(name=each.name.removeprefix(prefix)) for each in objects)
 
 
-def _s3(bucket: str, prefix: str) -> Iterator[Object]:
+def _s3(bucket: str, prefix: str) -> Iterator[BucketObject]:
     client = _streamer("s3")._build_s3_client(None)
     for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
         for each in page.get("Contents", ()):
-            yield Object(each["Key"], each.get("ETag", ""), each["Size"], each["LastModified"].timestamp())
+            yield BucketObject(each["Key"], each.get("ETag", ""), each["Size"], each["LastModified"].timestamp())
 
 
-def _google(bucket: str, prefix: str) -> Iterator[Object]:
+def _google(bucket: str, prefix: str) -> Iterator[BucketObject]:
     for blob in _streamer("gcs")._create_client().list_blobs(bucket, prefix=prefix):
-        yield Object(blob.name, str(blob.generation or ""), blob.size, blob.time_created.timestamp())
+        yield BucketObject(blob.name, str(blob.generation or ""), blob.size, blob.time_created.timestamp())
 
 
-def _azure(container: str, prefix: str) -> Iterator[Object]:
+def _azure(container: str, prefix: str) -> Iterator[BucketObject]:
     for blob in _streamer("azure")._create_client().get_container_client(container).list_blobs(prefix):
-        yield Object(blob.name, blob.etag, blob.size, blob.last_modified.timestamp())
+        yield BucketObject(blob.name, blob.etag, blob.size, blob.last_modified.timestamp())
 
 
 def _streamer(store: str) -> Any:
     return importlib.import_module(f"runai_model_streamer_{store}.files.files")
 
 
-_STORES: dict[str, Callable[[str, str], Iterator[Object]]] = {"s3": _s3, "gs": _google, "az": _azure}
+_STORES: dict[str, Callable[[str, str], Iterator[BucketObject]]] = {"s3": _s3, "gs": _google, "az": _azure}

@@ -42,7 +42,7 @@ _LOADER_TUNING = (
 )
 
 
-class _Source(NamedTuple):
+class WeightSource(NamedTuple):
     model: ModelConfig
     load: LoadConfig
 
@@ -92,16 +92,16 @@ def identify(config: VllmConfig, *, earlier_stamp: str, stamped_before_loading: 
     return names
 
 
-def _sources(config: VllmConfig) -> list[_Source]:
-    target, drafts = _Source(config.model_config, config.load_config), config.speculative_config
+def _sources(config: VllmConfig) -> list[WeightSource]:
+    target, drafts = WeightSource(config.model_config, config.load_config), config.speculative_config
     if drafts is None or drafts.draft_model_config is None:
         return [target]
-    draft = _Source(drafts.draft_model_config, drafts.draft_load_config or target.load)
+    draft = WeightSource(drafts.draft_model_config, drafts.draft_load_config or target.load)
     same = (draft.place, draft.commit, draft.load) == (target.place, target.commit, target.load)
     return [target] if same else [target, draft]
 
 
-def _name(config: VllmConfig, source: _Source, objects: list[buckets.Object]) -> object:
+def _name(config: VllmConfig, source: WeightSource, objects: list[buckets.BucketObject]) -> object:
     if source.is_random:  # each rank draws its own shards
         ranks = config.parallel_config
         shards = ranks.tensor_parallel_size, ranks.pipeline_parallel_size, ranks.data_parallel_size
@@ -118,7 +118,7 @@ def _name(config: VllmConfig, source: _Source, objects: list[buckets.Object]) ->
     raise _unnamed(source)
 
 
-def _unnamed(source: _Source) -> Unsupported:
+def _unnamed(source: WeightSource) -> Unsupported:
     return Unsupported(
         f"Nothing tells which weights lie at {source.place}. "
         "Load them from a folder, a bucket or a commit on Hugging Face to use the pool. "
@@ -126,11 +126,11 @@ def _unnamed(source: _Source) -> Unsupported:
     )
 
 
-def _stamp(sources: list[_Source], listings: list[list[buckets.Object]]) -> str:
+def _stamp(sources: list[WeightSource], listings: list[list[buckets.BucketObject]]) -> str:
     return digest([[(s.st_ino, s.st_size, s.st_mtime_ns) for s in _statuses(sources)], listings])
 
 
-def _last_change(sources: list[_Source], listings: list[list[buckets.Object]]) -> float:
+def _last_change(sources: list[WeightSource], listings: list[list[buckets.BucketObject]]) -> float:
     written = [each.written for objects in listings for each in objects]
     return max(written + [status.st_ctime for status in _statuses(sources)], default=0)
 
@@ -140,11 +140,11 @@ def _process_start() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks_since_boot / os.sysconf("SC_CLK_TCK")
 
 
-def _statuses(sources: list[_Source]) -> list[os.stat_result]:
+def _statuses(sources: list[WeightSource]) -> list[os.stat_result]:
     return [file.stat() for source in sources for file in _files(source).values()]
 
 
-def _objects(source: _Source) -> list[buckets.Object]:
+def _objects(source: WeightSource) -> list[buckets.BucketObject]:
     if source.is_random or not buckets.is_url(source.place):
         return []
     objects = [each for each in buckets.list_objects(source.place) if _is_part(PurePosixPath(each.name))]
@@ -153,7 +153,7 @@ def _objects(source: _Source) -> list[buckets.Object]:
     return objects
 
 
-def _files(source: _Source) -> dict[str, Path]:
+def _files(source: WeightSource) -> dict[str, Path]:
     """Return the files that make up a local model, or none if its weights come from elsewhere."""
     if source.is_random:
         return {}

@@ -65,11 +65,11 @@ def _walk(config: Any, prefix: str, seen: set[int]) -> Iterator[Setting]:
     if id(config) in seen:  # an n-gram draft's model is the target's
         return
     seen.add(id(config))
-    # A subclass inherits the verdicts on its base's fields, and its own fields have none.
+    # A subclass inherits the entries of its base's fields, and its own fields have none.
     known = next((FIELDS[kind.__name__] for kind in type(config).__mro__ if kind.__name__ in FIELDS), {})
     for field in dataclasses.fields(config):
         value, entry = getattr(config, field.name, None), known.get(field.name)
-        if entry is None or entry.verdict is not NESTED:
+        if entry is None or entry.classification is not NESTED:
             yield Setting(prefix + field.name, value, _is_default(field, value), entry)
         elif dataclasses.is_dataclass(value):
             yield from _walk(value, f"{prefix}{field.name}.", seen)
@@ -86,4 +86,4 @@ def _is_default(field: dataclasses.Field[Any], value: object) -> bool:
 
 
 def _counts(entry: Entry | None, quantized: bool) -> bool:
-    return entry is None or entry.verdict is FINGERPRINTED or (entry.verdict is QUANTIZED and quantized)
+    return entry is None or entry.classification is FINGERPRINTED or (entry.classification is QUANTIZED and quantized)

@@ -23,7 +23,7 @@ from kvpool.protocol.messages import Identity
 from kvpool.vllm.adapter import factors
 from kvpool.vllm.adapter.pages import RankReport, slot_bytes
 from kvpool.vllm.adapter.rank_facts import RankFacts
-from kvpool.vllm.settings import Settings
+from kvpool.vllm.settings import ConnectorSettings
 
 # Raise it when a slot's bytes are laid out otherwise, or when blocks that earlier releases saved cannot be trusted.
 FORMAT = 2
@@ -63,15 +63,15 @@ def identify(
     config: VllmConfig,
     offloading: OffloadingConfig,
     ranks: Sequence[RankReport],
-    settings: Settings,
+    settings: ConnectorSettings,
     earlier: Mapping[str, Any],
 ) -> Identity:
     """`earlier` is a snapshot. May take minutes."""
     model, cache = config.model_config, config.cache_config
     facts = [rank.facts for rank in ranks if rank.facts]
-    portable = all(share.portable for rank in ranks for share in rank.shares)
+    portable = all(part.portable for rank in ranks for part in rank.slot_parts)
     groups = [(g.group_id, g.tokens_per_block, g.sliding_window_size_in_chunks) for g in offloading.groups]
-    pages = [[share.description for share in rank.shares] for rank in (ranks[:1] if portable else ranks)]
+    pages = [[part.description for part in rank.slot_parts] for rank in (ranks[:1] if portable else ranks)]
     backends = sorted({backend for rank in ranks for backend in rank.backends})
     by_rank = None if portable else [[each.heads for each in facts], os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")]
     cache_dtypes = " and ".join(sorted({each.cache_dtype for each in facts}))

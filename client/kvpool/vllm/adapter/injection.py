@@ -10,7 +10,7 @@ from kvpool.vllm.adapter import fingerprint
 from kvpool.vllm.adapter.refusals import check_engine
 from kvpool.vllm.connector import KVPoolConnector
 from kvpool.vllm.plugin import Unsupported, logger
-from kvpool.vllm.settings import FROM_PLUGIN, Settings
+from kvpool.vllm.settings import FROM_PLUGIN, ConnectorSettings
 
 _NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
 _ROLE_OF_NIXL = {("kv_producer",): "prefill", ("kv_consumer",): "decode"}
@@ -23,7 +23,9 @@ def build_config(args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
     theirs = args.kv_transfer_config
     children = _children(theirs)
     if by_hand := [child for child in children if child["kv_connector"] == KVPoolConnector.__name__]:
-        if Settings.read(by_hand[0].get("kv_connector_extra_config", {})).loads:  # a child cannot set this itself
+        if ConnectorSettings.read(
+            by_hand[0].get("kv_connector_extra_config", {})
+        ).loads:  # a child cannot set this itself
             args.kv_transfer_config = dataclasses.replace(theirs, kv_load_failure_policy="recompute")
         return create()
     if args.kv_offloading_size is not None:
@@ -32,7 +34,7 @@ def build_config(args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
         raise Unsupported(f"{others[0]} is configured, and kvpool works only beside NIXL. Remove it to use the pool.")
 
     nixl_roles = tuple(child["kv_role"] for child in children)
-    settings = Settings.read({FROM_PLUGIN: {}}, default_role=_ROLE_OF_NIXL.get(nixl_roles, "mixed"))
+    settings = ConnectorSettings.read({FROM_PLUGIN: {}}, default_role=_ROLE_OF_NIXL.get(nixl_roles, "mixed"))
     args.kv_transfer_config = _with_pool(theirs, children, settings)
     config = create()
     check_engine(config)
@@ -52,7 +54,7 @@ def _children(theirs: KVTransferConfig | None) -> list[Child]:
     return [child]
 
 
-def _with_pool(theirs: KVTransferConfig | None, children: list[Child], settings: Settings) -> KVTransferConfig:
+def _with_pool(theirs: KVTransferConfig | None, children: list[Child], settings: ConnectorSettings) -> KVTransferConfig:
     pool = {
         "kv_connector": KVPoolConnector.__name__,
         "kv_connector_module_path": KVPoolConnector.__module__,

@@ -24,8 +24,10 @@ from kvpool.vllm.plugin import Unsupported
 
 PACKAGES = ("vllm.model_executor.models", "vllm.model_executor.layers.rotary_embedding", "vllm.models")
 
-_HARMLESS_VARIABLES = {name for name, entry in VARIABLES.items() if entry.verdict is HARMLESS}
-_HARMLESS_FIELDS = {name for known in FIELDS.values() for name, entry in known.items() if entry.verdict is HARMLESS}
+_HARMLESS_VARIABLES = {name for name, entry in VARIABLES.items() if entry.classification is HARMLESS}
+_HARMLESS_FIELDS = {
+    name for known in FIELDS.values() for name, entry in known.items() if entry.classification is HARMLESS
+}
 _ATTRIBUTE = re.compile(r"""\.(\w+)|getattr\([^"'\n]*\n?[^"'\n]*["'](\w+)["']""")
 _VARIABLE = re.compile(r"""(?:envs\.|(?:getenv\(|environ\.get\(|environ\[)\s*["'])([A-Z_][A-Z_0-9]+)""")
 _GENERATION_CONFIG = "try_get_generation_config"
@@ -38,7 +40,7 @@ def names_read(source: str) -> set[str]:
     return attributes & {*_HARMLESS_FIELDS, *OTHER_READS} | variables
 
 
-def verdict_on(name: str, module: str) -> Entry | None:
+def entry_for(name: str, module: str) -> Entry | None:
     if not module.startswith("vllm."):
         return None
     short = module.removeprefix("vllm.").removeprefix("model_executor.")
@@ -55,11 +57,11 @@ def of_loaded_code(config: VllmConfig, model_classes: list[type]) -> factors.Fac
         if not module.__name__.startswith("vllm."):
             found[module.__name__] = digest(source)
         for name in names_read(source):
-            entry = verdict_on(name, module.__name__)
+            entry = entry_for(name, module.__name__)
             if entry is None and name == "secondary_weights":
                 raise Unsupported(f"{module.__name__} loads further weights, and nothing tells which.")
             # A module that is listed as refused may be imported for another model. Its own never get this far.
-            if entry is None or entry.verdict is FINGERPRINTED:
+            if entry is None or entry.classification is FINGERPRINTED:
                 names.add(name)
     return found | {name: digest(_value(name, config)) for name in names}
 

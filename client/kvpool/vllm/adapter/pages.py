@@ -18,12 +18,12 @@ from kvpool.vllm.adapter.rank_facts import RankFacts
 
 
 @dataclass(frozen=True)
-class Share:
+class SlotPart:
     """One rank's part of the slots of one cache group."""
 
     pages: Sequence[Page]  # in the order of vLLM's references to the group's tensors
     by_rank: bool  # whether the offsets count from this rank's place among equal parts of the slot, or from its start
-    needs: int  # the smallest slot that holds all ranks' shares, if none is wider than this
+    min_slot_bytes: int  # the smallest slot that holds all ranks' shares, if none is wider than this
     portable: bool
     description: str  # for the fingerprint; if portable, it is the same under any parallel sizes
 
@@ -34,22 +34,22 @@ class RankReport(KVConnectorHandshakeMetadata):
 
     engine: str
     rank: int
-    shares: Sequence[Share] = ()
+    slot_parts: Sequence[SlotPart] = ()
     backends: Sequence[str] = ()
     refusal: str | None = None
     facts: RankFacts | None = None
 
 
 def slot_bytes(ranks: Sequence[RankReport]) -> int:
-    return max(share.needs for rank in ranks for share in rank.shares)
+    return max(part.min_slot_bytes for rank in ranks for part in rank.slot_parts)
 
 
-def plan_share(
+def plan_slot_part(
     config: OffloadingConfig,
     group: OffloadingGroupConfig,
     refs: Sequence[CanonicalKVCacheRef],
     layers: Mapping[str, Layer],
-) -> Share:
+) -> SlotPart:
     own = [layers[name] for name in group.layer_names]
     heads = [layer.kv_heads for layer in own]
     # A reference has no mapping if it is not one layer's whole page, but one head's, or all layers' together.
@@ -58,7 +58,7 @@ def plan_share(
     if own and whole_pages and len(mappings) == len(own):
         sizes = [mapping.canonical_page_size_bytes for mapping in mappings]
         kinds = [(layer.tensor.dtype, layer.tensor.dim()) for layer in own]
-        return Share(
+        return SlotPart(
             _canonical_pages(mappings), False, sum(sizes), True, repr([group.layer_names, sizes, heads, kinds])
         )
 
@@ -67,8 +67,8 @@ def plan_share(
     description = repr([group.layer_names, sizes, heads, shapes, config.replicated_layout])
     rank, ranks = config.parallel.rank, config.parallel.world_size
     if config.replicated_layout:
-        return Share(_end_to_end(sizes, writer=rank, writers=ranks), False, sum(sizes), False, description)
-    return Share(_end_to_end(sizes, writer=0, writers=1), True, ranks * sum(sizes), False, description)
+        return SlotPart(_end_to_end(sizes, writer=rank, writers=ranks), False, sum(sizes), False, description)
+    return SlotPart(_end_to_end(sizes, writer=0, writers=1), True, ranks * sum(sizes), False, description)
 
 
 def _is_one_piece(mapping: CanonicalPageMapping) -> bool:

@@ -22,15 +22,15 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.request import Request
 
 from kvpool.engine.scheduler.checkpoints import BlockTables, DecodeCheckpoints, State
-from kvpool.engine.scheduler.manager import PoolManager, Progress
-from kvpool.engine.scheduler.saves import Save, Source
+from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
+from kvpool.engine.scheduler.saves import DeviceBlock, Save
 from kvpool.engine.scheduler.search import head_first
 from kvpool.vllm.adapter.scheduler_hooks import evict_after
 
 _NULL_BLOCK = 0
 
 
-class Offers:
+class SaveCollector:
     """Its `prepare_store` and `add_job` are what vLLM calls a handler's sink."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Offers:
         saves, self._saves = self._saves, []
         return saves
 
-    def _wanted(self, keys: Sequence[OffloadKey], progress: Progress) -> list[OffloadKey]:
+    def _wanted(self, keys: Sequence[OffloadKey], progress: TrackedRequest) -> list[OffloadKey]:
         pool, position = self._manager.pool, progress.status.req_context.get_offload_key_position
         own = progress.handover.own_part(keys, progress.status, pool.session.pool_info.decode_share if pool else None)
         return [key for key in own if progress.save_limit is None or position(key) <= progress.save_limit]
@@ -124,12 +124,12 @@ class Offers:
             blocks.append(tables[group][column].block_id if column < len(tables[group]) else _NULL_BLOCK)
         return blocks
 
-    def _add(self, progress: Progress, blocks: dict[OffloadKey, int]) -> Save:
+    def _add(self, progress: TrackedRequest, blocks: dict[OffloadKey, int]) -> Save:
         save, position = Save(progress.chain, {}), progress.status.req_context.get_offload_key_position
         for key in head_first(list(blocks), progress.status):
             if blocks[key] == _NULL_BLOCK:
                 save.lost.append(key)
             else:
-                save.sources[key] = Source(position(key), blocks[key])
+                save.sources[key] = DeviceBlock(position(key), blocks[key])
         self._saves.append(save)
         return save

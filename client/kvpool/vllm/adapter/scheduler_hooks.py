@@ -29,7 +29,7 @@ class _Load(NamedTuple):
     jobs: set[int]
 
 
-class Scheduling:
+class SchedulerHooks:
     """Each of the wrapped methods comes here under its own name, with the scheduler and vLLM's method."""
 
     def __init__(self, cache: KVCacheManager, *, on_cleared: Callable[[], None]) -> None:
@@ -167,7 +167,7 @@ def evict_after(cache: KVCacheManager, request_id: str, tokens: int) -> None:
         cache.evict_blocks({block.block_id for block in later if block.block_hash is not None})
 
 
-_by_cache: "weakref.WeakKeyDictionary[KVCacheManager, weakref.ref[Scheduling]]" = weakref.WeakKeyDictionary()
+_by_cache: "weakref.WeakKeyDictionary[KVCacheManager, weakref.ref[SchedulerHooks]]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache

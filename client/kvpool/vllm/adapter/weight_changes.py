@@ -52,7 +52,7 @@ def _wrap_dispatchers() -> None:
 
 def _before_call(rank: Any, method: object, args: Sequence[Any], named: Mapping[str, Any]) -> None:
     entry = CALLS.get(method) if isinstance(method, str) else None
-    if entry is None or entry.verdict is not HARMLESS:
+    if entry is None or entry.classification is not HARMLESS:
         _retire()
     elif method == "notify_kv_cache_ready":  # the first call that is sure to come, and that leads to the model
         model = rank.get_model()

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 
-class Verdict(Enum):
+class Classification(Enum):
     FINGERPRINTED = auto()  # by its value
     QUANTIZED = auto()  # fingerprinted by its value, if the weights are quantized
     COVERED = auto()  # fingerprinted by its effect, in the part that the reason names
@@ -20,23 +20,23 @@ class Verdict(Enum):
     HARMLESS = auto()
 
 
-FINGERPRINTED, QUANTIZED, COVERED, NESTED, REFUSED, HARMLESS = Verdict
+FINGERPRINTED, QUANTIZED, COVERED, NESTED, REFUSED, HARMLESS = Classification
 
 
 class Entry(NamedTuple):
-    verdict: Verdict
+    classification: Classification
     reason: str
 
 
 Table = dict[str, Entry]
-Row = tuple[Verdict, str, str]  # the last has names, separated by white space
+Row = tuple[Classification, str, str]  # the last has names, separated by white space
 
 
 def table(*rows: Row) -> Table:
     entries: Table = {}
-    for verdict, reason, names in rows:
+    for classification, reason, names in rows:
         for name in names.split():
             if name in entries:
                 raise ValueError(f"{name} is listed twice. Keep one of its rows.")
-            entries[name] = Entry(verdict, reason)
+            entries[name] = Entry(classification, reason)
     return entries
