@@ -34,13 +34,13 @@ class Stopwatch:
         self._starts: list[float] = []
         self._calls: list[float] = []
         self._last_plan: tuple[Any, ...] = ()
-        run = rank.worker._run
+        run = rank.worker.jobs._run
 
         def timed_run(*job: Any) -> None:
             self._starts.append(time.perf_counter())
             run(*job)
 
-        rank.worker._run = timed_run
+        rank.worker.jobs._run = timed_run
 
     def kernel(self, *plan: Any, **options: Any) -> None:
         self._calls.append(time.perf_counter())
@@ -67,7 +67,7 @@ class Stopwatch:
         jobs = [(rank.pointers(blocks.tolist()), rank.transfer(slots)) for blocks, slots in places]
         self._calls.clear()
         self._starts.clear()
-        (rank.worker._saves if way == "save" else rank.worker._loads).submit(queued.wait)
+        (rank.worker.jobs._saves if way == "save" else rank.worker.jobs._loads).submit(queued.wait)
         for number, job in enumerate(jobs):
             self._submit(way, number, *job)
         queued.set()

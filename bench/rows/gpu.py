@@ -44,8 +44,9 @@ def measure_on(device_name: str, model: ModelShape, scale: Scale) -> Iterator[Ro
     """On "cpu", which is for checking this code, the same plans run in host memory."""
     import torch
 
+    from harness.gpu.copiers import copier_for
     from harness.gpu.pools import Pool
-    from kvpool.engine.copies.device import CudaCopier, copier_for
+    from kvpool.engine.copies.device import CudaCopier
     from kvpool.engine.copies.plan import Page, Planner
 
     device, random, width = torch.device(device_name), np.random.default_rng(0), model.layers * model.page_bytes

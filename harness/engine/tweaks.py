@@ -1,5 +1,7 @@
 """Runs in an engine's process."""
 
+from unittest import mock
+
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
 from harness.engine import inside
@@ -16,10 +18,10 @@ def block_size():
 
 
 def load_the_previous_state_once():
-    manager = inside.connector()._manager
+    manager = inside.connector().scheduler.manager
 
     def prepare_load(keys, context):
-        del manager.prepare_load
+        patch.stop()
         status = inside.connector().scheduler._req_status[context.req_id]
         previous = {}
         for group, state in zip(status.config.kv_group_configs, status.group_states, strict=True):
@@ -28,10 +30,11 @@ def load_the_previous_state_once():
                 previous[key] = state.offload_keys[state.offload_keys.index(key) - 1]
         return manager.prepare_load([previous.get(key, key) for key in keys], context)
 
-    manager.prepare_load = prepare_load
+    patch = mock.patch.object(manager, "prepare_load", prepare_load)
+    patch.start()
 
 
 def policy():
     """Return the policy as this engine knows it, once it shares. `keeper` also needs the sides' shares."""
-    terms = inside.connector()._manager.pool.session.pool_info
-    return terms.policy if terms.sharing and (terms.policy != "keeper" or terms.decode_share) else None
+    info = inside.connector()._manager.pool.session.pool_info
+    return info.policy if info.sharing and (info.policy != "keeper" or info.decode_share) else None

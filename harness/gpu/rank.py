@@ -12,9 +12,10 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor, GPULoadStoreSpec
 from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 
-from kvpool.engine.copies.jobs import JobSlots, PoolWorker
-from kvpool.vllm.adapter.heads import map_layers
+from kvpool.engine.job_slots import JobSlots
+from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
+from kvpool.vllm.adapter.worker import PoolWorker
 
 TOKENS, HEAD_SIZE = 16, 128
 
@@ -87,7 +88,7 @@ class Rank:
         """No sidecar listens, so the worker is given its mapping."""
         with tempfile.TemporaryDirectory() as folder:
             self.worker = PoolWorker(f"{folder}/socket", self._report, self._ranks, self.caches)
-        self.pool, self.worker._attachment.mapping = pool, pool.mapping
+        self.pool, self.worker.jobs._attachment.mapping = pool, pool.mapping
         return self
 
     def __enter__(self):

@@ -17,9 +17,10 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from harness.engine import inside
+from kvpool.engine.stand_down import Unsupported
 from kvpool.engine.weights import buckets, naming
 from kvpool.vllm.adapter import fingerprint, rank_facts, refusals, weight_changes
-from kvpool.vllm.plugin import Unsupported
+from kvpool.vllm.adapter.weight_sources import weight_sources
 
 _config = None
 
@@ -155,7 +156,7 @@ def counts_as_a_change(route, *, sleep_reaches_weights=False):
 
 def why_unnamed(stamp, *, before_loading=True):
     try:
-        naming.identify(_config, earlier_stamp=stamp, stamped_before_loading=before_loading)
+        naming.identify(weight_sources(_config), earlier_stamp=stamp, stamped_before_loading=before_loading)
     except Unsupported as error:
         return str(error)
     return None

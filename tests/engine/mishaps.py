@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from harness.engine import inside
 from kvpool.engine.copies.device import HostCopier
 from kvpool.session.session import Session
-from kvpool.vllm import connector
+from kvpool.vllm.adapter import connector
 
 STAGES = {
     "lookup": (Session, "lookup"),
@@ -69,7 +69,7 @@ def copies_ended_by_unregistering():
     """Do what a GPU's worker does before it gives the cache's memory away. A CPU's worker does not sleep."""
     rank = get_kv_transfer_group()
     rank.unregister_kv_caches()
-    return len(rank.connector_worker.worker._finished)
+    return len(rank.connector_worker.worker.jobs._finished)
 
 
 def rests_in(steps):
@@ -81,7 +81,7 @@ def rests_in(steps):
 
 
 def awaits_pull():
-    return bool(inside.connector()._awaiting_pull)
+    return bool(inside.connector()._manager._awaiting_pull)
 
 
 def abort(name):

@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -139,13 +140,14 @@ def test_on_another_vllm_release_the_configuration_is_left_alone(engines, socket
 def test_the_plugin_stands_down_in_an_old_image_with_none_of_the_clients_dependencies(tmp_path, socket_path):
     (tmp_path / "vllm.py").write_text("__version__ = '0.8.5.post1'")
     environment = os.environ | {"PYTHONPATH": f"{REPOSITORY / 'client'}:{tmp_path}", "KVPOOL_SOCKET": socket_path}
-    program = "from kvpool.vllm.plugin import register; register()"
+    program = "from kvpool.vllm.plugin import register; register(); import sys; "
+    program += "print(*(each.__file__ for name, each in sys.modules.items() if name.startswith('kvpool')), sep='\\n')"
 
-    subprocess.run([sys.executable, "-S", "-c", program], env=environment, check=True)
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", program], env=environment, text=True).splitlines()
 
     assert "vLLM 0.8.5.post1" in read_notices(socket_path)[STOOD_DOWN]
-    for module in ("__init__", "_notices", "_redaction", "vllm/__init__", "vllm/plugin"):
-        ast.parse((REPOSITORY / f"client/kvpool/{module}.py").read_text(), feature_version=(3, 8))
+    for module in loaded:
+        ast.parse(Path(module).read_text(), feature_version=(3, 8))
 
 
 def test_a_connector_configured_by_hand_needs_no_plugin(fleet, engines):

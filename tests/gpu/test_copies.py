@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from harness.gpu.copiers import copier_for
 from harness.gpu.pools import Pool
 from harness.gpu.simulator import IN_ANY_ORDER, IN_STREAM_ORDER, Gpu
 from kvpool.engine.copies import host_copy, plan
-from kvpool.engine.copies.device import CudaCopier, copier_for
+from kvpool.engine.copies.device import CudaCopier
 from kvpool.engine.copies.plan import Page, Planner
 
 BLOCKS, SLOTS, LAYERS, PAGE = 40, 48, 4, 1536

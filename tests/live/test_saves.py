@@ -20,7 +20,10 @@ SLOTS, BLOCK_BYTES = 8, 64
 
 class Scheduler:
     def __init__(self, sidecar):
-        self.sidecar, self.saves = sidecar, SaveQueue(ranks=2, next_job=itertools.count().__next__)
+        self.sidecar, self.saves = (
+            sidecar,
+            SaveQueue(ranks=2, next_job=itertools.count().__next__, clock=time.monotonic),
+        )
         self.session = Session(sidecar.socket, engine=str(id(self)), identity=Identity("m", BLOCK_BYTES), deadline=30)
         self.saves.pool = PoolHandle(self.session, KeyMaker("m", BLOCK_BYTES), BLOCK_BYTES)
         eventually(lambda: self.session.attachment.connection)

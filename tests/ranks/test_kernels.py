@@ -15,9 +15,9 @@ from vllm.v1.kv_offload.cpu import gpu_worker, swap_blocks_triton
 
 from harness.gpu.pools import Pool
 from harness.gpu.simulator import Gpu
-from kvpool.engine.copies import device
 from kvpool.engine.copies.plan import Page, Planner
 from kvpool.vllm.adapter import kernels
+from kvpool.vllm.adapter.worker import make_copier
 
 SLOTS, MIB = 40, 1 << 20
 
@@ -61,7 +61,7 @@ def copy(copier, pool, page, slots, *, saving=False):
 @pytest.mark.parametrize("size", [1000, 1004, 8192, 18432, (28 << 10) - 8, 28 << 10, 64 << 10])
 def test_the_kernel_is_the_one_that_vllm_would_choose(calls, gpu, monkeypatch, size, pinned, saving):
     monkeypatch.setattr(gpu_worker, "triton", SimpleNamespace(next_power_of_2=lambda n: 2 ** int(np.ceil(np.log2(n)))))
-    copier, pool = device.copier_for(torch.device("cuda:0"), size), Pool(SLOTS, MIB)
+    copier, pool = make_copier(torch.device("cuda:0"), size), Pool(SLOTS, MIB)
     copier.pin(pool.mapping, lambda: pinned)
 
     copy(copier, pool, Page(0, size), range(SLOTS), saving=saving)
@@ -72,7 +72,7 @@ def test_the_kernel_is_the_one_that_vllm_would_choose(calls, gpu, monkeypatch, s
 
 
 def test_triton_reads_no_memory_that_is_not_pinned_yet_or_not_aligned(calls, gpu):
-    copier, pool, asked = device.copier_for(torch.device("cuda:0"), 8192), Pool(SLOTS, MIB), itertools.count()
+    copier, pool, asked = make_copier(torch.device("cuda:0"), 8192), Pool(SLOTS, MIB), itertools.count()
     copier.pin(pool.mapping, lambda: next(asked) < 3)
     pinned = [slot for slot in range(SLOTS) if gpu.is_pinned(pool.rows[slot].ctypes.data + 4096, 4096)]
 
@@ -89,7 +89,7 @@ def test_the_copy_engines_take_over_if_triton_fails(calls, gpu, monkeypatch):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(swap_blocks_triton, "swap_blocks_batch", fail)
-    copier, pool = device.copier_for(torch.device("cuda:0"), 8192), Pool(SLOTS, MIB)
+    copier, pool = make_copier(torch.device("cuda:0"), 8192), Pool(SLOTS, MIB)
     copier.pin(pool.mapping, lambda: True)
 
     for _ in range(2):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.v1.request import RequestStatus
 
-from kvpool.engine.scheduler.origin import parameters_for_puller, set_apart_if_foreign
+from kvpool.vllm.adapter.nixl import parameters_for_puller, set_apart_if_foreign
 
 ON_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 ON_DECODE = {"do_remote_decode": False, "do_remote_prefill": False}  # NIXL has cleared the second as it pulled

@@ -38,13 +38,13 @@ def fail(*arguments):
 
 
 def after_the_copy(rank, action):
-    load = rank.worker._copier.load
-    rank.worker._copier.load = lambda *arguments: (load(*arguments), action())
+    load = rank.worker.jobs._copier.load
+    rank.worker.jobs._copier.load = lambda *arguments: (load(*arguments), action())
 
 
 FAULTS = {
     "no grant": lambda rank, job: setattr(job, "grant", None),
-    "no mapping": lambda rank, job: setattr(rank.worker._attachment, "mapping", None),
+    "no mapping": lambda rank, job: setattr(rank.worker.jobs._attachment, "mapping", None),
     "retired": lambda rank, job: setattr(rank.worker, "retired", True),
     "another slot size": lambda rank, job: setattr(job, "block_bytes", 2 * job.block_bytes),
     "too few slots": lambda rank, job: setattr(job, "slots", job.slots[:-1]),
@@ -57,7 +57,7 @@ FAULTS = {
 }
 LOAD_FAULTS = FAULTS | {
     "a lease that ended during the copy": lambda rank, job: after_the_copy(rank, lambda: rank.pool.generations.fill(9)),
-    "a plan that fails": lambda rank, job: setattr(rank.worker._planner, "load", fail),
+    "a plan that fails": lambda rank, job: setattr(rank.worker.jobs._planner, "load", fail),
     "a copy that fails midway": lambda rank, job: after_the_copy(rank, fail),
 }
 
@@ -100,9 +100,9 @@ def test_a_save_has_the_bytes_of_the_work_before_it_and_none_of_the_work_after_i
 @pytest.mark.parametrize("gpu", ["simulated"], indirect=True)
 def test_the_pool_is_pinned_only_once_vllm_has_captured_its_graphs(gpu, rank, monkeypatch):
     pinned_before = []
-    monkeypatch.setattr(rank.worker._may_pin, "wait", lambda: pinned_before.append(len(gpu.pinned)))
+    monkeypatch.setattr(rank.worker.jobs._may_pin, "wait", lambda: pinned_before.append(len(gpu.pinned)))
 
-    rank.worker._prepare(rank.pool.mapping, threading.Event())
+    rank.worker.jobs._prepare(rank.pool.mapping, threading.Event())
 
     assert pinned_before == [0]
     assert sum(gpu.pinned.values()) == len(rank.pool.mapping.memory)

@@ -1,28 +1,23 @@
 """The entry point by which an engine joins the pool with no flag: `KVPOOL_SOCKET` is enough.
 
 An engine that starts without kvpool must start with it. vLLM does not catch what a plugin raises, and images pin old
-releases, so this module uses the standard library alone, in syntax that any Python of theirs can read.
+releases, so this module and what it imports at load use the standard library alone, in syntax that any Python of theirs
+can read.
 """
 
 from __future__ import annotations
 
 import functools
-import logging
 import os
 from typing import TYPE_CHECKING, Any
 
+from kvpool.engine.stand_down import Unsupported, stand_down
 from kvpool.protocol import notices
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 SUPPORTED_VLLM = "0.35"
-
-logger = logging.getLogger("vllm.kvpool")  # below vLLM's logger, to get its format and level
-
-
-class Unsupported(Exception):
-    """The engine cannot use the pool. The message gives the cause, and the cure if there is one."""
 
 
 def register() -> None:
@@ -42,21 +37,6 @@ def register() -> None:
         stand_down(socket_path, error)
 
 
-def stand_down(socket_path: str, cause: Exception | str) -> None:
-    """Say why this engine runs without the pool, in its log and to the sidecar."""
-    reason = cause if isinstance(cause, str) else describe(cause)
-    logger.warning("kvpool is off. %s", reason)
-    notices.leave_notice(socket_path, notices.STOOD_DOWN, reason)
-
-
-def describe(error: Exception) -> str:
-    if isinstance(error, Unsupported):
-        return str(error)
-    # The first line of a pydantic error says only that there is one.
-    text = error.errors()[0]["msg"] if hasattr(error, "errors") else f"{type(error).__name__}: {error}"
-    return " ".join(text.split())
-
-
 def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., Any]:
     """Every way to start vLLM goes through `create`. Editing its result instead would skip vLLM's own checks."""
 
@@ -65,8 +45,9 @@ def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., An
         given = dict(vars(args))
         try:
             from kvpool.vllm.adapter.injection import build_config
+            from kvpool.vllm.connector import KVPoolConnector
 
-            config = build_config(args, lambda: create(args, *more, **named))
+            config = build_config(args, lambda: create(args, *more, **named), KVPoolConnector)
         except Exception as error:
             vars(args).update(given)  # vLLM writes there what it resolves, which may differ without a connector
             config = create(args, *more, **named)  # if this raises too, the fault is not kvpool's

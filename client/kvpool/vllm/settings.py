@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kvpool.engine.scheduler import checkpoints
+from kvpool.engine.scheduler.view import CacheView
+from kvpool.engine.stand_down import Unsupported, logger
+from kvpool.protocol import notices
 from kvpool.protocol.socket_path import check_socket_path
-from kvpool.vllm.plugin import Unsupported
 
 ROLES = ("prefill", "decode", "mixed")
 FROM_PLUGIN = "_plugin"  # the key under which the plugin leaves what it saw before the weights were loaded
@@ -41,3 +44,16 @@ class ConnectorSettings:
     @property
     def loads(self) -> bool:
         return self.role != "decode"
+
+
+def checkpoints_to_keep(settings: ConnectorSettings, cache: CacheView) -> int:
+    """Return the number of decode checkpoints that was set or, if this engine can keep none, say why and return 0."""
+    notices.clear_notice(settings.socket, notices.CHECKPOINTS_OFF)
+    reason = checkpoints.obstacle(cache) if settings.decode_checkpoints else None
+    if reason is None:
+        return settings.decode_checkpoints
+    if settings.checkpoints_by_hand:
+        raise Unsupported(reason)
+    logger.warning("kvpool: decode checkpoints are off. %s", reason)
+    notices.leave_notice(settings.socket, notices.CHECKPOINTS_OFF, reason)
+    return 0

@@ -2,9 +2,10 @@ import functools
 
 import pytest
 
-from harness.engine.hybrid_pods import Modelless, Pods
+from harness.engine.hybrid_pods import Pods
 from harness.support import eventually
 from kvpool_cli.local.fleet import Fleet
+from tests.engine.hybrid.modelless_proxy import Modelless
 
 
 @pytest.fixture(scope="module")

@@ -39,9 +39,10 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from harness.engine.tweaks import be_patient
 from harness.support import eventually
+from kvpool.engine.copies.slot_layout import SlotPart
 from kvpool.protocol.layout import Header
 from kvpool.session.session import attach_rank
-from kvpool.vllm.adapter.pages import RankReport, SlotPart
+from kvpool.vllm.adapter.pages import RankReport
 from tests.engine.hybrid.crowd import crowd
 
 BLOCK = 4

@@ -5,8 +5,8 @@ The engines check each block that they store, load or start a request from. Bloc
 
 import pytest
 
-from harness.engine.hybrid_pods import HYBRID
 from harness.support import eventually
+from tests.engine.hybrid.modelless_proxy import HYBRID
 from tests.engine.hybrid.test_scheduler import MODES, TEXT, each_mode, leaving_at
 
 DENSE = {"attention": 4}

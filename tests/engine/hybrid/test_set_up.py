@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from harness.engine.hybrid_pods import HYBRID, by_hand
 from harness.engine.nursery import EngineError, prompt
 from harness.support import eventually
+from tests.engine.hybrid.modelless_proxy import HYBRID, by_hand
 
 TEXT = list(range(100, 140))
 OBSTACLES = {

@@ -4,7 +4,6 @@ Every call returns, or raises, only when it no longer touches the device or the 
 thread, and loads and zeroing on another. Those threads do nothing else: on a GPU, each stays on a stream of its own.
 """
 
-import importlib.util
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -15,9 +14,9 @@ from kvpool.engine.copies import host_copy
 from kvpool.engine.copies.cuda_driver import CudaDriver
 from kvpool.engine.copies.pinning import Pinner
 from kvpool.engine.copies.plan import Plan
+from kvpool.engine.stand_down import Unsupported
 from kvpool.protocol.keys import Indices
 from kvpool.session.mapping import Mapping
-from kvpool.vllm.plugin import Unsupported
 
 Blocks = Sequence[tuple[Sequence[torch.Tensor], Indices]]  # (blocks, page bytes) tensors, and rows of each of them
 
@@ -107,18 +106,15 @@ class CudaCopier:
 Copier = HostCopier | CudaCopier
 
 
-def copier_for(device: torch.device, largest_page: int) -> Copier:
+def copier_for(device: torch.device, make_kernels: Callable[[CudaDriver], Kernels]) -> Copier:
+    """`make_kernels` is called only for a GPU."""
     if device.type == "cpu":
         return HostCopier()
     try:
         driver = CudaDriver(device.index)
     except OSError as error:  # torch calls AMD's devices `cuda` too
         raise Unsupported(f"kvpool copies from a GPU through NVIDIA's driver, which did not load: {error}") from error
-    if importlib.util.find_spec("vllm") is None:
-        return CudaCopier(device, driver, DriverKernels(driver))
-    from kvpool.vllm.adapter.kernels import VllmKernels
-
-    return CudaCopier(device, driver, VllmKernels(largest_page))
+    return CudaCopier(device, driver, make_kernels(driver))
 
 
 def _record(stream: Any) -> Any:

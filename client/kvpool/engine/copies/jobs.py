@@ -1,5 +1,9 @@
-"""A rank's side: copy this rank's share of each block, in the background, and never talk to the sidecar about it.
+"""Run a rank's saves and loads in the background. The scheduler holds the leases, so a rank never asks the sidecar.
 
+Saves and loads have a thread each: a request waits for its load, so loads never queue behind saves. A job starts after
+all the work that the engine had queued on the device when it submitted the job.
+
+Invariant: a load succeeds only if its lease held before the copy and after it.
 Invariant: a load that is reported as failed has left zeros in its destination. vLLM does not always clear a block
 before it uses it again, and stray NaNs spoil later requests.
 """
@@ -7,103 +11,83 @@ before it uses it again, and stray NaNs spoil later requests.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, LoadStoreSpec, OffloadingWorker, TransferResult
+import torch
 
 from kvpool.engine.copies import device
 from kvpool.engine.copies.plan import Addresses, GroupAddresses, Planner
-from kvpool.protocol.keys import Indices
-from kvpool.session.mapping import Grant, Mapping
+from kvpool.engine.copies.slot_layout import SlotPart
+from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.stand_down import logger
+from kvpool.session.mapping import Mapping
 from kvpool.session.session import attach_rank
-from kvpool.vllm.adapter import weight_changes
-from kvpool.vllm.adapter.pages import RankReport
-from kvpool.vllm.plugin import logger
 
 
-@dataclass
-class JobSlots(LoadStoreSpec):
-    """The pool's end of a job. `slots` are in the order of the job's device blocks."""
+class RankCache(NamedTuple):
+    """What one rank holds. `layers` and `slot_parts` have an entry for each cache group."""
 
-    grant: Grant | None  # None: the blocks are gone, and the job is to fail
-    slots: Indices
-    block_bytes: int
-
-
-class IdleWorker(OffloadingWorker):
-    """For a rank that cannot use the pool. The scheduler knows that, and sends it no job."""
-
-    retired = False
-
-    def submit_store(self, *job: Any) -> bool:
-        return False
-
-    submit_load = submit_store
-
-    def get_finished(self) -> list[TransferResult]:
-        return []
-
-    def wait(self, job_ids: set[int]) -> None:
-        pass
-
-    def allow_pinning(self) -> None:
-        pass
-
-    drain = allow_pinning
+    rank: int
+    ranks: int
+    layers: Sequence[Sequence[torch.Tensor]]  # each of the shape (blocks, page bytes)
+    slot_parts: Sequence[SlotPart]
 
 
-class PoolWorker(OffloadingWorker):
-    def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches) -> None:
-        self.retired = False  # once the weights have changed, no block may go in or out
-        weight_changes.watch(self)
-        self._report, self._ranks = report, ranks
-        self._layers = [
-            [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
-            for refs in caches.group_data_refs
-        ]
-        self._planner = Planner([part.pages for part in report.slot_parts])
-        self._min_slot_bytes = max(part.min_slot_bytes for part in report.slot_parts)
-        largest_page = max(page.size for part in report.slot_parts for page in part.pages)
-        self._copier = device.copier_for(caches.tensors[0].tensor.device, largest_page)
-        # A request waits for its load, so loads never queue behind saves.
-        self._saves, self._loads = (futures.ThreadPoolExecutor(1, f"kvpool-{name}") for name in ("save", "load"))
+class JobPages(NamedTuple):
+    """The device's end of a job."""
+
+    addresses: Addresses  # of each page: by cache group, within that by layer, and within that by block
+    block_counts: Sequence[int]  # for each cache group
+
+
+class JobResult(NamedTuple):
+    job: int
+    moved_bytes: int | None  # None if the job failed
+    seconds: float
+
+
+class CopyJobs:
+    def __init__(
+        self, cache: RankCache, copier: device.Copier, *, socket_path: str, engine: str, is_retired: Callable[[], bool]
+    ) -> None:
+        """Once `is_retired` says that the weights have changed, no block goes in or out."""
+        self._cache, self._copier, self._is_retired = cache, copier, is_retired
+        self._planner = Planner([part.pages for part in cache.slot_parts])
+        self._min_slot_bytes = max(part.min_slot_bytes for part in cache.slot_parts)
+        self._saves = futures.ThreadPoolExecutor(1, "kvpool-save")
+        self._loads = futures.ThreadPoolExecutor(1, "kvpool-load")
         self._running: dict[int, futures.Future[None]] = {}
-        self._finished: deque[TransferResult] = deque()
+        self._finished: deque[JobResult] = deque()
         self._may_pin = threading.Event()
-        self._attachment = attach_rank(socket_path, engine=report.engine, on_mapping=self._prepare)
+        self._attachment = attach_rank(socket_path, engine=engine, on_mapping=self._prepare)
 
     def allow_pinning(self) -> None:
+        """Call this once the engine has captured its graphs."""
         self._may_pin.set()
 
-    def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: JobSlots) -> bool:
+    def start_save(self, job: int, pages: JobPages, slots: JobSlots) -> None:
         after = self._copier.mark()
-        self._running[job_id] = self._saves.submit(self._run, job_id, self._save, device_ptrs, dst_spec, after)
-        return True
+        self._running[job] = self._saves.submit(self._run, job, self._save, pages, slots, after)
 
-    def submit_load(
-        self, job_id: int, src_spec: JobSlots, device_ptrs: DevicePointers, expedited: bool = False
-    ) -> bool:
+    def start_load(self, job: int, pages: JobPages, slots: JobSlots) -> None:
         after = self._copier.mark()
-        self._running[job_id] = self._loads.submit(self._run, job_id, self._load, device_ptrs, src_spec, after)
-        return True
+        self._running[job] = self._loads.submit(self._run, job, self._load, pages, slots, after)
 
-    def get_finished(self) -> list[TransferResult]:
+    def take_results(self) -> list[JobResult]:
         results = [self._finished.popleft() for _ in range(len(self._finished))]
         for result in results:
-            del self._running[result.job_id]
+            del self._running[result.job]
         return results
 
-    def wait(self, job_ids: set[int]) -> None:
-        futures.wait([job for job_id in job_ids if (job := self._running.get(job_id))])
+    def wait(self, jobs: set[int]) -> None:
+        futures.wait([self._running[job] for job in jobs if job in self._running])
 
     def drain(self) -> None:
         self.wait(set(self._running))
 
-    def shutdown(self) -> None:
+    def close(self) -> None:
         self._saves.shutdown()
         self._loads.shutdown()
         self._attachment.close()
@@ -117,74 +101,76 @@ class PoolWorker(OffloadingWorker):
 
     def _run(
         self,
-        job_id: int,
-        copy: Callable[[DevicePointers, JobSlots, object], int | None],
-        pointers: DevicePointers,
-        transfer: JobSlots,
+        job: int,
+        copy: Callable[[JobPages, JobSlots, object], int | None],
+        pages: JobPages,
+        slots: JobSlots,
         after: object,
     ) -> None:
         """`copy` returns how many bytes it moved, or None if the pool no longer has the job's slots."""
         start = time.monotonic()
         try:
-            moved = copy(pointers, transfer, after)
+            moved = copy(pages, slots, after)
         except Exception:
             logger.exception("kvpool: a copy failed.")
             moved = None
-        self._finished.append(TransferResult(job_id, moved is not None, moved, time.monotonic() - start))
+        self._finished.append(JobResult(job, moved, time.monotonic() - start))
 
-    def _save(self, pointers: DevicePointers, transfer: JobSlots, after: object) -> int | None:
+    def _save(self, pages: JobPages, slots: JobSlots, after: object) -> int | None:
         mapping = self._attachment.mapping  # held until the copy is over, since a plan has only addresses
-        if mapping is None or (slots := self._slot_addresses(mapping, transfer)) is None:
+        in_pool = self._slot_addresses(mapping, slots)
+        if in_pool is None:
             return None
-        plan = self._planner.save(self._moves(pointers, slots, transfer.block_bytes))
+        plan = self._planner.save(self._addresses(pages, in_pool, slots.block_bytes))
         self._copier.save(plan, after)
         return int(plan.sizes.sum())
 
-    def _load(self, pointers: DevicePointers, transfer: JobSlots, after: object) -> int | None:
+    def _load(self, pages: JobPages, slots: JobSlots, after: object) -> int | None:
         mapping, moved = self._attachment.mapping, None
         try:
-            if mapping is not None and (slots := self._slot_addresses(mapping, transfer)) is not None:
-                plan = self._planner.load(self._moves(pointers, slots, transfer.block_bytes))
+            in_pool = self._slot_addresses(mapping, slots)
+            if mapping is not None and in_pool is not None:
+                plan = self._planner.load(self._addresses(pages, in_pool, slots.block_bytes))
                 self._copier.load(plan, mapping, after)
-                if self._slot_addresses(mapping, transfer) is not None:  # the lease may have run out meanwhile
+                if self._slot_addresses(mapping, slots) is not None:  # the lease may have run out meanwhile
                     moved = int(plan.sizes.sum())
         finally:
             if moved is None:
-                self._copier.zero(self._device_blocks(pointers), after)
+                self._copier.zero(self._device_blocks(pages), after)
         return moved
 
-    def _slot_addresses(self, mapping: Mapping, transfer: JobSlots) -> Addresses | None:
+    def _slot_addresses(self, mapping: Mapping | None, slots: JobSlots) -> Addresses | None:
         """Return None unless the grant holds, on slots that fit this engine's blocks."""
-        if self.retired or transfer.grant is None or transfer.block_bytes < self._min_slot_bytes:
+        if mapping is None or self._is_retired() or slots.grant is None or slots.block_bytes < self._min_slot_bytes:
             return None
-        return mapping.addresses(transfer.grant, transfer.slots, transfer.block_bytes)
+        return mapping.addresses(slots.grant, slots.slots, slots.block_bytes)
 
-    def _moves(self, pointers: DevicePointers, slots: Addresses, block_bytes: int) -> list[GroupAddresses]:
-        if sum(pointers.group_block_counts) != len(slots):
-            raise ValueError(f"The job has {pointers.group_block_counts} blocks and {len(slots)} slots.")
-        moves = []
-        for group, blocks, on_device in self._by_group(pointers):
+    def _addresses(self, pages: JobPages, slots: Addresses, block_bytes: int) -> list[GroupAddresses]:
+        if sum(pages.block_counts) != len(slots):
+            raise ValueError(f"The job has {pages.block_counts} blocks and {len(slots)} slots.")
+        cache, groups = self._cache, []
+        for group, blocks, on_device in self._by_group(pages):
             in_pool = slots[blocks]
-            if self._report.slot_parts[group].by_rank:
-                in_pool = in_pool + self._report.rank * (block_bytes // self._ranks)
-            moves.append(GroupAddresses(group, on_device, in_pool))
-        return moves
+            if cache.slot_parts[group].by_rank:
+                in_pool = in_pool + cache.rank * (block_bytes // cache.ranks)
+            groups.append(GroupAddresses(group, on_device, in_pool))
+        return groups
 
-    def _device_blocks(self, pointers: DevicePointers) -> device.Blocks:
+    def _device_blocks(self, pages: JobPages) -> device.Blocks:
         """The addresses in a group's first layer tell the block numbers."""
         found = []
-        for group, _, on_device in self._by_group(pointers):
-            layers = self._layers[group]
+        for group, _, on_device in self._by_group(pages):
+            layers = self._cache.layers[group]
             found.append((layers, (on_device[0] - layers[0].data_ptr()) // layers[0].stride(0)))
         return found
 
-    def _by_group(self, pointers: DevicePointers) -> Iterator[tuple[int, slice, Addresses]]:
+    def _by_group(self, pages: JobPages) -> Iterator[tuple[int, slice, Addresses]]:
         """Yield each group that the job touches, its range among the job's blocks, and its pages by layer and block."""
-        addresses, first_address, first_block = pointers.ptrs.view(np.int64), 0, 0
-        for group, count in enumerate(pointers.group_block_counts):
-            layers = len(self._layers[group])
+        first_address, first_block = 0, 0
+        for group, count in enumerate(pages.block_counts):
+            layers = len(self._cache.layers[group])
             if count and layers:  # a pipeline stage may have no layer of a group
-                on_device = addresses[first_address : first_address + layers * count].reshape(layers, count)
+                on_device = pages.addresses[first_address : first_address + layers * count].reshape(layers, count)
                 yield group, slice(first_block, first_block + count), on_device
             first_address += layers * count
             first_block += count

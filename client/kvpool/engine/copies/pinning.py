@@ -2,21 +2,22 @@
 
 Pinning holds a lock of the driver's for about 0.1 s per GB, and the engine's own launches wait for that lock. So the
 pool is pinned in small pieces, front to back, with a rest after each. Pieces not yet pinned work too, more slowly.
+
+If the driver refuses a piece, the rest stays as it is. Nothing is pinned where the GPU cannot reach pinned memory at
+the host's addresses, as under WSL.
 """
 
-import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator
 
 from kvpool.engine.copies import plan
 from kvpool.engine.copies.cuda_driver import CudaDriver, CudaError
+from kvpool.engine.stand_down import logger
 from kvpool.protocol.layout import Bytes
 from kvpool.session.mapping import Mapping
 
 REST_FACTOR = 2  # times as long as the piece took
-
-logger = logging.getLogger("vllm.kvpool")
 
 
 class Pinner:

@@ -69,18 +69,18 @@ class Planner:
         self._loaded = [_Copied.of(pages, saving=False) for pages in groups]
         self._largest = max((page.size for pages in groups for page in pages), default=0)
 
-    def save(self, moves: Sequence[GroupAddresses]) -> Plan:
-        return _cut_at_pieces(_saves(moves, self._saved), self._largest)
+    def save(self, job: Sequence[GroupAddresses]) -> Plan:
+        return _cut_at_pieces(_saves(job, self._saved), self._largest)
 
-    def load(self, moves: Sequence[GroupAddresses]) -> Plan:
-        on_device, in_pool, sizes = _cut_at_pieces(_saves(moves, self._loaded), self._largest)
+    def load(self, job: Sequence[GroupAddresses]) -> Plan:
+        on_device, in_pool, sizes = _cut_at_pieces(_saves(job, self._loaded), self._largest)
         return Plan(in_pool, on_device, sizes)
 
 
-def _saves(moves: Sequence[GroupAddresses], groups: Sequence[_Copied]) -> Plan:
+def _saves(job: Sequence[GroupAddresses], groups: Sequence[_Copied]) -> Plan:
     """Return one copy for each page, from the device to the pool."""
     plans = []
-    for group, on_device, in_pool in moves:
+    for group, on_device, in_pool in job:
         copied = groups[group]
         sources = on_device[copied.layers].T.ravel()
         destinations = (in_pool[:, None] + copied.offsets).ravel()

@@ -1,59 +1,71 @@
-"""The scheduler's side of vLLM's offloading interface: answer its lookups, and turn its loads into read leases.
+"""Track the requests that use the pool: search for their prefixes, lease what they load, and choose what they save.
 
-Saves do not come this way: see `offers` and `saves`. Until `open` is called, and while the sidecar is away, every
-lookup misses.
+A request goes through `track`, `search` at each step until that has an answer, `start_load` and `end_load` if there is
+a hit, `end_search` once it is admitted, and `finish`. A request that is not tracked neither loads nor saves.
+Until `open` is called, and while the sidecar is away, every search finds nothing.
+
+Invariant: each read lease is released once, when its load ends or the pool is reset. That may be after its request
+has finished.
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
-from vllm.v1.kv_offload.base import (
-    LookupResult,
-    OffloadingManager,
-    OffloadKey,
-    OffloadPolicy,
-    ReqContext,
-    RequestOffloadingContext,
-    ScheduleEndContext,
-)
 
-from kvpool.engine.copies.jobs import JobSlots
-from kvpool.engine.scheduler.pool_handle import PoolHandle, StepBudget
+from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.scheduler.pool_handle import Clock, PoolHandle, StepBudget
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
-from kvpool.engine.scheduler.saves import RequestSaves, SaveQueue
-from kvpool.engine.scheduler.search import Match, Search, head_first
+from kvpool.engine.scheduler.saves import DeviceBlock, RequestSaves, Save, SaveQueue
+from kvpool.engine.scheduler.search import Match, Search
+from kvpool.engine.scheduler.view import NULL_BLOCK, BlockKey, RequestView, head_first
 from kvpool.protocol.keys import KeyMaker, Keys
 from kvpool.protocol.messages import Identity
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Session
+
+MAX_AWAITED_PULLS = 4096  # an aborted request is never pulled, and nothing says so
 
 
 @dataclass(eq=False)
 class TrackedRequest:
     """What the pool is doing for one request."""
 
-    status: RequestOffloadState
-    handover: PrefillDecodeSide
-    save_limit: int | None  # in tokens
-    chain: RequestSaves
+    view: RequestView
+    side: PrefillDecodeSide
+    save_limit: int | None  # the token after which nothing is saved
+    saves: RequestSaves
     search: Search | None = None
 
+    def save_nothing_after(self, token: int) -> None:
+        self.save_limit = token if self.save_limit is None else min(token, self.save_limit)
 
-class PoolManager(OffloadingManager):
-    saves: SaveQueue  # set by the connector: it needs the scheduler that vLLM builds around this manager
+    def make_save(self, blocks: Mapping[BlockKey, int]) -> Save:
+        """`blocks` has the device block of each key, or the null block if its bytes are gone."""
+        save, position = Save(self.saves, {}), self.view.position
+        for key in head_first(list(blocks), self.view):
+            if blocks[key] == NULL_BLOCK:
+                save.lost.append(key)
+            else:
+                save.sources[key] = DeviceBlock(position(key), blocks[key])
+        return save
 
-    def __init__(self) -> None:
-        self.retired = False
+
+class PoolManager:
+    def __init__(self, saves: SaveQueue, clock: Clock) -> None:
+        self.saves = saves
+        self.retired = False  # once set, the engine never uses the pool again
         self.pool: PoolHandle | None = None
         self.requests: dict[str, TrackedRequest] = {}  # those that have not finished
-        self._numbers = itertools.count()  # a client may use a request's id again
-        self._searching = StepBudget()
-        self._reading: dict[TrackedRequest, Grant | None] = {}
+        self._clock = clock
+        self._numbers = itertools.count()  # name requests to the sidecar, since a client may use an id again
+        self._budget = StepBudget(clock)
+        self._loading: dict[TrackedRequest, Grant | None] = {}
+        self._awaiting_pull: dict[str, PrefillDecodeSide] = {}
         self._origin: str | None = None
+
+    # The engine
 
     @property
     def origin(self) -> str | None:
@@ -66,32 +78,64 @@ class PoolManager(OffloadingManager):
         maker = KeyMaker(identity.fingerprint, identity.block_bytes)
         self.pool = self.saves.pool = PoolHandle(session, maker, identity.block_bytes)
 
-    def track(self, status: RequestOffloadState, handover: PrefillDecodeSide, save_limit: int | None) -> None:
-        """A request that is not tracked neither loads nor saves."""
+    def end_step(self) -> None:
+        self._budget.renew()
 
+    def is_waiting(self) -> bool:
+        """Whether a search or a copy may be under way."""
+        return bool(self._loading) or self.saves.need_steps() or any(each.search for each in self.requests.values())
+
+    def reset(self) -> None:
+        """Empty the pool. The engine forgets the loads under way, which is safe since ranks check a read afterwards."""
+        self.saves.void()
+        for request in self.requests.values():
+            _drop_search(request)
+        for request in list(self._loading):
+            self._release(request, hit=False)
+        if self.pool:
+            self.pool.session.reset()
+
+    def retire(self) -> None:
+        self.retired = True
+        self.saves.void()
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.session.close()
+
+    # A request's life
+
+    def track(self, view: RequestView, side: PrefillDecodeSide, save_limit: int | None) -> TrackedRequest:
         def on_saved(keys: Keys) -> None:
-            handover.note_saved(keys)
-            self.demote(handover)
+            side.note_saved(keys)
+            self._demote(side)
 
-        progress = TrackedRequest(status, handover, save_limit, RequestSaves(str(next(self._numbers)), on_saved))
-        self.requests[status.req.request_id] = progress
-        status.req_context.set_state(progress)
+        request = TrackedRequest(view, side, save_limit, RequestSaves(str(next(self._numbers)), on_saved))
+        self.requests[view.request_id] = request
+        return request
+
+    def finish(self, request_id: str) -> None:
+        if request := self.requests.pop(request_id, None):
+            _drop_search(request)
+            self.saves.finish(request.saves)
+
+    # Loads
 
     def search(self, request_id: str, start: int, match: Match) -> bool:
-        """Return whether `lookup` can now answer for this request."""
-        progress, pool = self.requests.get(request_id), self.pool
-        if progress is None or pool is None:
+        """Return whether the request's search, if it has one, has its answer. If not, ask again in the next step."""
+        request, pool = self.requests.get(request_id), self.pool
+        if request is None or pool is None:
             return True
         if self.retired:
-            self._drop_search(request_id)
+            _drop_search(request)
             return True
-        progress.search = progress.search or Search(pool.session, pool.maker, progress.status)
-        if self._searching.left <= 0:
+        request.search = request.search or Search(pool, request.view, self._clock)
+        if self._budget.is_spent:
             return False
-        with self._searching.spending():
-            return progress.search.advance(start, match)
+        with self._budget.spending():
+            return request.search.advance(start, match)
 
-    def searching_for(self, request_id: str) -> float:
+    def search_age(self, request_id: str) -> float:
         """Return for how many seconds a request that `search` has put off has been searching."""
         search = self.requests[request_id].search
         assert search is not None
@@ -99,83 +143,67 @@ class PoolManager(OffloadingManager):
 
     def end_search(self, request_id: str, hit_tokens: int) -> None:
         """The request is admitted. If it is preempted later, it searches afresh."""
-        if (progress := self.requests.get(request_id)) and progress.search and self.pool:
-            self.pool.session.add_stats(misses=progress.search.missing_after(hit_tokens))
-            self._drop_search(request_id)
+        request = self.requests.get(request_id)
+        if request and request.search and self.pool:
+            self.pool.session.add_stats(misses=request.search.missing_after(hit_tokens))
+            _drop_search(request)
 
-    def is_waiting(self) -> bool:
-        """Whether a search or a copy may be under way."""
-        return bool(self._reading) or self.saves.need_steps() or any(each.search for each in self.requests.values())
-
-    def demote(self, handover: PrefillDecodeSide) -> None:
-        if self.pool and len(keys := handover.take_demoted()):
-            self.pool.session.demote(keys)
-
-    def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
-        # A save names the whole prefix, hits included: that refreshes them, and under `keeper` moves their keeper.
-        return RequestOffloadingContext(OffloadPolicy.REQUEST_LEVEL)
-
-    def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
-        progress = self.requests.get(req_context.req_id)
-        found = progress and progress.search and key in progress.search.present
-        return LookupResult.HIT if found else LookupResult.MISS
-
-    def prepare_load(self, keys: Sequence[OffloadKey], req_context: ReqContext) -> JobSlots:
-        progress, pool = self.requests[req_context.req_id], self.pool
+    def start_load(self, request: TrackedRequest, keys: Sequence[BlockKey]) -> JobSlots:
+        """Lease the blocks of a hit. If some have gone since the search, the ranks are told to fail the load."""
+        pool = self.pool
         assert pool is not None  # there was a hit
-        ordered = head_first(keys, progress.status)
-        with self._searching.spending():
+        ordered = head_first(keys, request.view)
+        with self._budget.spending():
             grant = pool.session.pin(pool.maker.derive_each(ordered))
-        if grant is None or grant.count < len(keys):  # too late to refuse: the ranks report a failure
+        if grant is None or grant.count < len(keys):  # too late to refuse: the engine has allocated for the hit
             if grant:
                 pool.session.release(grant, hit=False)
-            self._reading[progress] = None
+            self._loading[request] = None
             return JobSlots(None, np.zeros(len(keys), np.intp), pool.block_bytes)
-        self._reading[progress] = grant
+        self._loading[request] = grant
         slot_of = dict(zip(ordered, grant.slots.tolist(), strict=True))
         return JobSlots(grant, np.array([slot_of[key] for key in keys], np.intp), pool.block_bytes)
 
-    def complete_load(self, keys: Collection[OffloadKey], req_context: ReqContext) -> None:
-        progress, pool = req_context.get_state(TrackedRequest), self.pool  # its request may have finished
-        assert pool is not None
-        loaded = not progress.status.load_failed
-        self._stop_reading(progress, hit=loaded)
-        if not loaded:
-            pool.session.add_stats(misses=len(keys))
+    def end_load(self, request: TrackedRequest, blocks: int) -> None:
+        assert self.pool is not None
+        failed = request.view.load_failed
+        self._release(request, hit=not failed)
+        if failed:
+            self.pool.session.add_stats(misses=blocks)
 
-    def prepare_store(self, *offer: Any, **named: Any) -> None:
-        raise AssertionError("vLLM is told that this manager only reads.")
-
-    def on_request_finished(self, req_context: ReqContext) -> None:
-        self._drop_search(req_context.req_id)
-        if progress := self.requests.pop(req_context.req_id, None):
-            self.saves.finish(progress.chain)
-
-    def on_schedule_end(self, context: ScheduleEndContext) -> None:
-        self._searching = StepBudget()
-
-    def has_pending_work(self) -> bool:
-        return self.saves.need_steps()
-
-    def reset_cache(self) -> None:
-        """vLLM forgets the loads under way. That is safe, since ranks check a read afterwards."""
-        self.saves.void()
-        for request_id in self.requests:
-            self._drop_search(request_id)
-        for progress in list(self._reading):
-            self._stop_reading(progress, hit=False)
-        if self.pool:
-            self.pool.session.reset()
-
-    def shutdown(self) -> None:
-        if self.pool:
-            self.pool.session.close()
-
-    def _drop_search(self, request_id: str) -> None:
-        if (progress := self.requests.get(request_id)) and progress.search:
-            progress.search.close()
-            progress.search = None
-
-    def _stop_reading(self, progress: TrackedRequest, *, hit: bool) -> None:
-        if (grant := self._reading.pop(progress)) and self.pool:
+    def _release(self, request: TrackedRequest, *, hit: bool) -> None:
+        grant = self._loading.pop(request)
+        if grant and self.pool:
             self.pool.session.release(grant, hit=hit)
+
+    # Saves
+
+    def keys_to_save(self, request: TrackedRequest, offered: Sequence[BlockKey]) -> list[BlockKey]:
+        """Leave out what the other side of a split saves, and what lies past the request's limit."""
+        decode_share = self.pool.session.pool_info.decode_share if self.pool else None
+        own, position = request.side.own_part(offered, request.view, decode_share), request.view.position
+        return [key for key in own if request.save_limit is None or position(key) <= request.save_limit]
+
+    def await_pull(self, request: TrackedRequest) -> None:
+        """Remember a request on the prefill side, also past its end, until `note_pulled`."""
+        self._awaiting_pull[request.view.request_id] = request.side
+        if len(self._awaiting_pull) > MAX_AWAITED_PULLS:
+            del self._awaiting_pull[next(iter(self._awaiting_pull))]
+
+    def note_pulled(self, request_id: str) -> None:
+        if side := self._awaiting_pull.pop(request_id, None):
+            side.pulled = True
+            self._demote(side)
+
+    def _demote(self, side: PrefillDecodeSide) -> None:
+        if self.pool is None:
+            return
+        keys = side.take_demoted()
+        if len(keys):
+            self.pool.session.demote(keys)
+
+
+def _drop_search(request: TrackedRequest) -> None:
+    if request.search:
+        request.search.close()
+        request.search = None

@@ -9,55 +9,47 @@ With NIXL's `bidirectional_kv_xfer`, prefill also pulls a chat's last turn from 
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
-from vllm.v1.request import Request, RequestStatus
-
 from kvpool.engine.digests import digest
-from kvpool.vllm.plugin import logger
+from kvpool.engine.stand_down import logger
 
 _PARAMETER = "kvpool_origin"
 _UNKNOWN = "unknown"  # the weights are still being read, or have changed
 _UNNAMED = "unnamed"  # the source may run 0.1.0, whose blocks may be poisoned
-_HANDED_OVER = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)  # as NIXL has it
 
 
-def parameters_for_puller(request: Request, own_origin: str | None, *, connectors: Any) -> dict[str, Any] | None:
-    """Return what to add to NIXL's parameters as `request` finishes. Where NIXL gives none, neither does this.
+def parameters_for_puller(
+    given: Mapping[str, Any], own_origin: str | None, *, bidirectional: bool
+) -> dict[str, Any] | None:
+    """Return what to add to NIXL's parameters as a request is answered. Where NIXL gives none, neither does this.
 
-    `connectors` is the engine's MultiConnector.
+    `given` are the request's own `kv_transfer_params`.
     """
-    given = request.kv_transfer_params
-    if not given or given.get("do_remote_prefill") or request.status not in _HANDED_OVER:
+    if given.get("do_remote_prefill") or not (given.get("do_remote_decode") or bidirectional):
         return None
-    if not given.get("do_remote_decode") and not _is_bidirectional(connectors):
-        return None
-    # What was pulled from another origin is handed on with the rest, so those blocks are no one model's.
-    return {_PARAMETER: _UNKNOWN if _foreign_origin(request, own_origin) else own_origin or _UNKNOWN}
+    # What was pulled from another origin is passed on with the rest, so those blocks are no one model's.
+    if _foreign_origin(given, own_origin):
+        return {_PARAMETER: _UNKNOWN}
+    return {_PARAMETER: own_origin or _UNKNOWN}
 
 
-def set_apart_if_foreign(request: Request, own_origin: str | None) -> bool:
-    """Call this before vLLM has looked `request` up, on an engine with NIXL."""
-    if (theirs := _foreign_origin(request, own_origin)) is None:
-        return False
+def salt_if_foreign(given: Mapping[str, Any], own_origin: str | None, cache_salt: str | None) -> str | None:
+    """If a request with these `kv_transfer_params` pulls from another origin, return the salt that sets it apart."""
+    theirs = _foreign_origin(given, own_origin)
+    if theirs is None:
+        return None
     if own_origin and theirs != _UNKNOWN:
         _warn_once()
-    request.cache_salt = digest([_PARAMETER, theirs, request.cache_salt])
-    request.block_hashes.clear()
-    request.update_block_hashes()
-    return True
+    return digest([_PARAMETER, theirs, cache_salt])
 
 
-def _foreign_origin(request: Request, own_origin: str | None) -> str | None:
-    given = request.kv_transfer_params or {}
-    if not isinstance(theirs := given.get(_PARAMETER), str):
+def _foreign_origin(given: Mapping[str, Any], own_origin: str | None) -> str | None:
+    theirs = given.get(_PARAMETER)
+    if not isinstance(theirs, str):
         return _UNNAMED if given.get("do_remote_prefill") or given.get("remote_block_ids") else None
     return theirs if theirs != own_origin else None
-
-
-def _is_bidirectional(connectors: Any) -> bool:
-    schedulers = (getattr(child, "connector_scheduler", None) for child in getattr(connectors, "_connectors", ()))
-    return any(getattr(scheduler, "is_bidirectional_kv_xfer_enabled", False) for scheduler in schedulers)
 
 
 @functools.cache

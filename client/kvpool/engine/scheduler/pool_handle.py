@@ -1,13 +1,14 @@
 """The scheduler's handle on the pool, and the time that one step may spend on it."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
 from kvpool.session.session import Session
+
+Clock = Callable[[], float]  # in seconds, and never going back
 
 
 class PoolHandle(NamedTuple):
@@ -19,11 +20,19 @@ class PoolHandle(NamedTuple):
 class StepBudget:
     """A step makes a call for each request, so a sidecar that is slow but misses no deadline could stall them all."""
 
-    def __init__(self) -> None:
-        self.left = deadlines.SCHEDULER_STEP
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._seconds_left = deadlines.SCHEDULER_STEP
+
+    @property
+    def is_spent(self) -> bool:
+        return self._seconds_left <= 0
+
+    def renew(self) -> None:
+        self._seconds_left = deadlines.SCHEDULER_STEP
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        start = time.monotonic()
+        start = self._clock()
         yield
-        self.left -= time.monotonic() - start
+        self._seconds_left -= self._clock() - start

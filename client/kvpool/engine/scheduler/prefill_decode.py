@@ -1,52 +1,60 @@
-"""A request's part in a prefill/decode split: which side saves its prompt, and which blocks the pull makes spares."""
+"""A request's part in a prefill/decode split: which side saves its prompt, and which blocks the pull makes spares.
+
+A router sends such a request to a prefill engine and then to a decode engine, which pulls the prompt's blocks by NIXL.
+Both engines then hold them. The request's `kv_transfer_params` tell an engine which side it is.
+
+- Under the `keeper` policy only one side saves the prompt, by `side_rule`. Otherwise both do.
+- Once decode has pulled, the blocks that prefill newly saved are spare copies, and are demoted.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
-from vllm.v1.kv_offload.base import OffloadKey, get_offload_group_idx
 
+from kvpool.engine.scheduler.view import BlockKey, RequestView, group_of
 from kvpool.engine.side_rule import saves_prompt
 from kvpool.protocol.keys import NO_KEYS, Keys
 
 
 class PrefillDecodeSide:
+    """A request that is not split is on neither side."""
+
     def __init__(self, transfer_params: Mapping[str, Any] | None) -> None:
         """Make this when the request arrives, and pass no parameters if the engine has no NIXL to act on them."""
         params = self._params = transfer_params or {}
-        self.prefill_side = bool(params.get("do_remote_decode"))
-        self.decode_side = bool(params.get("do_remote_prefill")) and not self.prefill_side
+        self.is_prefill = bool(params.get("do_remote_decode"))
+        self.is_decode = bool(params.get("do_remote_prefill")) and not self.is_prefill
         self.pulled = False
-        self._prefilled = params.get("remote_num_tokens") if self.decode_side else None
+        self._prefilled_tokens = params.get("remote_num_tokens") if self.is_decode else None
         self._saves_prompt: bool | None = None  # decided once, so that a prompt is never saved in part
         self._newly_saved: list[Keys] = []
 
     @property
     def will_pull(self) -> bool:
         """NIXL clears the parameter as it starts. After a failed pull or a preemption, the pool may help."""
-        return self.decode_side and bool(self._params.get("do_remote_prefill"))
+        return self.is_decode and bool(self._params.get("do_remote_prefill"))
 
     def own_part(
-        self, keys: Sequence[OffloadKey], status: RequestOffloadState, decode_share: float | None
-    ) -> Sequence[OffloadKey]:
+        self, keys: Sequence[BlockKey], request: RequestView, decode_share: float | None
+    ) -> Sequence[BlockKey]:
         """Leave out the prompt's blocks if the other side saves them.
 
         That holds for full attention only. Decode pulls just the last window or state, so prefill saves its own.
         """
         if self._saves_prompt is None:
-            split = self.prefill_side or self.decode_side
-            self._saves_prompt = not split or saves_prompt(
-                decode_side=self.decode_side, draw=self._draw(status), decode_share=decode_share
+            is_split = self.is_prefill or self.is_decode
+            self._saves_prompt = not is_split or saves_prompt(
+                decode_side=self.is_decode, draw=self._draw(request), decode_share=decode_share
             )
         if self._saves_prompt:
             return keys
-        whole = {g.group_idx for g in status.config.kv_group_configs if g.sliding_window_size_in_chunks is None}
-        position, prompt = status.req_context.get_offload_key_position, self._shared_prompt(status)
-        return [key for key in keys if get_offload_group_idx(key) not in whole or position(key) > prompt]
+        full_attention = {group.number for group in request.cache.groups if group.is_full_attention}
+        position, prompt = request.position, self._shared_prompt(request)
+        return [key for key in keys if group_of(key) not in full_attention or position(key) > prompt]
 
     def note_saved(self, keys: Keys) -> None:
-        if self.prefill_side:
+        if self.is_prefill:
             self._newly_saved.append(keys)
 
     def take_demoted(self) -> Keys:
@@ -56,13 +64,15 @@ class PrefillDecodeSide:
         keys, self._newly_saved = np.concatenate(self._newly_saved), []
         return keys
 
-    def _shared_prompt(self, status: RequestOffloadState) -> int:
+    def _shared_prompt(self, request: RequestView) -> int:
         """Return the prompt's length as prefill saw it: NIXL may cut its last tokens off."""
-        whole: int = status.req.num_prompt_tokens
-        return min(self._prefilled, whole) if isinstance(self._prefilled, int) else whole
+        if isinstance(self._prefilled_tokens, int):
+            return min(self._prefilled_tokens, request.num_prompt_tokens)
+        return request.num_prompt_tokens
 
-    def _draw(self, status: RequestOffloadState) -> int:
-        config = status.config
-        hashed = (self._shared_prompt(status) - config.num_hash_lookahead_tokens) // config.tokens_per_hash
-        hashed = min(hashed, len(status.req.block_hashes))
-        return int.from_bytes(status.req.block_hashes[hashed - 1][:8], "little") if hashed > 0 else 0
+    def _draw(self, request: RequestView) -> int:
+        """Return 64 bits of the last block hash that both sides have."""
+        cache = request.cache
+        hashed = (self._shared_prompt(request) - cache.hash_lookahead_tokens) // cache.hash_tokens
+        hashed = min(hashed, len(request.block_hashes))
+        return int.from_bytes(request.block_hashes[hashed - 1][:8], "little") if hashed > 0 else 0

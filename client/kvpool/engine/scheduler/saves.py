@@ -1,7 +1,21 @@
 """Take blocks from the device to the pool: lease slots, order the copy, commit, and try again if any of that fails.
 
-A save does not belong to its request, which may end or be preempted first, and it holds no device block. It relies on
-one rule of vLLM's: a full block keeps its bytes until the block pool hands it out again, or the cache is cleared.
+A copy runs in the background while the engine goes on. It is right only if the block still holds its key's bytes, and
+one wrong block would reach every pod. A save does not belong to its request, which may end or be preempted first, and
+it holds no device block, so it never causes a preemption. It relies on one rule of vLLM's: a full block keeps its bytes
+until the block pool hands it out again, or the cache is cleared. Tokens that are appended to a partly saved block do no
+harm, since its key covers only those that no longer change.
+
+A save waits if the sidecar is away, no slot is free of leases, the step has spent its budget, or its copy or commit
+fails. It is tried again while its bytes last. Its blocks are counted as dropped, if the pool turns out to lack them,
+when:
+
+- their device blocks are handed out again, or the cache is cleared;
+- `MAX_ATTEMPTS` have reached the sidecar, over 1.5 s or more;
+- the engine has no request left, and the sidecar has been away for `deadlines.SIDECAR_AWAY`.
+
+A reset of the pool discards the saves under way without counting them. A request that lives through it saves what it
+still holds.
 
 Invariant: a save names a device block only until that block is handed out. A copy that may still be reading it is
 flushed before that step writes anything.
@@ -9,13 +23,13 @@ Invariant: a write lease ends only when every rank has reported its copy.
 Invariant: each offered block ends up in the pool or is counted as dropped, unless the pool is reset first.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvpool.engine.scheduler.pool_handle import PoolHandle, StepBudget
+from kvpool.engine.scheduler.pool_handle import Clock, PoolHandle, StepBudget
+from kvpool.engine.scheduler.view import BlockKey
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys
 from kvpool.protocol.messages import Checkpoint
@@ -29,40 +43,40 @@ _FIRST_RETRY_SECONDS = 0.1  # doubled after each attempt
 
 class DeviceBlock(NamedTuple):
     position: int  # the token at which the block ends
-    number: int
+    number: int  # in the engine's block pool
 
 
 @dataclass(eq=False)
 class RequestSaves:
-    """The saves of one request."""
+    """What the saves of one request have in common."""
 
     name: str
     on_saved: Callable[[Keys], None]  # gets the blocks that were new to the pool
-    positions: dict[bytes, int] = field(default_factory=dict)  # of all that it named, less checkpoints
-    calls: int = 0  # that named those
-    has_claims: bool = False
+    positions: dict[BlockKey, int] = field(default_factory=dict)  # of all keys reserved so far, less checkpoints
+    calls: int = 0  # that reserved those
+    has_claims: bool = False  # on decode checkpoints
     open_saves: int = 0
     finished: bool = False
 
 
 @dataclass(eq=False)
 class Save:
-    """`sources` has vLLM's keys, head of the prefix first."""
+    """Blocks that were offered together. `sources` has the head of the prefix first."""
 
     request: RequestSaves
-    sources: dict[bytes, DeviceBlock]
+    sources: dict[BlockKey, DeviceBlock]
     is_state: bool = False  # each request names a recurrent state itself, to claim it, even one that another writes
     checkpoint: Checkpoint | None = None
-    lost: list[bytes] = field(default_factory=list)  # keys whose blocks are gone
+    lost: list[BlockKey] = field(default_factory=list)  # keys whose blocks are gone
     attempts: int = 0
-    due: float = 0.0
+    due: float = 0.0  # the time before which it is not tried again
 
 
 class CopyOrder(NamedTuple):
     """An order to the ranks: `blocks[i]` has the bytes of `keys[i]`, and goes into `grant.slots[i]`."""
 
     job: int
-    keys: list[bytes]
+    keys: list[BlockKey]
     blocks: list[int]
     grant: Grant
 
@@ -76,22 +90,22 @@ class _Attempt:
     copy: CopyOrder | None = None
     reports_due: int = 0
     failed: bool = False
-    void: bool = False
+    void: bool = False  # the pool was reset, or the engine retired, since it began
 
 
 class SaveQueue:
     pool: PoolHandle | None = None  # may be set from another thread
 
-    def __init__(self, *, ranks: int, next_job: Callable[[], int]) -> None:
-        self._ranks, self._next_job = ranks, next_job
-        self._budget = StepBudget()
+    def __init__(self, *, ranks: int, next_job: Callable[[], int], clock: Clock) -> None:
+        self._ranks, self._next_job, self._clock = ranks, next_job, clock
+        self._budget = StepBudget(clock)
         self._waiting: dict[Save, None] = {}
-        self._waiting_on: dict[int, dict[bytes, Save]] = {}  # by device block, which bounds what can wait
+        self._waiting_on: dict[int, dict[BlockKey, Save]] = {}  # by device block, which bounds what can wait
         self._copying: dict[int, _Attempt] = {}
-        self._being_copied: set[bytes] = set()
+        self._being_copied: set[BlockKey] = set()
         self._committing: deque[tuple[_Attempt, Pending[int]]] = deque()
         self._away_since: float | None = None
-        self._patient = True
+        self._patient = True  # until the sidecar has been away for too long
         self._dropped_early = 0  # before there was a pool to tell
 
     def need_steps(self) -> bool:
@@ -113,7 +127,7 @@ class SaveQueue:
 
         The step may write to the blocks that were `handed_out`. The blocks of `offers` have their bytes after it.
         """
-        self._budget = StepBudget()
+        self._budget.renew()
         self._confirm_commits()
         copies = self._start_waiting()  # the last chance for those whose blocks were handed out
         flush = {job for job, attempt in self._copying.items() if _reads(attempt, handed_out)}
@@ -121,7 +135,7 @@ class SaveQueue:
         for save in offers:
             self._open(save)
             copies += self._start(save)
-        self._note_presence()
+        self._watch_sidecar()
         if idle and not self._patient:
             self._lose(set(self._waiting_on))
         return copies, flush
@@ -160,11 +174,11 @@ class SaveQueue:
 
     def _reachable_pool(self) -> PoolHandle | None:
         pool = self.pool
-        return pool if pool and pool.session.attachment.connection and self._budget.left > 0 else None
+        return pool if pool and pool.session.attachment.connection and not self._budget.is_spent else None
 
     def _start_waiting(self) -> list[CopyOrder]:
         copies: list[CopyOrder] = []
-        now = time.monotonic()
+        now = self._clock()
         for save in list(self._waiting) if self._reachable_pool() else ():
             if save.due <= now and self._reachable_pool():
                 self._stop_waiting(save)
@@ -224,7 +238,7 @@ class SaveQueue:
 
     def _retry(self, save: Save) -> None:
         self._drop_lost(save)
-        save.due = time.monotonic() + _FIRST_RETRY_SECONDS * 2**save.attempts
+        save.due = self._clock() + _FIRST_RETRY_SECONDS * 2**save.attempts
         save.attempts += 1
         if save.attempts < MAX_ATTEMPTS:
             self._wait(save)
@@ -268,8 +282,8 @@ class SaveQueue:
                 del save.sources[key]
                 save.lost.append(key)
 
-    def _note_presence(self) -> None:
-        now = time.monotonic()
+    def _watch_sidecar(self) -> None:
+        now = self._clock()
         if self.pool and self.pool.session.attachment.connection:
             self._away_since = None
             if self._dropped_early:
@@ -283,7 +297,7 @@ class SaveQueue:
         self._count_dropped(save.lost)
         save.lost = []
 
-    def _count_dropped(self, keys: list[bytes]) -> None:
+    def _count_dropped(self, keys: list[BlockKey]) -> None:
         if not self.pool:
             self._dropped_early += len(keys)
         elif keys:
@@ -314,7 +328,7 @@ def _reads(attempt: _Attempt, blocks: Set[int]) -> bool:
     return bool(blocks) and attempt.copy is not None and not blocks.isdisjoint(attempt.copy.blocks)
 
 
-def _note_named(save: Save, keys: list[bytes]) -> None:
+def _note_named(save: Save, keys: list[BlockKey]) -> None:
     if save.checkpoint:
         save.request.has_claims = True
     else:

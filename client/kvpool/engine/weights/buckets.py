@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from kvpool.vllm.plugin import Unsupported
+from kvpool.engine.stand_down import Unsupported
 
 LIST_SECONDS = 30.0
 

@@ -8,15 +8,14 @@ Files and objects are looked at before loading and again after it. If they diffe
 
 import os
 import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
-
-from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from typing import Any, NamedTuple
 
 from kvpool.engine.digests import digest, digest_file
+from kvpool.engine.stand_down import Unsupported
 from kvpool.engine.weights import buckets
-from kvpool.vllm.plugin import Unsupported
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _SUFFIXES = (*_WEIGHT_SUFFIXES, ".ckpt", ".json", ".npy", ".npz", ".pkl", ".py", ".yaml")
@@ -43,71 +42,57 @@ _LOADER_TUNING = (
 
 
 class WeightSource(NamedTuple):
-    model: ModelConfig
-    load: LoadConfig
+    """Where one model's weights come from, and how the engine's loader picks them."""
 
-    @property
-    def place(self) -> str:
-        return str(self.model.model_weights or self.model.model)
+    place: str  # a folder, a file, a bucket's URL or a name on the hub
+    commit: str | None  # that the hub resolved the name to
+    load_format: str
+    loader_options: Mapping[str, Any]
+    ignore_patterns: object
+    random_inputs: tuple[object, ...]  # all that decides the weights, if they are random
+    further_weights: str | None  # a field of the model's configuration by which it loads more from the hub
 
     @property
     def is_random(self) -> bool:
-        return bool(self.load.load_format == "dummy")
-
-    @property
-    def commit(self) -> str | None:
-        return None if self.model.model_weights else getattr(self.model.revision, "resolved", None)
+        return self.load_format == "dummy"
 
 
-def check_named(config: VllmConfig) -> None:
-    for source in _sources(config):
-        if source.load.load_format not in _FILE_KINDS:
+def check_named(sources: Sequence[WeightSource]) -> None:
+    for source in sources:
+        if source.load_format not in _FILE_KINDS:
             raise Unsupported(
-                f"Nothing tells which weights the load format {source.load.load_format} delivers. "
+                f"Nothing tells which weights the load format {source.load_format} delivers. "
                 "Choose one that reads the model's own files, such as auto, to use the pool."
             )
         if not (source.is_random or source.commit or buckets.is_url(source.place) or _files(source)):
             raise _unnamed(source)
-        for field in ("audio_model_id", "text_model_id"):  # Ultravox's
-            if getattr(source.model.hf_config, field, None):
-                raise Unsupported(
-                    f"The model's {field} loads further weights, at whatever commit is the latest. "
-                    "Use a checkpoint that holds them all to use the pool."
-                )
+        if source.further_weights:
+            raise Unsupported(
+                f"The model's {source.further_weights} loads further weights, at whatever commit is the latest. "
+                "Use a checkpoint that holds them all to use the pool."
+            )
 
 
-def stamp(config: VllmConfig) -> str:
+def stamp(sources: Sequence[WeightSource]) -> str:
     """Return a value that changes when one of a model's files or objects is written or replaced. Reads none."""
-    return _stamp(_sources(config), [_objects(source) for source in _sources(config)])
+    return _stamp(sources, [_objects(source) for source in sources])
 
 
-def identify(config: VllmConfig, *, earlier_stamp: str, stamped_before_loading: bool) -> list[object]:
-    """Name the model and its draft model. For a folder this reads all of it."""
-    sources = _sources(config)
+def identify(sources: Sequence[WeightSource], *, earlier_stamp: str, stamped_before_loading: bool) -> list[object]:
+    """Name each source. For a folder this reads all of it."""
     listings = [_objects(source) for source in sources]
-    names = [_name(config, source, objects) for source, objects in zip(sources, listings, strict=True)]
+    names = [_name(source, objects) for source, objects in zip(sources, listings, strict=True)]
     changed = _stamp(sources, listings) != earlier_stamp
     if changed or (not stamped_before_loading and _last_change(sources, listings) > _process_start()):
         raise Unsupported("The model's files changed while the engine started. Restart it.")
     return names
 
 
-def _sources(config: VllmConfig) -> list[WeightSource]:
-    target, drafts = WeightSource(config.model_config, config.load_config), config.speculative_config
-    if drafts is None or drafts.draft_model_config is None:
-        return [target]
-    draft = WeightSource(drafts.draft_model_config, drafts.draft_load_config or target.load)
-    same = (draft.place, draft.commit, draft.load) == (target.place, target.commit, target.load)
-    return [target] if same else [target, draft]
-
-
-def _name(config: VllmConfig, source: WeightSource, objects: list[buckets.BucketObject]) -> object:
-    if source.is_random:  # each rank draws its own shards
-        ranks = config.parallel_config
-        shards = ranks.tensor_parallel_size, ranks.pipeline_parallel_size, ranks.data_parallel_size
-        return "random", source.model.seed, shards, ranks.enable_expert_parallel
-    extra = {key: value for key, value in source.load.model_loader_extra_config.items() if key not in _LOADER_TUNING}
-    selection = _FILE_KINDS[source.load.load_format], extra, source.load.ignore_patterns
+def _name(source: WeightSource, objects: list[buckets.BucketObject]) -> object:
+    if source.is_random:
+        return "random", *source.random_inputs
+    options = {key: value for key, value in source.loader_options.items() if key not in _LOADER_TUNING}
+    selection = _FILE_KINDS[source.load_format], options, source.ignore_patterns
     if source.commit:
         return selection, source.place, source.commit
     if objects:  # with the URL, since a store need not make its ETags from the content
@@ -126,11 +111,11 @@ def _unnamed(source: WeightSource) -> Unsupported:
     )
 
 
-def _stamp(sources: list[WeightSource], listings: list[list[buckets.BucketObject]]) -> str:
+def _stamp(sources: Sequence[WeightSource], listings: list[list[buckets.BucketObject]]) -> str:
     return digest([[(s.st_ino, s.st_size, s.st_mtime_ns) for s in _statuses(sources)], listings])
 
 
-def _last_change(sources: list[WeightSource], listings: list[list[buckets.BucketObject]]) -> float:
+def _last_change(sources: Sequence[WeightSource], listings: list[list[buckets.BucketObject]]) -> float:
     written = [each.written for objects in listings for each in objects]
     return max(written + [status.st_ctime for status in _statuses(sources)], default=0)
 
@@ -140,7 +125,7 @@ def _process_start() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks_since_boot / os.sysconf("SC_CLK_TCK")
 
 
-def _statuses(sources: list[WeightSource]) -> list[os.stat_result]:
+def _statuses(sources: Sequence[WeightSource]) -> list[os.stat_result]:
     return [file.stat() for source in sources for file in _files(source).values()]
 
 

@@ -1,7 +1,8 @@
 """End the copies that a step must wait for before the step touches the device.
 
 vLLM 0.35 flushes them just before the forward pass. By then its runners, the GPU's too, have zeroed the blocks that
-changed hands and copied states into them.
+changed hands and copied states into them. Loads, NIXL's and the pool's, start later in the step, so this wait
+covers them too.
 """
 
 import functools

@@ -23,6 +23,7 @@ from kvpool.protocol.messages import Identity
 from kvpool.vllm.adapter import factors
 from kvpool.vllm.adapter.pages import RankReport, slot_bytes
 from kvpool.vllm.adapter.rank_facts import RankFacts
+from kvpool.vllm.adapter.weight_sources import weight_sources
 from kvpool.vllm.settings import ConnectorSettings
 
 # Raise it when a slot's bytes are laid out otherwise, or when blocks that earlier releases saved cannot be trusted.
@@ -51,7 +52,7 @@ def snapshot(config: VllmConfig) -> dict[str, Any]:
     quantized = _has_quantized_weights(config)
     variables = factors.of_variables(os.environ, envs.environment_variables, quantized=quantized)
     return {
-        "files": naming.stamp(config),
+        "files": naming.stamp(weight_sources(config)),
         "model": digest(_model_facts(config.model_config)),
         "drafts": _drafts(config),
         "settings": _named(factors.of_fields(config, quantized=quantized)),
@@ -75,7 +76,9 @@ def identify(
     backends = sorted({backend for rank in ranks for backend in rank.backends})
     by_rank = None if portable else [[each.heads for each in facts], os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")]
     cache_dtypes = " and ".join(sorted({each.cache_dtype for each in facts}))
-    names = naming.identify(config, earlier_stamp=earlier["files"], stamped_before_loading=not settings.by_hand)
+    names = naming.identify(
+        weight_sources(config), earlier_stamp=earlier["files"], stamped_before_loading=not settings.by_hand
+    )
     parts: dict[str, Part] = {
         "weights": ("", names),
         "model": (model.hf_config.model_type, earlier["model"]),

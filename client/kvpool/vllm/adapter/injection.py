@@ -6,10 +6,9 @@ from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
 
+from kvpool.engine.stand_down import Unsupported, logger
 from kvpool.vllm.adapter import fingerprint
 from kvpool.vllm.adapter.refusals import check_engine
-from kvpool.vllm.connector import KVPoolConnector
-from kvpool.vllm.plugin import Unsupported, logger
 from kvpool.vllm.settings import FROM_PLUGIN, ConnectorSettings
 
 _NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
@@ -18,14 +17,13 @@ _ROLE_OF_NIXL = {("kv_producer",): "prefill", ("kv_consumer",): "decode"}
 Child = dict[str, Any]
 
 
-def build_config(args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
-    """Return what `create` makes of `args` once the pool is among their connectors."""
+def build_config(args: Any, create: Callable[[], VllmConfig], connector: type) -> VllmConfig:
+    """Return what `create` makes of `args` once `connector` is among their connectors."""
     theirs = args.kv_transfer_config
     children = _children(theirs)
-    if by_hand := [child for child in children if child["kv_connector"] == KVPoolConnector.__name__]:
-        if ConnectorSettings.read(
-            by_hand[0].get("kv_connector_extra_config", {})
-        ).loads:  # a child cannot set this itself
+    if by_hand := [child for child in children if child["kv_connector"] == connector.__name__]:
+        settings = ConnectorSettings.read(by_hand[0].get("kv_connector_extra_config", {}))
+        if settings.loads:  # a child cannot set the policy itself
             args.kv_transfer_config = dataclasses.replace(theirs, kv_load_failure_policy="recompute")
         return create()
     if args.kv_offloading_size is not None:
@@ -35,7 +33,7 @@ def build_config(args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
 
     nixl_roles = tuple(child["kv_role"] for child in children)
     settings = ConnectorSettings.read({FROM_PLUGIN: {}}, default_role=_ROLE_OF_NIXL.get(nixl_roles, "mixed"))
-    args.kv_transfer_config = _with_pool(theirs, children, settings)
+    args.kv_transfer_config = _with_pool(theirs, children, settings, connector)
     config = create()
     check_engine(config)
     _own_extra(config.kv_transfer_config)[FROM_PLUGIN] = fingerprint.snapshot(config)
@@ -54,10 +52,12 @@ def _children(theirs: KVTransferConfig | None) -> list[Child]:
     return [child]
 
 
-def _with_pool(theirs: KVTransferConfig | None, children: list[Child], settings: ConnectorSettings) -> KVTransferConfig:
+def _with_pool(
+    theirs: KVTransferConfig | None, children: list[Child], settings: ConnectorSettings, connector: type
+) -> KVTransferConfig:
     pool = {
-        "kv_connector": KVPoolConnector.__name__,
-        "kv_connector_module_path": KVPoolConnector.__module__,
+        "kv_connector": connector.__name__,
+        "kv_connector_module_path": connector.__module__,
         "kv_role": "kv_both",  # vLLM defers the reuse of blocks under overlapped steps only for a consumer
         "kv_connector_extra_config": {"socket": settings.socket, "role": settings.role, FROM_PLUGIN: {}},
     }

@@ -4,8 +4,6 @@ The copy engines take every save, and every load of large pages. Small pages loa
 reads host memory from the GPU in words of 8 bytes: it would fault on memory that is not pinned or not aligned.
 """
 
-import logging
-
 import numpy as np
 import torch
 from vllm import _custom_ops as ops
@@ -13,11 +11,10 @@ from vllm.triton_utils import HAS_TRITON
 from vllm.v1.kv_offload.cpu import swap_blocks_triton
 
 from kvpool.engine.copies.plan import Plan
+from kvpool.engine.stand_down import logger
 
 _WORD_BYTES = 8
 _MAX_CHUNK_BYTES = 8192  # that the Triton kernel moves in one step
-
-logger = logging.getLogger("vllm.kvpool")
 
 
 class VllmKernels:

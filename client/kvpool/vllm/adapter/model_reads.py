@@ -15,12 +15,12 @@ from types import ModuleType
 from vllm.config import VllmConfig
 
 from kvpool.engine.digests import digest
+from kvpool.engine.stand_down import Unsupported
 from kvpool.vllm.adapter import factors
 from kvpool.vllm.adapter.known import FINGERPRINTED, HARMLESS, Entry
 from kvpool.vllm.adapter.known.fields import FIELDS
 from kvpool.vllm.adapter.known.model_code import BY_MODULE, IN_ANY_MODEL, OTHER_READS
 from kvpool.vllm.adapter.known.variables import VARIABLES
-from kvpool.vllm.plugin import Unsupported
 
 PACKAGES = ("vllm.model_executor.models", "vllm.model_executor.layers.rotary_embedding", "vllm.models")
 

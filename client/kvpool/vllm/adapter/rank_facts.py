@@ -12,9 +12,9 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 from kvpool.engine.digests import digest
+from kvpool.engine.stand_down import Unsupported
 from kvpool.vllm.adapter import model_reads
 from kvpool.vllm.adapter.factors import Factors
-from kvpool.vllm.plugin import Unsupported
 
 _PLAIN_NAMES = ("auto", "float16", "bfloat16")
 _PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32)

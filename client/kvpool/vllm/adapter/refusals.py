@@ -12,9 +12,9 @@ from vllm.config import VllmConfig
 from vllm.distributed.utils import get_pp_indices
 from vllm.platforms import current_platform
 
-from kvpool.engine.scheduler import checkpoints
+from kvpool.engine.stand_down import Unsupported
 from kvpool.engine.weights import naming
-from kvpool.vllm.plugin import Unsupported
+from kvpool.vllm.adapter.weight_sources import weight_sources
 
 Refusals = dict[str, bool]  # whether each applies, by its cause and cure
 
@@ -31,8 +31,10 @@ def check_engine(config: VllmConfig) -> None:
         for reason, applies in refusals(config).items():
             if applies:
                 raise Unsupported(reason)
-    checkpoints.check_engine(config)
-    naming.check_named(config)
+    model = config.model_config
+    if (model.is_hybrid or model.is_attention_free) and not config.cache_config.enable_prefix_caching:
+        raise Unsupported("A model with recurrent state needs the prefix cache. Set --enable-prefix-caching.")
+    naming.check_named(weight_sources(config))
 
 
 def _unshareable_blocks(config: VllmConfig) -> Refusals:

@@ -3,7 +3,16 @@
 To vLLM such a request is still waiting, yet it holds device blocks, cannot be preempted, and lingers when it is
 aborted. Left at that, hits would overtake urgent requests, make resets fail, and keep their ids from being used again.
 vLLM shows a connector neither its scheduler nor these events, so this module wraps five of the scheduler's methods,
-and the block pool's allocation.
+and the block pool's allocation. Then a request that loads:
+
+- takes one of --max-num-seqs. So does one that asks peers, for `deadlines.QUEUE_PLACE`; after that, others may pass it.
+  While the batch has room, a miss does not wait for a hit's copy;
+- is preempted by `reset_running_requests`, and by a pause or sleep that clears the cache, and is then recomputed;
+- returns to the head of the queue if its load fails, behind those that have loaded;
+- frees its blocks and its id at once if it is aborted, as if it had computed nothing.
+
+Saves depend on these hooks too. They must know every block that is handed out, which only the block pool sees, and
+when the cache is cleared, since its memory may then be given away.
 
 Invariant: the blocks of a load that is given up are free at once, and its copy is flushed before the next step.
 """
@@ -57,8 +66,9 @@ class SchedulerHooks:
         self._places_kept += 1
         return True
 
-    def keep_place(self, searching_for: float) -> None:
-        self._places_kept += searching_for < deadlines.QUEUE_PLACE
+    def keep_place(self, search_age: float) -> None:
+        if search_age < deadlines.QUEUE_PLACE:
+            self._places_kept += 1
 
     def has_loaded(self, request: Request) -> bool:
         """If vLLM looks such a request up again, its load has failed or was given up."""

@@ -1,0 +1,322 @@
+"""The connector's hooks. vLLM's OffloadingConnector handles cache groups, lookups and ranks; the pool is its storage.
+
+One instance lives in the scheduler and one in each rank. At start-up the ranks report their pages, and the scheduler
+then names the engine's blocks and attaches. No hook raises or waits because of the sidecar.
+
+A save is ordered in the step that computes its blocks, and vLLM starts its copy in the next one. On the device the
+copy follows all work queued so far, so it is right under async scheduling too.
+"""
+
+import copy
+import dataclasses
+import threading
+import time
+import uuid
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+    OffloadingConnectorMetadata,
+    OffloadingWorkerMetadata,
+    TransferJob,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_offload.base import CanonicalKVCaches, GPULoadStoreSpec, OffloadingSpec, get_offload_group_idx
+from vllm.v1.kv_offload.factory import OffloadingSpecFactory
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints
+from kvpool.engine.scheduler.manager import PoolManager
+from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
+from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
+from kvpool.engine.stand_down import Unsupported, describe, logger, stand_down
+from kvpool.protocol import deadlines
+from kvpool.session.session import Session
+from kvpool.vllm.adapter import early_flush, fingerprint, nixl, rank_facts
+from kvpool.vllm.adapter.kv_heads import map_layers
+from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
+from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
+from kvpool.vllm.adapter.refusals import check_engine
+from kvpool.vllm.adapter.save_collector import SaveCollector
+from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
+from kvpool.vllm.adapter.views import VllmRequestView, cache_view
+from kvpool.vllm.adapter.worker import IdleWorker, PoolWorker
+from kvpool.vllm.settings import FROM_PLUGIN, ConnectorSettings, checkpoints_to_keep
+
+_START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
+_REST_SECONDS = 0.001
+_RETIRED = -1  # among `ready_ranks`, the one field of the ranks' reports that vLLM merges and then ignores
+
+
+class PoolSpec(OffloadingSpec):
+    caches: CanonicalKVCaches
+
+    def get_manager(self) -> ManagerAdapter:
+        return ManagerAdapter()
+
+    def get_worker(self, kv_caches: CanonicalKVCaches) -> IdleWorker:
+        """The connector puts the real one in its place, if these caches can use the pool."""
+        self.caches = kv_caches
+        return IdleWorker()
+
+
+class ConnectorAdapter(OffloadingConnector):
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        transfer = vllm_config.kv_transfer_config
+        self._settings = ConnectorSettings.read(transfer.kv_connector_extra_config)
+        if self._settings.by_hand:
+            check_engine(vllm_config)
+            if self._settings.loads:
+                transfer.kv_load_failure_policy = "recompute"  # the default turns a lost block into a failed request
+        super().__init__(_as_offloading(vllm_config), role, kv_cache_config)
+        self._offloading = build_offloading_config(self._vllm_config, kv_cache_config)
+        if role is KVConnectorRole.WORKER:
+            # Not the engine id, which a user may fix: the name must be new at each start.
+            name = get_pp_group().broadcast_object(get_tp_group().broadcast_object(uuid.uuid4().hex))
+            self._report = RankReport(name, self._offloading.parallel.rank)
+            early_flush.install(ConnectorAdapter)
+            return
+        scheduler = self.scheduler
+        self._cache_view = cache_view(scheduler.config)
+        self._saves = SaveQueue(
+            ranks=scheduler.config.num_workers, next_job=scheduler._generate_job_id, clock=time.monotonic
+        )
+        self._manager = scheduler.manager.target = PoolManager(self._saves, time.monotonic)
+        keep = checkpoints_to_keep(self._settings, self._cache_view)
+        self._checkpoints = DecodeCheckpoints(self._cache_view, keep=keep)
+        self._has_met_ranks = False
+        # An engine core in a process of its own sleeps after an empty step. One in its caller's process spins, and a
+        # copying thread then waits 5 ms for the interpreter's lock after each piece.
+        self._steps_without_rest = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        self._snapshot = transfer.get_from_extra_config(FROM_PLUGIN, None) or fingerprint.snapshot(vllm_config)
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: VllmConfig, *more: Any) -> Any:
+        return super().build_prom_metrics(_as_offloading(vllm_config), *more)
+
+    # In each rank
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        try:
+            super().register_kv_caches(kv_caches)
+            self.connector_worker.worker = self._make_worker(self.connector_worker.spec.caches, kv_caches)
+        except Exception as error:
+            if self._settings.by_hand:
+                raise
+            self.connector_worker.worker = IdleWorker()
+            self._report.refusal = describe(error)
+
+    def get_handshake_metadata(self) -> RankReport:
+        return self._report
+
+    def on_kv_cache_ready(self) -> None:
+        self.connector_worker.worker.allow_pinning()
+
+    def unregister_kv_caches(self) -> None:
+        """The cache's memory is about to go, and an engine in its caller's process has not waited for the copies."""
+        self.handle_preemptions(OffloadingConnectorMetadata({}, {}))  # starts those that wait for the next step
+        self.connector_worker.worker.drain()
+
+    def build_connector_worker_meta(self) -> OffloadingWorkerMetadata | None:
+        meta = super().build_connector_worker_meta()
+        if meta and self.connector_worker.worker.retired:
+            meta.ready_ranks.add(_RETIRED)
+        return meta
+
+    def _make_worker(self, caches: CanonicalKVCaches, tensors: dict[str, torch.Tensor]) -> PoolWorker:
+        config, layers = self._offloading, map_layers(self._vllm_config, self._kv_cache_config, tensors)
+        groups = zip(config.groups, caches.group_data_refs, strict=True)
+        self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
+        self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
+        self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config)
+        return PoolWorker(self._settings.socket, self._report, config.parallel.world_size, caches)
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankReport]) -> None:
+        if self._has_met_ranks:  # vLLM asks them again after each sleep, and their pages are the same
+            return
+        self._has_met_ranks = True
+        ranks = sorted(metadata.values(), key=lambda report: report.rank)
+        attaching = threading.Thread(target=self._attach, args=(ranks,), name="kvpool-identify", daemon=True)
+        attaching.start()
+        attaching.join(_START_UP_WAIT_SECONDS)
+
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._hooks = SchedulerHooks(kv_cache_manager, on_cleared=self._saves.forget_device)
+        self._collector = SaveCollector(self.scheduler, kv_cache_manager, self._manager, self._checkpoints)
+
+    def on_new_request(self, request: Request) -> None:
+        may_pull = self._is_beside_nixl() and not self._manager.retired
+        foreign = may_pull and nixl.set_apart_if_foreign(request, self._manager.origin)
+        super().on_new_request(request)
+        status = self.scheduler._req_status[request.request_id]
+        # The manager applies this limit of the client's: vLLM ends the engine if a partial block lies past it.
+        save_limit, status.max_offload_tokens = status.max_offload_tokens, None
+        # vLLM's hashes name an adapter by its path, where other weights may lie on another pod, or later.
+        if request.lora_request is not None or foreign:
+            return
+        if self._hooks.scheduler is None:
+            self._retire("The engine's scheduler does not build on vLLM's. Remove --scheduler-cls to use the pool.")
+            return
+        side = PrefillDecodeSide(request.kv_transfer_params if self._is_beside_nixl() else None)
+        tracked = self._manager.track(VllmRequestView(status, self._cache_view), side, save_limit)
+        if side.is_prefill and self._settings.loads:
+            self._manager.await_pull(tracked)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        status = self.scheduler._req_status[request.request_id]
+
+        def match() -> int:
+            """vLLM would put off its answer while another request loads a part of the same prefix."""
+            scheduler, status.num_locally_computed_tokens = self.scheduler, num_computed_tokens
+            loading, scheduler._chunks_being_loaded = scheduler._chunks_being_loaded, None
+            hit: int = scheduler._lookup(status, self._max_loadable_tokens(request, num_computed_tokens))
+            scheduler._chunks_being_loaded = loading
+            return hit
+
+        tracked = self._manager.requests.get(request.request_id)
+        pulls = bool(tracked and tracked.side.will_pull) or not self._settings.loads
+        status.load_failed |= self._hooks.has_loaded(request)
+        if self._hooks.must_wait(request):
+            return None, False
+        may_load = not (pulls or request.skip_reading_external_kv or status.load_failed)
+        if may_load and not self._manager.search(request.request_id, num_computed_tokens, match):
+            self._hooks.keep_place(self._manager.search_age(request.request_id))
+            return None, False
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)  # type: ignore[no-any-return]
+
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+        self._hooks.admit(request, self.scheduler._req_status[request.request_id].transfer_jobs)
+        self._manager.end_search(request.request_id, num_external_tokens)
+        if tracked := self._manager.requests.get(request.request_id):
+            self._checkpoints.admit(tracked.view)
+
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
+        """Every load is from host memory. vLLM would ask key by key, which costs as much as the lookup."""
+        return {CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
+        if self._steps_without_rest and not scheduler_output.total_num_scheduled_tokens and self._manager.is_waiting():
+            time.sleep(_REST_SECONDS)
+        # Those requests were dealt with as they finished, and their ids may be in use again.
+        step = copy.copy(scheduler_output)
+        step.finished_req_ids = set()
+        meta = super().build_connector_meta(step)
+        written, loads_to_flush = self._hooks.end_step(step)
+        copies, saves_to_flush = self._saves.step(
+            written, self._collector.of_step(step), idle=not self._manager.requests
+        )
+        meta.store_jobs = {each.job: self._store_job(each) for each in copies}
+        meta.jobs_to_flush |= loads_to_flush | saves_to_flush
+        return meta
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._hooks.hide_abandoned_loads(connector_output)
+        loads = copy.copy(connector_output)
+        if meta := connector_output.kv_connector_worker_meta:
+            if _RETIRED in meta.ready_ranks:
+                self._retire("The weights were replaced in the running engine. Restart it.")
+            others = self._saves.take_reports(meta.completed_jobs, meta.failed_jobs)
+            loads.kv_connector_worker_meta = dataclasses.replace(meta, completed_jobs=others)
+        super().update_connector_output(loads)
+        for request_id in connector_output.finished_sending or ():  # NIXL's: this connector reports none
+            self._manager.note_pulled(request_id)
+
+    def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> Any:
+        holds_blocks, parameters = super().request_finished_all_groups(request, block_ids)
+        self._saves.offer_late(self._collector.of_finished(request, block_ids))
+        self._forget(request)
+        if (scheduler := self._hooks.scheduler) and self._is_beside_nixl():
+            parameters = nixl.parameters_for_puller(request, self._manager.origin, connectors=scheduler.connector)
+        return holds_blocks, parameters
+
+    def _is_beside_nixl(self) -> bool:
+        scheduler = self._hooks.scheduler
+        return scheduler is not None and scheduler.connector is not self
+
+    def _forget(self, request: Request) -> None:
+        """vLLM would do this in the next step, when a new request may have the same id."""
+        scheduler = self.scheduler
+        if (status := scheduler._req_status.get(request.request_id)) is None:
+            return
+        status.finished_signaled = True
+        self._manager.finish(request.request_id)
+        scheduler._remove_request(request.request_id)
+        for job in status.transfer_jobs:  # its load, which goes on under a name that no client can choose
+            name = scheduler._job_statuses[job].req_id = uuid.uuid4().hex
+            scheduler._req_status[name] = status
+
+    def _store_job(self, order: CopyOrder) -> TransferJob:
+        """The ranks take a job's blocks by cache group."""
+        assert self._manager.pool is not None
+        groups = np.array([get_offload_group_idx(key) for key in order.keys])
+        by_group = np.argsort(groups, kind="stable")
+        sizes = [int(np.count_nonzero(groups == group.group_idx)) for group in self.scheduler.config.kv_group_configs]
+        source = GPULoadStoreSpec(np.array(order.blocks)[by_group].tolist(), sizes, [0] * len(sizes))
+        return TransferJob(
+            "", source, JobSlots(order.grant, order.grant.slots[by_group], self._manager.pool.block_bytes)
+        )
+
+    def _retire(self, cause: Exception | str) -> None:
+        if not self._manager.retired:
+            self._manager.retire()
+            stand_down(self._settings.socket, cause)
+
+    def _attach(self, ranks: list[RankReport]) -> None:
+        config, settings = self._vllm_config, self._settings
+        try:
+            for report in ranks:
+                if report.refusal:
+                    raise Unsupported(report.refusal)
+            expected = [(ranks[0].engine, rank) for rank in range(self._offloading.parallel.world_size)]
+            if [(rank.engine, rank.rank) for rank in ranks] != expected:
+                raise Unsupported("Not all of the engine's ranks reported their pages.")
+            identity = fingerprint.identify(config, self._offloading, ranks, settings, self._snapshot)
+            session = Session(
+                settings.socket,
+                engine=ranks[0].engine,
+                identity=identity,
+                deadline=deadlines.SCHEDULER_CALL,
+                on_mapping=None,
+            )
+        except Exception as error:
+            self._manager.retired = True  # and no more: only the scheduler's thread may touch the saves
+            stand_down(settings.socket, error)
+            return
+        self._manager.open(session, identity)
+        logger.info("kvpool: blocks have %d bytes and the fingerprint %s.", identity.block_bytes, identity.fingerprint)
+
+
+def _as_offloading(config: VllmConfig) -> VllmConfig:
+    """Return `config` with the settings that the parent class reads, in place of the user's."""
+    extra = {
+        "spec_name": PoolSpec.__name__,
+        "offload_prompt_only": False,
+        "access_mode": "read",  # `SaveQueue` makes the store jobs, since vLLM's own can read a block that was reused
+    }
+    config = copy.copy(config)
+    config.kv_transfer_config = dataclasses.replace(config.kv_transfer_config, kv_connector_extra_config=extra)
+    return config
+
+
+def register_connector(connector: type[ConnectorAdapter]) -> None:
+    # MultiConnector finds the class of a child's statistics by its registered name only.
+    KVConnectorFactory.register_connector(connector.__name__, connector.__module__, connector.__name__)
+    OffloadingSpecFactory.register_spec(PoolSpec.__name__, __name__, PoolSpec.__name__)

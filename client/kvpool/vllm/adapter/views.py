@@ -1,0 +1,84 @@
+"""Show vLLM's cache groups and requests as the plain views that `kvpool.engine.scheduler` works on.
+
+vLLM's offload keys are that package's block keys, byte for byte, so they pass either way as they are.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import (
+    GroupOffloadConfig,
+    RequestOffloadState,
+    SchedulerOffloadConfig,
+)
+from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+
+from kvpool.engine.scheduler.view import BlockKey, CacheGroup, CacheView
+
+
+def cache_view(config: SchedulerOffloadConfig) -> CacheView:
+    assert config.blocks_per_chunk == 1, "A slot holds one block, so vLLM's chunks must be blocks."
+    return CacheView(
+        groups=tuple(map(_cache_group, config.kv_group_configs)),
+        hash_tokens=config.tokens_per_hash,
+        hash_lookahead_tokens=config.num_hash_lookahead_tokens,
+        has_partial_tails=config.supports_partial_tail,
+        retention_interval=config.retention_interval,
+    )
+
+
+def _cache_group(group: GroupOffloadConfig) -> CacheGroup:
+    return CacheGroup(
+        number=group.group_idx,
+        block_tokens=group.tokens_per_block,
+        blocks_to_load=None if group.sliding_window_size_in_chunks is None else group.load_window_size_in_chunks,
+        is_sliding_window=issubclass(group.manager_cls, SlidingWindowManager),
+        is_recurrent=group.requires_cow_source,
+        draft_tokens=group.manager_config.params.num_speculative_blocks if group.requires_cow_source else 0,
+    )
+
+
+class VllmRequestView:
+    """A `RequestView` of what the offloading connector keeps for a request."""
+
+    def __init__(self, status: RequestOffloadState, cache: CacheView) -> None:
+        self.request_id: str = status.req.request_id
+        self.cache = cache
+        self.position: Callable[[BlockKey], int] = status.req_context.get_offload_key_position
+        self._status, self._request = status, status.req
+        self._group_states: dict[int, Any] = {
+            group.number: state for group, state in zip(cache.groups, status.group_states, strict=True)
+        }
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self._request.num_tokens)
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return int(self._request.num_prompt_tokens)
+
+    @property
+    def num_settled_tokens(self) -> int:
+        return int(self._request.num_computed_tokens - self._request.num_in_flight_tokens)
+
+    @property
+    def block_hashes(self) -> Sequence[bytes]:
+        return cast("Sequence[bytes]", self._request.block_hashes)
+
+    @property
+    def load_failed(self) -> bool:
+        return bool(self._status.load_failed)
+
+    @property
+    def partial_tail_end(self) -> int | None:
+        return cast("int | None", self._status.partial_tail_boundary)
+
+    def update_keys(self) -> None:
+        self._status.update_offload_keys()
+
+    def keys(self, group: int, first: int, end: int | None = None) -> list[BlockKey]:
+        return cast("list[BlockKey]", self._group_states[group].offload_keys[first:end])
+
+    def partial_tail_key(self, group: int, end: int) -> BlockKey:
+        return cast("BlockKey", self._status.register_boundary_key(group, end))

@@ -1,0 +1,94 @@
+"""Pass the jobs of vLLM's offloading connector on to a rank's `CopyJobs`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, OffloadingWorker, TransferResult
+
+from kvpool.engine.copies import device
+from kvpool.engine.copies.jobs import CopyJobs, JobPages, RankCache
+from kvpool.engine.job_slots import JobSlots
+from kvpool.vllm.adapter import weight_changes
+from kvpool.vllm.adapter.pages import RankReport
+
+
+class IdleWorker(OffloadingWorker):
+    """For a rank that cannot use the pool. The scheduler knows that, and sends it no job."""
+
+    retired = False
+
+    def submit_store(self, *job: Any) -> bool:
+        return False
+
+    submit_load = submit_store
+
+    def get_finished(self) -> list[TransferResult]:
+        return []
+
+    def wait(self, job_ids: set[int]) -> None:
+        pass
+
+    def allow_pinning(self) -> None:
+        pass
+
+    def drain(self) -> None:
+        pass
+
+
+class PoolWorker(OffloadingWorker):
+    def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches) -> None:
+        self.retired = False  # set before the weights change
+        weight_changes.watch(self)
+        layers = [
+            [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
+            for refs in caches.group_data_refs
+        ]
+        largest_page = max(page.size for part in report.slot_parts for page in part.pages)
+        self.jobs = CopyJobs(
+            RankCache(report.rank, ranks, layers, report.slot_parts),
+            make_copier(caches.tensors[0].tensor.device, largest_page),
+            socket_path=socket_path,
+            engine=report.engine,
+            is_retired=lambda: self.retired,
+        )
+
+    def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: JobSlots) -> bool:
+        self.jobs.start_save(job_id, _job_pages(device_ptrs), dst_spec)
+        return True
+
+    def submit_load(
+        self, job_id: int, src_spec: JobSlots, device_ptrs: DevicePointers, expedited: bool = False
+    ) -> bool:
+        self.jobs.start_load(job_id, _job_pages(device_ptrs), src_spec)
+        return True
+
+    def get_finished(self) -> list[TransferResult]:
+        return [
+            TransferResult(job, moved is not None, moved, seconds) for job, moved, seconds in self.jobs.take_results()
+        ]
+
+    def wait(self, job_ids: set[int]) -> None:
+        self.jobs.wait(job_ids)
+
+    def allow_pinning(self) -> None:
+        self.jobs.allow_pinning()
+
+    def drain(self) -> None:
+        self.jobs.drain()
+
+    def shutdown(self) -> None:
+        self.jobs.close()
+
+
+def make_copier(torch_device: torch.device, largest_page: int) -> device.Copier:
+    def make_kernels(driver: object) -> device.Kernels:
+        from kvpool.vllm.adapter.kernels import VllmKernels  # late, since only an engine on a GPU needs Triton
+
+        return VllmKernels(largest_page)
+
+    return device.copier_for(torch_device, make_kernels)
+
+
+def _job_pages(pointers: DevicePointers) -> JobPages:
+    return JobPages(pointers.ptrs.view(np.int64), pointers.group_block_counts)
