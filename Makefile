@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 
-.PHONY: install demo test lint test-python314 protos
+.PHONY: install demo test test-unit lint test-python314 protos
 
 install: $(VENV)/installed
 
@@ -30,11 +30,14 @@ lint: $(VENV)/installed-dev
 test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
 
+test-unit: $(VENV)/installed-dev
+	$(BIN)/pytest tests/unit
+
 # vLLM's image has Python 3.14, so the client's tests run there too. It comes from conda-forge.
 .venv-314/installed: requirements.txt requirements-dev.txt pyproject.toml
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-314 --channel conda-forge python=3.14 pip
 	.venv-314/bin/python -m pip install --quiet --no-deps -r requirements.txt --editable .
-	.venv-314/bin/python -m pip install --quiet -c requirements-dev.txt pytest pytest-timeout
+	.venv-314/bin/python -m pip install --quiet -c requirements-dev.txt pytest pytest-timeout hypothesis
 	touch $@
 
 test-python314: .venv-314/installed

@@ -11,8 +11,8 @@ from bench.stores.base import Prefix
 from bench.synthetic_members import LoadedMetaserver, loaded_metaserver
 from bench.testbed import LMCACHE, MOONCAKE, PEERS, Testbed
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds
-from kvpool_sidecar.cache.changes import REPORT_KEYS
-from kvpool_sidecar.directory.client import _MERGE_SECONDS
+from kvpool_sidecar.cache.reports import REPORT_KEYS
+from kvpool_sidecar.directory.reporter import MERGE_SECONDS
 
 Trials = dict[str, Callable[[], float]]
 
@@ -78,7 +78,7 @@ def _one_busy_second(metaserver: LoadedMetaserver) -> None:
     """Five requests of 2,048 tokens, each located and fetched, and reports as often as a sidecar sends small ones."""
     for _ in range(10):
         metaserver.query(128)
-    for _ in range(reports := round(1 / _MERGE_SECONDS)):
+    for _ in range(reports := round(1 / MERGE_SECONDS)):
         metaserver.replace(800 // reports)
     for _ in range(4):
         metaserver.send_status()

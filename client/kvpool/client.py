@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from kvpool.copy import copy_rows, warm_up
+from kvpool.copy import copy_rows
 from kvpool.copy_threads import CopyThreads
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KEY_BYTES, MAX_KEYS, KeyMaker, Keys
@@ -97,7 +97,7 @@ class Client:
         self.close()
 
     def _write(self, lease: int, keys: Keys, rows: Bytes, threads: CopyThreads) -> int:
-        grant = self._session.reserve(keys, lease=lease, meanwhile=lambda: warm_up(rows))
+        grant = self._session.reserve(keys, lease=lease)
         if grant is None:
             return 0
         blocks = self._blocks(grant)

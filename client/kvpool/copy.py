@@ -6,24 +6,13 @@ import os
 import numpy as np
 
 from kvpool.copy_threads import CopyThreads
-from kvpool.protocol.keys import Indices
+from kvpool.protocol.keys import Indices, runs
 from kvpool.protocol.layout import PAGE_BYTES, Bytes
 
 _PIECE_BYTES = 256 << 10
 _STALLING_BYTES = 32
 _LEAST_PART_BYTES = 4 << 20  # a smaller part is copied sooner than a thread starts
 _MOST_THREADS = 4
-_WARM_BYTES = 2 << 20
-_CACHE_LINE_BYTES = 64
-
-
-def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
-    """Split pairs of rows into runs in which both count up by one. Return both starts and the length of each run."""
-    edges = np.ones(len(first) + 1, bool)
-    edges[1:-1] = (first[1:] - first[:-1] != 1) | (second[1:] - second[:-1] != 1)
-    bounds = edges.nonzero()[0]
-    starts = bounds[:-1]
-    return first[starts], second[starts], bounds[1:] - starts
 
 
 def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices, threads: CopyThreads) -> None:
@@ -36,11 +25,6 @@ def copy_rows(target: Bytes, target_rows: Indices, source: Bytes, source_rows: I
     shares = zip(np.array_split(target_rows, parts), np.array_split(source_rows, parts), strict=True)
     own, *others = (functools.partial(_copy_part, target, to, source, rows) for to, rows in shares)
     threads.run(own, others)
-
-
-def warm_up(source: Bytes) -> None:
-    """Draw the head of `source` into the CPU's caches, in about the time that a sidecar takes to grant slots."""
-    source.reshape(-1)[:_WARM_BYTES:_CACHE_LINE_BYTES].copy()
 
 
 def _copy_part(target: Bytes, target_rows: Indices, source: Bytes, source_rows: Indices) -> None:

@@ -6,21 +6,19 @@ from fastapi import FastAPI
 from prometheus_client import Metric
 
 from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
+from kvpool_common.api.roles import Role
 from kvpool_common.api.status import MemberStatus, Redundancy
-from kvpool_common.policy import Role
 from kvpool_common.serving.admin import admin_app, gauge
 from kvpool_metaserver.service import DirectoryService
 
 
 def metaserver_app(service: DirectoryService) -> FastAPI:
     def redundancy() -> Redundancy:
-        with service.lock:
-            found = service.directory.redundancy()
-        return Redundancy(policy=service.directory.policy, average=found.average, **found._asdict())
+        found = service.redundancy()
+        return Redundancy(policy=service.policy, average=found.average, **found._asdict())
 
     def members() -> list[MemberStatus]:
-        with service.lock:
-            return sorted((member.status for member in service.members.visible()), key=lambda status: status.name)
+        return service.statuses()
 
     app = admin_app("metaserver", unready=lambda: None, metrics=lambda: _metrics(redundancy(), members()))
     app.get("/v1/redundancy", summary="How many copies the pool holds of its blocks")(redundancy)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from kvpool_common.address import Address
 from kvpool_common.api.proto.directory_pb2_grpc import add_DirectoryServicer_to_server
+from kvpool_common.api.reports import MAX_MEMBERS
 from kvpool_common.auth.token import Token
-from kvpool_common.policy import MAX_MEMBERS, Policy
+from kvpool_common.policy.base import Policy
 from kvpool_common.process import set_up_daemon, start_vital_thread, stop_requested, tune_for_latency
 from kvpool_common.serving.http_server import serve_admin
 from kvpool_common.serving.listening import listen_on
@@ -28,7 +29,7 @@ def run(*, listen: Address, admin: Address, policy: Policy, owner_threshold: int
     start_vital_thread("upkeep", service.keep_up)
     serve_admin(metaserver_app(service), admin_listener)
     tune_for_latency()
-    logging.info("Metaserver on %s with policy %s; admin API on http://%s.", listen, policy, admin)
+    logging.info("Metaserver on %s with policy %s; admin API on http://%s.", listen, policy.name, admin)
     if token_file is None and not listen.is_loopback:
         logging.warning("Sidecars will be refused: off loopback the metaserver needs --token-file.")
     stop.wait()

@@ -1,4 +1,8 @@
-"""The directory's gRPC service: one stream, and one thread, for each sidecar."""
+"""The directory's gRPC service: one stream, and one thread, for each sidecar.
+
+A membership is its stream: it begins with the first request, and ends when the stream does, for whatever reason. Each
+request is answered whole under one lock, so an answer's owners and its roster agree.
+"""
 
 import threading
 import time
@@ -16,9 +20,9 @@ from kvpool_common.api.reports import Report
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.auth.proofs import CHALLENGE, PROOF, Proofs, check_opening, new_nonce, require_bearer
 from kvpool_common.auth.token import NotAllowed, Token
-from kvpool_common.policy import Policy
+from kvpool_common.policy.base import Policy
 from kvpool_common.serving.rpc import caller_of
-from kvpool_metaserver.directory.directory import Directory
+from kvpool_metaserver.directory.directory import Directory, Redundancy
 from kvpool_metaserver.directory.groups import Group
 from kvpool_metaserver.directory.members import Member, Members
 from kvpool_metaserver.directory.ownership import DirectoryFull
@@ -39,9 +43,9 @@ class _Told:
 
 class DirectoryService(DirectoryServicer):
     def __init__(self, *, policy: Policy, owner_threshold: int, token: Token, address: Address) -> None:
-        self.lock = threading.Lock()
-        self.directory = Directory(policy)
-        self.members = Members(self.directory)
+        self._lock = threading.Lock()
+        self._directory = Directory(policy)
+        self._members = Members(self._directory)
         self._owner_threshold, self._token, self._address = owner_threshold, token, address
         self._streams: dict[str, set[grpc.ServicerContext]] = {}  # by the token that each was opened with
 
@@ -52,7 +56,7 @@ class DirectoryService(DirectoryServicer):
             check_opening(headers, token)
         except NotAllowed as error:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
-        with self.lock:
+        with self._lock:
             alike = self._streams.setdefault(token, set())
             alike.add(context)
         member, told, proofs = None, _Told(), Proofs.of_caller(headers, token)
@@ -62,11 +66,11 @@ class DirectoryService(DirectoryServicer):
                 if member is None and not proofs.matches(request.hello.proof, b"hello", challenge.encode()):
                     require_bearer(headers, token)
                 status = _read_status(request.status) if request.status else None
-                with self.lock:
+                with self._lock:
                     member = member or self._admit(request.hello, status or MemberStatus(), context)
                     if member.gone:
                         return
-                    self.members.hear(member, status, now=time.monotonic())
+                    self._members.hear(member, status, now=time.monotonic())
                     answer = self._answer(member, request, told)
                 yield answer
         except NotAllowed as error:
@@ -76,23 +80,36 @@ class DirectoryService(DirectoryServicer):
         except DirectoryFull as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         finally:
-            with self.lock:
+            with self._lock:
                 alike.discard(context)
                 if member:
-                    self.members.leave(member, "left")
+                    self._members.leave(member, "left")
+
+    @property
+    def policy(self) -> str:
+        return self._directory.policy.name
+
+    def redundancy(self) -> Redundancy:
+        with self._lock:
+            return self._directory.redundancy()
+
+    def statuses(self) -> list[MemberStatus]:
+        """Of the visible members, by name."""
+        with self._lock:
+            return sorted((member.status for member in self._members.visible()), key=lambda status: status.name)
 
     def keep_up(self) -> None:
         while True:
             self._end_streams_of_old_tokens()
-            with self.lock:
-                self.members.expire(time.monotonic())
-                sweeping = self.directory.sweep()
+            with self._lock:
+                self._members.expire(time.monotonic())
+                sweeping = self._directory.sweep()
             time.sleep(0.0001 if sweeping else _UPKEEP_SECONDS)
 
     def _end_streams_of_old_tokens(self) -> None:
         for token in list(self._streams):
             if not self._token.is_still(token):
-                with self.lock:
+                with self._lock:
                     for context in self._streams.pop(token):
                         context.cancel()
 
@@ -101,33 +118,37 @@ class DirectoryService(DirectoryServicer):
         caller = caller_of(context)
         if address.is_wildcard or (address.is_loopback and not caller.is_loopback):
             raise ValueError(f"Peers cannot reach this sidecar at {address}. Set --advertise to its own IP address.")
-        return self.members.join(str(address), Group(hello.group), status, now=time.monotonic(), hang_up=context.cancel)
+        return self._members.join(
+            str(address), Group(hello.group), status, now=time.monotonic(), hang_up=context.cancel
+        )
 
     def _answer(self, member: Member, request: pb.Request, told: _Told) -> pb.Answer:
         answer = pb.Answer()
         if request.HasField("report"):
             report = _read_report(request.report, member.group)
-            answer.owner_counts = self.directory.apply(member.number, report).tobytes()
+            answer.owner_counts = self._directory.apply(member.number, report).tobytes()
         if query := request.query:
             keys = member.group.translate(unpack_keys(query))
-            answer.owner_masks = self.directory.owners(keys, asker=member.number).tobytes()
-            if told.roster != self.members.version:
-                told.roster = self.members.version
+            answer.owner_masks = self._directory.owners(keys, asker=member.number).tobytes()
+            if told.roster != self._members.version:
+                told.roster = self._members.version
                 answer.roster.members.extend(
                     pb.Member(number=m.number, address=m.address, name=m.status.name, stream=m.stream)
-                    for m in self.members.visible()
+                    for m in self._members.visible()
                 )
-        share = self.members.decode_share(member)
+        share = self._members.decode_share(member)
         if told.pool_info != (share,):
             told.pool_info = (share,)
             answer.pool_info.CopyFrom(
-                pb.PoolInfo(policy=self.directory.policy, owner_threshold=self._owner_threshold, decode_share=share)
+                pb.PoolInfo(
+                    policy=self._directory.policy.name, owner_threshold=self._owner_threshold, decode_share=share
+                )
             )
         self._add_hints(member, answer)
         return answer
 
     def _add_hints(self, member: Member, answer: pb.Answer) -> None:
-        member.hints.extend(self.directory.take_hints(member.number))
+        member.hints.extend(self._directory.take_hints(member.number))
         room = _HINTED_KEYS_PER_ANSWER
         while member.hints and room > 0:
             hint = member.hints.popleft()

@@ -35,7 +35,7 @@ def run(settings: Settings, heartbeat_fd: int) -> None:
     serve_admin(sidecar_app(sidecar), admin_listener)
     tune_for_latency()
     while not stop.is_set():
-        sidecar.keep_up()  # takes the store's lock, so a deadlock also stops the heartbeat
+        sidecar.keep_up()  # takes the pool's lock, so a deadlock also stops the heartbeat
         os.write(heartbeat_fd, b".")
         stop.wait(HEARTBEAT_SECONDS)
     sidecar.leave()
@@ -56,7 +56,7 @@ def main(settings: str, supervisor: str, heartbeat_fd: str) -> None:
     except Exception:
         logging.exception("The daemon failed.")
         os._exit(1)
-    os._exit(0)  # threads that wait for the store's lock must not be joined
+    os._exit(0)  # a fetch's thread may be waiting for a peer, and must not be joined
 
 
 if __name__ == "__main__":

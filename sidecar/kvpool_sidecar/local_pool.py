@@ -1,189 +1,272 @@
-"""The daemon's shared state: the pool's file, its present carving, and the engines attached to it.
+"""This pod's pool, as the daemon's threads share it. `LocalPool` is the only holder of the sidecar's lock.
 
-Hold `lock` for everything here and below, unless a method says otherwise. A carving aliases the file, so whoever
-keeps `leases` while not holding the lock must check afterwards that it is still the store's.
+Each method takes the lock, works on the pure classes of `cache`, and returns plain values. Nothing under the lock does
+I/O, logs or calls back, so no caller waits for a disk, a socket or another machine.
+
+The pool is carved again, under a new pool id, when an engine with another block size attaches. Whoever began work on
+the old carving still names its pool id, and `_leases_on` refuses it with `StalePool`. That is the only such check.
 """
 
-import logging
+import copy
 import threading
-import time
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvpool.protocol.layout import SlotTable, size_for, slots_in
-from kvpool.protocol.messages import PROTOCOL, Attach, Attached, Identity, Refused
-from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, Policy
-from kvpool_common.process import StateLog
-from kvpool_sidecar.cache.block_pool import BlockPool, Counts
-from kvpool_sidecar.cache.checkpoints import Checkpoints
-from kvpool_sidecar.cache.leases import Leases
-from kvpool_sidecar.cache.slots import DamagedTable
-from kvpool_sidecar.storage.capacity import INDEX_BYTES_PER_SLOT, NotEnoughMemory
-from kvpool_sidecar.storage.pool_file import PoolFile
-from kvpool_sidecar.storage.shared_index import SharedIndex
-from kvpool_sidecar.storage.writer_lock import Mark, has_writer_of_first_release, is_living, living_marks, mark_of
+import numpy as np
+from numpy.typing import NDArray
 
-FETCHER = "fetcher"  # the writer of fetched blocks, whose leases the daemon ends itself
-MAX_IDENTITY_CHARACTERS = 1 << 13
-
-_REFUSAL_SHOWN_SECONDS = 5.0  # a refused engine asks again far more often
+from kvpool.protocol.keys import Indices, Keys, Mask
+from kvpool.protocol.layout import Header, SlotIds
+from kvpool.protocol.messages import Checkpoint, OpenWrite
+from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD, DEFAULT_POLICY
+from kvpool_common.api.reports import Hint, OwnerCounts, Report
+from kvpool_common.policy import POLICIES
+from kvpool_common.policy.base import Policy
+from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.cache.counts import BlockCounts
+from kvpool_sidecar.cache.leases import Holder, Leases
+from kvpool_sidecar.cache.reports import ReportQueue
+from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED
 
 
-class Engine(NamedTuple):
-    identity: Identity
-    hang_up: Callable[[], None]
+class StalePool(Exception):
+    """The carving that a caller names is out of service, and all leases on it have ended."""
+
+
+class ReportsLost(Exception):
+    """Some changes went unrecorded, so the pool must be listed anew."""
 
 
 @dataclass(slots=True)
-class Tallies:
-    """What happens around the pool, beside the pool's own counts."""
+class Leased:
+    """A read lease has a slot for each of the `count` leading keys. A write lease has one for those at `new`."""
 
-    lookups: int = 0
-    misses: int = 0
-    fetched_bytes: int = 0
-    failed_fetches: int = 0
-    protocol_errors: Counter[str] = field(default_factory=Counter)  # by who broke the protocol
+    count: int
+    slots: SlotIds
+    generations: NDArray[np.uint64]
+    new: Indices
+
+
+class Usage(NamedTuple):
+    """The pool at one moment. All sizes are 0 until it is carved."""
+
+    policy: str
+    counts: BlockCounts
+    block_bytes: int = 0
+    capacity: int = 0
+    free: int = 0
+    leased: int = 0
+    retained: int = 0
+    reclaimable: int = 0
 
 
 class LocalPool:
-    def __init__(self, file: PoolFile, socket_path: str) -> None:
-        self.lock = threading.Lock()
-        self.file = file
-        self.allocated = False
-        self.memory_trouble: str | None = None
-        self.leases: Leases | None = None  # None until the pool is carved
-        self.engines: dict[str, Engine] = {}
-        self.identity: Identity | None = None  # of the latest engine
-        self.counts, self.tallies = Counts(), Tallies()
-        self.policy, self._owner_threshold = Policy.TWO_CLASS, DEFAULT_OWNER_THRESHOLD
-        self._unaccounted: set[Mark] = set()  # writers that may hold write leases of an earlier daemon
-        self._socket_path = socket_path
-        self._has_unmarked_writer = has_writer_of_first_release(socket_path)  # and so may that one
-        self._refusal, self._refused_at = "", -_REFUSAL_SHOWN_SECONDS
-        self._memory_log = StateLog()
+    """`header` describes the carving in service. It and `policy` may be read at any time."""
 
-    def allocate(self) -> bool:
-        """Try to get the pool's memory and find what it holds. This can take long, so call it without the lock."""
-        try:
-            self.file.allocate()
-        except NotEnoughMemory as error:
-            self.memory_trouble = str(error)
-            self._memory_log.note(logging.ERROR, self.memory_trouble, state="short")
-            return False
-        leases = None
-        try:
-            if self.file.header.block_bytes:
-                leases = self._open(self.file.header.table(self.file.memory))
-        except DamagedTable as error:
-            self.file.format(str(error))
-        with self.lock:
-            self._unaccounted = living_marks(self.file.fd)  # this daemon has admitted none yet
-            self.leases, self.allocated, self.memory_trouble = leases, True, None
-            self.set_policy(self.policy, self._owner_threshold)
-            self.keep_up()
+    def __init__(self) -> None:
+        self.header: Header | None = None
+        self.policy = POLICIES[DEFAULT_POLICY]
+        self.changed = threading.Event()  # set when there is something to report
+        self._lock = threading.Lock()
+        self._owner_threshold = DEFAULT_OWNER_THRESHOLD
+        self._counts = BlockCounts()
+        self._leases: Leases | None = None
+        self._reports: ReportQueue | None = None
+
+    # The carving.
+
+    def put_in_service(self, header: Header, blocks: BlockPool) -> None:
+        """From now on, only this class may touch `blocks`."""
+        leases = Leases(blocks)
+        with self._lock:
+            assert self._leases is None, "the earlier carving is out of service"
+            blocks.counts = self._counts
+            blocks.set_policy(self.policy, self._owner_threshold)
+            self.header, self._leases = header, leases
+        self.changed.set()
+
+    def take_out_of_service(self, *, even_if_writing: bool = False) -> bool:
+        """Return False, and change nothing, while a write lease is open. After True, the slot table is left alone."""
+        with self._lock:
+            leases = self._leases  # outlives the lock, since freeing it unmaps the index
+            if leases and leases.is_writing() and not even_if_writing:
+                return False
+            self.header = self._leases = self._reports = None
         return True
 
     def set_policy(self, policy: Policy, owner_threshold: int) -> None:
-        self.policy, self._owner_threshold = policy, owner_threshold
-        if self.leases:
-            self.leases.pool.set_policy(policy, owner_threshold)
+        with self._lock:
+            self.policy, self._owner_threshold = policy, owner_threshold
+            if self._leases:
+                self._leases.pool.set_policy(policy, owner_threshold)
 
-    @property
-    def refusal(self) -> str | None:
-        """Why an engine is being refused."""
-        return self._refusal if time.monotonic() - self._refused_at < _REFUSAL_SHOWN_SECONDS else None
+    def reset(self) -> None:
+        with self._lock:
+            if self._leases:
+                self._leases.pool.reset()
+                self._pass_changes_on(self._leases)
 
-    def attach(self, request: Attach, hang_up: Callable[[], None]) -> Attached | Refused:
-        if request.protocol != PROTOCOL:
-            return self._refuse("The engine and its sidecar run different releases of kvpool. Use the same for both.")
-        if not self.allocated:
-            reason = self.memory_trouble or "The sidecar is allocating the pool."
-            return Refused(reason, for_now=True, allocating=self.file.inode)
-        if request.identity is not None:
-            if earlier := self.engines.pop(request.engine, None):
-                earlier.hang_up()
-            if refused := self._make_way_for(request, request.identity):
-                return refused
-            self.engines[request.engine], self.identity = Engine(request.identity, hang_up), request.identity
-            logging.info("An engine attached, with fingerprint %r.", request.identity.fingerprint[:64])
-        return Attached(self.file.size)
-
-    @property
-    def index(self) -> SharedIndex:
-        """Of a pool that is carved."""
-        index = self.leases and self.leases.pool.slots.index
-        assert isinstance(index, SharedIndex)
-        return index
-
-    def detach(self, engine: str) -> None:
-        del self.engines[engine]
-        logging.info("An engine detached.")
-
-    def keep_up(self) -> None:
-        """End the leases of readers that took too long and of writers that are dead."""
-        self._unaccounted = {mark for mark in self._unaccounted if is_living(self.file.fd, mark)}
-        self._has_unmarked_writer = self._has_unmarked_writer and has_writer_of_first_release(self._socket_path)
-        if self.leases:
-            self.leases.expire(time.monotonic())
-            for writer in self.leases.writers() - {FETCHER} - self.engines.keys():
-                if not is_living(self.file.fd, mark_of(writer)):
-                    self.leases.forget(writer)
-            if not self._may_have_inherited_writes():
-                self.leases.free_inherited()
-
-    def _may_have_inherited_writes(self) -> bool:
-        return bool(self._unaccounted) or self._has_unmarked_writer
-
-    def _make_way_for(self, request: Attach, identity: Identity) -> Refused | None:
-        if len(repr(identity)) > MAX_IDENTITY_CHARACTERS or request.engine == FETCHER:
-            return self._refuse(f"An engine's description may have {MAX_IDENTITY_CHARACTERS} characters. Shorten it.")
-        if self.leases:
-            self.leases.keep_only(request.engine, request.open_writes)
-        if self.leases or not request.open_writes:
-            self._unaccounted.discard(mark_of(request.engine))
-        self.keep_up()
-        if self.leases and identity.block_bytes == self.file.header.block_bytes:
-            return None
-        if reason := self._objection_to(identity.block_bytes):
-            return self._refuse(reason)
-        if self._may_have_inherited_writes() or (self.leases and self.leases.is_writing()):
-            return Refused("The pool cannot be carved while an earlier engine may be writing to it.", for_now=True)
-        self.leases = None  # if opening fails, the old carving must not stay in service
-        self.leases = self._open(self.file.carve(identity.block_bytes))
-        self.leases.keep_only(request.engine, [])
-        logging.info("Carved the pool into %d slots of %d bytes.", self.file.header.slots, identity.block_bytes)
-        return None
-
-    def _objection_to(self, block_bytes: int) -> str | None:
-        if self.engines:
-            return (
-                f"This pool has blocks of {self.file.header.block_bytes} bytes while another engine is attached, "
-                f"not of {block_bytes}. Use that size, or a sidecar of your own."
+    def usage(self) -> Usage:
+        with self._lock:
+            counts = copy.deepcopy(self._counts)
+            if self._leases is None or self.header is None:
+                return Usage(self.policy.name, counts)
+            slots = self._leases.pool.slots
+            return Usage(
+                self.policy.name,
+                counts,
+                block_bytes=self.header.block_bytes,
+                capacity=slots.capacity,
+                free=slots.free_count,
+                leased=slots.leased_count,
+                retained=slots.count(RETAINED),
+                reclaimable=slots.count(RECLAIMABLE),
             )
-        if block_bytes < 1:
-            return f"A block cannot have {block_bytes} bytes."
-        slots, spare = slots_in(self.file.size, block_bytes), self.file.room.beside_pool(self.file.size)
-        if not slots:
-            return (
-                f"A block of {block_bytes} bytes does not fit a pool of {self.file.size}. "
-                f"Raise the pool's size (spec.size, or --size) to well over {size_for(1, block_bytes)} bytes."
-            )
-        if spare is not None and slots * INDEX_BYTES_PER_SLOT > spare:
-            return (
-                f"The index of {slots} blocks needs {slots * INDEX_BYTES_PER_SLOT >> 20} MiB, but the sidecar's "
-                f"memory limit leaves {spare >> 20} MiB. Raise that limit, or use larger blocks."
-            )
-        return None
 
-    def _refuse(self, reason: str) -> Refused:
-        if reason != self.refusal:
-            logging.warning("Refused an engine. %s", reason)
-        self._refusal, self._refused_at = reason, time.monotonic()
-        return Refused(reason)
+    # Reading.
 
-    def _open(self, table: SlotTable) -> Leases:
-        pool = BlockPool(table, pool_id=self.file.header.pool_id, counts=self.counts, index_type=SharedIndex)
-        pool.set_policy(self.policy, self._owner_threshold)
-        return Leases(pool, Checkpoints(pool))
+    def has(self, pool_id: int, keys: Keys) -> Mask:
+        with self._lock:
+            return self._leases_on(pool_id).pool.has(keys)
+
+    def read(self, holder: Holder, lease: Hashable, keys: Keys, *, expires: float) -> Leased:
+        """Lease the leading keys that are here, in place of an earlier lease of that id."""
+        with self._lock:
+            leases = self._leases_on(holder.pool_id)
+            slots = leases.read(holder, lease, keys, expires=expires)
+            return Leased(len(slots), slots, leases.pool.slots.generations.take(slots), NO_SLOTS)
+
+    def read_present(self, holder: Holder, lease: Hashable, keys: Keys, *, expires: float) -> Mask:
+        """Lease all of the keys that are here, leading or not, and say which those are."""
+        with self._lock:
+            leases = self._leases_on(holder.pool_id)
+            present = leases.pool.has(keys)
+            leases.read(holder, lease, keys[present], expires=expires)
+            return present
+
+    def release(self, holder: Holder, lease: Hashable, *, used: bool = False) -> bool:
+        """Return whether the lease had held until now. `used` says that the holder has copied the blocks."""
+        with self._lock:
+            return self._leases_on(holder.pool_id).release(holder, lease, used=used)
+
+    def release_all(self, holder: Holder) -> None:
+        with self._lock:
+            self._leases_on(holder.pool_id).release_all(holder)
+
+    def expire_reads(self, now: float) -> None:
+        with self._lock:
+            if self._leases:
+                self._leases.expire(now)
+
+    def readers(self) -> set[Holder]:
+        with self._lock:
+            return self._leases.readers() if self._leases else set()
+
+    # Writing.
+
+    def write(
+        self, holder: Holder, lease: int, keys: Keys, *, retried: bool = False, checkpoint: Checkpoint | None = None
+    ) -> Leased:
+        """Lease slots for the absent keys, as far as they fit, and hold the present ones."""
+        with self._lock:
+            leases = self._leases_on(holder.pool_id)
+            write = leases.write(holder, lease, keys, retried=retried, checkpoint=checkpoint)
+            self._pass_changes_on(leases)
+            return Leased(len(write.chain), write.slots, leases.pool.slots.generations.take(write.slots), write.new)
+
+    def commit(self, holder: Holder, lease: int) -> int:
+        """Publish the written blocks, and return how many leading keys are now here."""
+        with self._lock:
+            leases = self._leases_on(holder.pool_id)
+            stored = leases.commit(holder, lease)
+            self._pass_changes_on(leases)
+            return stored
+
+    def commit_and_read(self, holder: Holder, lease: int, keys: Keys, *, expires: float) -> None:
+        """Commit, and turn the lease into a read lease on `keys` before anything can evict them."""
+        with self._lock:
+            leases = self._leases_on(holder.pool_id)
+            leases.commit(holder, lease)
+            self._pass_changes_on(leases)
+            leases.read(holder, lease, keys, expires=expires)
+
+    def abort(self, holder: Holder, lease: int) -> None:
+        """Call this only once nothing can write to the lease's slots any more."""
+        with self._lock:
+            self._leases_on(holder.pool_id).abort(holder, lease)
+
+    def finished_sending(self, holder: Holder, keys: Keys) -> None:
+        with self._lock:
+            leases = self._leases_on(holder.pool_id)
+            leases.pool.finished_sending(keys)
+            self._pass_changes_on(leases)
+
+    def end_claims(self, holder: Holder, request: str) -> None:
+        with self._lock:
+            self._leases_on(holder.pool_id).end_claims(holder, request)
+
+    def writers(self) -> set[Holder]:
+        with self._lock:
+            return self._leases.writers() if self._leases else set()
+
+    def keep_only_writes(self, holder: Holder, still_open: Iterable[OpenWrite]) -> None:
+        """For a holder that has listed its open writes, or is proven dead and so has none."""
+        with self._lock:
+            self._leases_on(holder.pool_id).keep_only(holder, still_open)
+
+    def free_inherited_writes(self) -> None:
+        """Every writer of the earlier daemon is dead, or has listed what it still writes."""
+        with self._lock:
+            if self._leases:
+                self._leases.free_inherited()
+
+    # Reporting to the directory.
+
+    def start_reports(self) -> int | None:
+        """List the pool anew, and follow its changes. Return its pool id, or None if it is not carved."""
+        with self._lock:
+            if self._leases is None:
+                return None
+            self._reports = ReportQueue(self._leases.pool)
+            return self._leases.pool.pool_id
+
+    def stop_reports(self) -> None:
+        with self._lock:
+            self._reports = None
+
+    def take_report(self, pool_id: int) -> tuple[Report | None, bool]:
+        """Return the next report, if there is anything to say, and whether there is more."""
+        with self._lock:
+            reports = self._reports_on(pool_id)
+            return reports.take() if reports.pending else None, reports.pending
+
+    def apply_owner_counts(self, pool_id: int, report: Report, counts: OwnerCounts) -> None:
+        with self._lock:
+            self._reports_on(pool_id).apply_owner_counts(report, counts)
+            self._pass_changes_on(self._leases_on(pool_id))
+
+    def apply_hint(self, pool_id: int, hint: Hint) -> None:
+        with self._lock:
+            self._reports_on(pool_id).apply_hint(hint)
+            self._pass_changes_on(self._leases_on(pool_id))
+
+    # Under the lock.
+
+    def _leases_on(self, pool_id: int) -> Leases:
+        if self._leases is None or self._leases.pool.pool_id != pool_id:
+            raise StalePool
+        return self._leases
+
+    def _reports_on(self, pool_id: int) -> ReportQueue:
+        self._leases_on(pool_id)
+        if self._reports is None or self._reports.overflowed:
+            raise ReportsLost
+        return self._reports
+
+    def _pass_changes_on(self, leases: Leases) -> None:
+        changes = leases.pool.take_changes()
+        if changes and self._reports:
+            self._reports.follow(changes)
+            if not self.changed.is_set() and (self._reports.pending or self._reports.overflowed):
+                self.changed.set()

@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 from kvpool_common.address import Address
-from kvpool_common.policy import Role
+from kvpool_common.api.roles import Role
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import closing
 
 from kvpool_cli.local.fleet import Fleet
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 from tests.chaos.audit import audit
 from tests.chaos.faults import kinds_for, start_in_any_order
 from tests.chaos.network import Network
@@ -93,7 +93,7 @@ def run_storm(*, seed, faults, sidecars):
         network = Network()
     except PermissionError:
         network = None
-    policy, started = random.Random(seed).choice(list(Policy)), time.monotonic()
+    policy, started = random.Random(seed).choice(list(POLICIES)), time.monotonic()
     where = "in network namespaces" if network else "on loopback (cuts and loss need root)"
     print(f"Seed {seed}: {faults} faults on {sidecars} sidecars under {policy}, {where}", flush=True)
     with Fleet() as fleet, closing(Rig(fleet, network, sidecars=sidecars, policy=policy, seed=seed)) as rig:

@@ -11,7 +11,7 @@ from harness.support import eventually
 from kvpool.protocol.layout import size_for
 from kvpool_cli.commands.replay import command as replay
 from kvpool_cli.replay.live import BLOCK_BYTES, ReplayFailed, attached
-from kvpool_common.policy import Policy, Role
+from kvpool_common.api.roles import Role
 from tests.unit.cli.support import chatty_prompts, results, trace_text, workload_of
 
 
@@ -36,7 +36,7 @@ def test_one_wrong_bit_or_a_dead_sidecar_ends_the_replay(fleet):
     metaserver, sidecar = fleet.metaserver(), fleet.sidecar(size=size_for(2, BLOCK_BYTES))
     fleet.wait_ready()
     blocks = np.array([0, 1])
-    with attached(workload_of([0, 1]), metaserver, [sidecar], roles=[Role.MIXED], policy=Policy.TWO_CLASS) as cluster:
+    with attached(workload_of([0, 1]), metaserver, [sidecar], roles=[Role.MIXED], policy="two-class") as cluster:
         cluster.save(0, blocks)
         cluster.load(0, blocks)
         np.memmap(max(sidecar.pool_dir.iterdir(), key=os.path.getsize))[-1] ^= 1

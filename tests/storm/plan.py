@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 
 
 class Model(NamedTuple):
@@ -52,7 +52,7 @@ class Round:
 
     @property
     def policy(self):
-        return list(Policy)[self.seed % len(Policy)]
+        return list(POLICIES)[self.seed % len(POLICIES)]
 
     def vllm_is_wrong_after(self, prompt):
         """Without kvpool too, decode lacks a block if the window of 64 tokens begins at a block's edge after its pull.

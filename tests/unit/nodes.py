@@ -4,8 +4,9 @@ import numpy as np
 
 from kvpool.protocol.keys import KeyMaker
 from kvpool.protocol.layout import SlotTable
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.cache.reports import ReportQueue
 from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
 
 _KEYS = KeyMaker("test", 1).derive_each([number.to_bytes(16) for number in range(1 << 16)])
@@ -21,16 +22,22 @@ def numbers(found):
 
 
 class Node:
-    def __init__(self, slots, policy=Policy.TWO_CLASS, *, directory=None, table=None):
+    def __init__(self, slots, policy=POLICIES["two-class"], *, directory=None, table=None):
         self.table = table or SlotTable.in_memory(slots)
         self.pool = BlockPool(self.table, policy=directory.policy if directory else policy)
-        self.directory = directory
+        self.directory, self._reports = directory, None
         if directory:
             self.join()
 
     def join(self):
         self.member = self.directory.join()
-        self.pool.changes.open()
+        self.pool.take_changes()
+        self._reports = ReportQueue(self.pool)
+
+    @property
+    def reports(self):
+        self._reports.follow(self.pool.take_changes())
+        return self._reports
 
     def save(self, *blocks):
         return self.pool.commit(self.pool.reserve(keys(*blocks)))
@@ -40,17 +47,17 @@ class Node:
 
     def hit(self, *blocks):
         slots = self.pool.pin(keys(*blocks))
-        self.pool.release(slots, hit=True)
+        self.pool.unpin(slots, hit=True)
         return len(slots)
 
     def report(self):
-        while self.pool.changes.pending:
-            report = self.pool.changes.take()
-            self.pool.apply_owner_counts(report, self.directory.apply(self.member, report))
+        while self.reports.pending:
+            report = self.reports.take()
+            self.reports.apply_owner_counts(report, self.directory.apply(self.member, report))
 
     def hear(self):
         for hint in self.directory.take_hints(self.member):
-            self.pool.apply_hint(hint)
+            self.reports.apply_hint(hint)
 
     def _in(self, state):
         return set(numbers(self.table.keys[self.table.states == state]))

@@ -13,7 +13,9 @@ from kvpool_cli.commands.options import (
     token_file_option,
 )
 from kvpool_common.address import Address
-from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, MAX_MEMBERS, Policy
+from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD, DEFAULT_POLICY
+from kvpool_common.api.reports import MAX_MEMBERS
+from kvpool_common.policy import POLICIES
 from kvpool_common.process import set_up_logging
 
 
@@ -21,7 +23,7 @@ from kvpool_common.process import set_up_logging
 @listen_option
 @admin_option
 @dual_stack_option
-@option("--policy", type=click.Choice([p.value for p in Policy]), default="two-class", help="The pool's policy.")
+@option("--policy", type=click.Choice(list(POLICIES)), default=DEFAULT_POLICY, help="The pool's policy.")
 @option(
     "--owner-threshold",
     type=click.IntRange(2, MAX_MEMBERS),
@@ -37,4 +39,4 @@ def command(
     from kvpool_metaserver.daemon import run
 
     listen, admin = apply_dual_stack(listen, dual_stack=dual_stack), apply_dual_stack(admin, dual_stack=dual_stack)
-    run(listen=listen, admin=admin, policy=Policy(policy), owner_threshold=owner_threshold, token_file=token_file)
+    run(listen=listen, admin=admin, policy=POLICIES[policy], owner_threshold=owner_threshold, token_file=token_file)

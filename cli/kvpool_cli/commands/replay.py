@@ -9,11 +9,11 @@ import click
 
 from kvpool_cli.commands.study import Output, load_study, run_study, study_options
 from kvpool_cli.replay import live
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 
 
 @click.command("replay")
-@study_options(list(Policy))
+@study_options(list(POLICIES))
 def command(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choices: Any) -> None:
     """Compare reclaim policies on a live metaserver and sidecars, with real bytes.
 

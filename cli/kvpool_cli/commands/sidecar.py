@@ -18,7 +18,7 @@ from kvpool_cli.commands.options import (
     token_file_option,
 )
 from kvpool_common.address import Address
-from kvpool_common.policy import Role
+from kvpool_common.api.roles import Role
 from kvpool_sidecar.settings import Settings
 
 _SMALLEST_POOL = 8 << 10

@@ -7,11 +7,11 @@ import click
 
 from kvpool_cli.commands.study import Output, load_study, run_study, study_options
 from kvpool_cli.replay.cases import Bound, simulate_cases
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 
 
 @click.command("simulate")
-@study_options([*Policy, *Bound])
+@study_options([*POLICIES, *Bound])
 def command(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choices: Any) -> None:
     """Find the memory and the policy that a workload needs, on a virtual clock.
 

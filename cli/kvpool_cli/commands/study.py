@@ -17,7 +17,6 @@ from kvpool_cli.replay.chart import chart
 from kvpool_cli.replay.topology import Routing, Topology
 from kvpool_cli.replay.trace import BadTrace, read_trace, timestamp_warning
 from kvpool_cli.replay.workload import Workload, demo, multi_turn
-from kvpool_common.policy import Policy
 
 _BUILT_IN = {"demo": demo, "multi-turn": multi_turn}
 _UNLIMITED_COLUMNS = 1000
@@ -35,8 +34,8 @@ class Output:
     as_json: bool
 
 
-def study_options(known: list[Policy | Bound]) -> Callable[[CommandFunction], CommandFunction]:
-    def policies(text: str) -> list[Policy | Bound]:
+def study_options(known: list[str]) -> Callable[[CommandFunction], CommandFunction]:
+    def policies(text: str) -> list[str]:
         by_name = {str(policy): policy for policy in known}
         names = _items(text.lower())
         for name in names:
@@ -111,9 +110,7 @@ def _sizes(text: str) -> list[int]:
     return sorted({quantity(item) for item in _items(text)})
 
 
-def load_study(
-    source: str, topology: Topology, sizes: list[int] | None, policies: list[Policy | Bound], routing: str
-) -> Study:
+def load_study(source: str, topology: Topology, sizes: list[int] | None, policies: list[str], routing: str) -> Study:
     """Read the workload, and refuse a size that leaves a node no block."""
     workload = _BUILT_IN[source]() if source in _BUILT_IN else _trace(source)
     study = Study(workload, topology, Routing(routing), sizes or list(workload.default_sizes), policies)

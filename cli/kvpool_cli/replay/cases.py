@@ -11,7 +11,7 @@ from kvpool_cli.replay.driver import Cluster, Outcome, play
 from kvpool_cli.replay.simulated import SimulatedCluster
 from kvpool_cli.replay.topology import Route, Routing, Topology, route
 from kvpool_cli.replay.workload import Workload
-from kvpool_common.policy import Policy, Role
+from kvpool_common.api.roles import Role
 
 
 class Bound(StrEnum):
@@ -23,7 +23,7 @@ class Bound(StrEnum):
 
 class Case(NamedTuple):
     tokens: int
-    policy: Policy | Bound
+    policy: str
     outcome: Outcome
 
 
@@ -33,7 +33,7 @@ class Study:
     topology: Topology
     routing: Routing
     sizes: list[int]  # in tokens, over all nodes
-    policies: list[Policy | Bound]
+    policies: list[str]
 
     @cached_property
     def routes(self) -> list[Route]:
@@ -54,7 +54,7 @@ def simulate_cases(study: Study, on_lookup: Callable[[], object]) -> Iterator[Ca
                 cluster = BeladyCache(workload, slots=study.slots(tokens, pooled=True))
             elif policy is Bound.GLOBAL_LRU:
                 slots = study.slots(tokens, pooled=True)
-                cluster = SimulatedCluster(workload, [Role.MIXED], slots=slots, policy=Policy.LRU)
+                cluster = SimulatedCluster(workload, [Role.MIXED], slots=slots, policy="lru")
             else:
                 cluster = SimulatedCluster(workload, study.topology.roles, slots=study.slots(tokens), policy=policy)
             routes = [Route(0, None)] * len(workload.requests) if isinstance(policy, Bound) else study.routes

@@ -7,22 +7,21 @@ from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.driver import SAMPLE_MS
 from kvpool_cli.replay.report import format_tokens
 from kvpool_cli.svg import Svg
-from kvpool_common.policy import Policy
 
 _WIDTH, _HEIGHT = 760, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 60, 344  # the edges of the grid
 _MOST_POINTS = 1000
 _INK, _GRID = "#222222", "#e4e4e4"
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS: dict[Policy | Bound, str] = {
-    Policy.LRU: "#d55e00",
-    Policy.TWO_CLASS: "#0072b2",
-    Policy.KEEPER: "#009e73",
+_COLOURS: dict[str, str] = {
+    "lru": "#d55e00",
+    "two-class": "#0072b2",
+    "keeper": "#009e73",
     Bound.GLOBAL_LRU: "#666666",
     Bound.BELADY: "#cc79a7",
 }
 
-Lines = dict[Policy | Bound, list[tuple[float, float]]]
+Lines = dict[str, list[tuple[float, float]]]
 
 
 class _Axis(NamedTuple):

@@ -21,8 +21,9 @@ from kvpool_cli.local.processes import DaemonProcess, SidecarProcess
 from kvpool_cli.replay.cases import Case, Study
 from kvpool_cli.replay.driver import Counters, play
 from kvpool_cli.replay.workload import Workload
-from kvpool_common.policy import Policy, Role
-from kvpool_metaserver.directory.directory import Redundancy, decode_share
+from kvpool_common.api.roles import Role
+from kvpool_common.policy import POLICIES
+from kvpool_metaserver.directory.directory import Redundancy
 
 BLOCK_BYTES = 512
 MAX_SIDECARS = 64  # each is three processes, and about 200 MB
@@ -47,7 +48,7 @@ def replay_cases(study: Study, on_lookup: Callable[[], object]) -> Iterator[Case
             metaserver = fleet.metaserver(start=False)
             for role in roles:
                 fleet.sidecar("--role", role, size=size_for(study.slots(tokens), BLOCK_BYTES))
-            for policy in map(Policy, study.policies):
+            for policy in study.policies:
                 metaserver.flags = ["--policy", policy]
                 metaserver.start()
                 fleet.wait_ready()
@@ -61,10 +62,10 @@ def replay_cases(study: Study, on_lookup: Callable[[], object]) -> Iterator[Case
 
 @contextmanager
 def attached(
-    workload: Workload, metaserver: DaemonProcess, sidecars: list[SidecarProcess], *, roles: list[Role], policy: Policy
+    workload: Workload, metaserver: DaemonProcess, sidecars: list[SidecarProcess], *, roles: list[Role], policy: str
 ) -> Iterator["LiveCluster"]:
     """Attach to sidecars of equal size, and wait until each has heard of the policy and of all the others."""
-    share = decode_share((role, 1) for role in roles) if policy is Policy.KEEPER else None
+    share = POLICIES[policy].decode_share((role, 1) for role in roles)
     with ExitStack() as stack:
         sessions = [
             stack.enter_context(
@@ -121,7 +122,7 @@ class LiveCluster:
     def settle(self) -> None:
         for node in self._unreported:
             self._flush(node)
-            if self._sessions[node].pool_info.policy == Policy.KEEPER:
+            if POLICIES[self._sessions[node].pool_info.policy].sends_hints:
                 self._awaiting_hints.update(other for other in range(len(self._sessions)) if other != node)
         self._unreported.clear()
 

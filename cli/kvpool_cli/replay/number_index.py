@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvpool.protocol.key_table import KeyTable, Places, reserve_zeros
+from kvpool.protocol.key_table import KeyTable, reserve_zeros
 from kvpool.protocol.keys import Indices, Keys
 from kvpool_metaserver.directory.ownership import MAX_BLOCKS
 
@@ -27,7 +27,7 @@ class NumberIndex(KeyTable):
     def find(self, keys: Keys) -> Indices:
         return self._row_after[keys.view(np.intp)[:, 0]] - 1
 
-    def add(self, rows: Indices, places: Places | None = None) -> None:
+    def add(self, rows: Indices) -> None:
         self._row_after[self._numbers[rows]] = rows + 1
         self._listed += len(rows)
 

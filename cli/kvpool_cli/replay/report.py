@@ -8,7 +8,7 @@ from rich.table import Table
 
 from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.sizing import HIT_RATE_TOLERANCE, cheapest_near_best, spec_size
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 
 Record = dict[str, Any]  # one case, as --json prints it
 
@@ -77,7 +77,7 @@ def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> I
                 f" (spec.size: {spec_size(pick.tokens, nodes=study.topology.nodes, bytes_per_token=bytes_per_token)})"
             )
         yield f"Cheapest within a point of the best run: {pick.policy} with {size}."
-        if max(case.outcome.hit_rate for case in cases if isinstance(case.policy, Policy)) < best - HIT_RATE_TOLERANCE:
+        if max(case.outcome.hit_rate for case in cases if case.policy in POLICIES) < best - HIT_RATE_TOLERANCE:
             yield "More memory than you tried would hit more."
     bounds = [str(policy) for policy in study.policies if isinstance(policy, Bound)]
     if bounds:
@@ -118,7 +118,7 @@ def _in_full(results: list[Record]) -> Table:
     layout = _empty_table(
         f"With {format_tokens(results[0]['tokens'])} tokens", *(result["policy"] for result in results)
     )
-    baseline = next((result for result in results if result["policy"] == Policy.LRU), None)
+    baseline = next((result for result in results if result["policy"] == "lru"), None)
     for title, pattern, value_of in _FIGURES:
         if value_of(results[0]) is None:
             continue
@@ -126,7 +126,7 @@ def _in_full(results: list[Record]) -> Table:
         cells = []
         for result in results:
             value = value_of(result) or 0
-            compared = before and result is not baseline and result["policy"] in set(Policy)
+            compared = before and result is not baseline and result["policy"] in POLICIES
             cells.append(pattern.format(value) + (f" ({value / before - 1:+.1%})" if before and compared else ""))
         layout.add_row(title, *cells)
     if "specSize" in results[0]:

@@ -1,29 +1,36 @@
-"""The daemons' own pool and directory classes, joined by plain calls in place of sockets. No bytes move."""
+"""The daemons' own pool and directory classes, joined by plain calls in place of sockets. No bytes move.
+
+Eviction, the policy, the reports and the choice of a peer are the daemons' code. A load is simpler here than in a
+sidecar: it takes one step, in which nothing fails and no deadline passes.
+"""
 
 from kvpool.protocol.keys import Indices, Keys
 from kvpool.protocol.layout import SlotTable
 from kvpool_cli.replay.driver import Counters
 from kvpool_cli.replay.number_index import NumberIndex, numbered_keys
 from kvpool_cli.replay.workload import Workload
-from kvpool_common.policy import Policy, Role
-from kvpool_metaserver.directory.directory import Directory, Redundancy, decode_share
+from kvpool_common.api.roles import Role
+from kvpool_common.policy import POLICIES
+from kvpool_metaserver.directory.directory import Directory, Redundancy
 from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.cache.reports import ReportQueue
 from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
 
 
 class SimulatedCluster:
-    def __init__(self, workload: Workload, roles: list[Role], *, slots: int, policy: Policy) -> None:
+    def __init__(self, workload: Workload, roles: list[Role], *, slots: int, policy: str) -> None:
         self._keys = numbered_keys(workload.block_count)
-        self._directory = Directory(policy, index_type=NumberIndex)
+        self._directory = Directory(POLICIES[policy], index_type=NumberIndex)
         self._pools = {
-            self._directory.join(): BlockPool(SlotTable.in_memory(slots), policy=policy, index_type=NumberIndex)
+            self._directory.join(): BlockPool(
+                SlotTable.in_memory(slots), policy=POLICIES[policy], index_type=NumberIndex
+            )
             for _ in roles
         }
-        self._share = decode_share((role, slots) for role in roles) if policy is Policy.KEEPER else None
+        self._share = POLICIES[policy].decode_share((role, slots) for role in roles)
         self._unreported = dict.fromkeys(self._pools)  # a set, in the order of the changes
         self._lookups = self._hits = self._missed = 0
-        for pool in self._pools.values():
-            pool.changes.open()
+        self._reports = {node: ReportQueue(pool) for node, pool in self._pools.items()}
 
     def load(self, node: int, blocks: Indices) -> None:
         pool, keys = self._pools[node], self._keys.take(blocks, 0)
@@ -47,7 +54,7 @@ class SimulatedCluster:
         return blocks.take(write.new)
 
     def demote(self, node: int, blocks: Indices) -> None:
-        self._pools[node].demote(self._keys.take(blocks, 0))
+        self._pools[node].finished_sending(self._keys.take(blocks, 0))
 
     def decode_share(self, node: int) -> float | None:
         return self._share
@@ -56,14 +63,15 @@ class SimulatedCluster:
         if not self._unreported:
             return
         for node in self._unreported:
-            pool = self._pools[node]
-            while pool.changes.pending:
-                report = pool.changes.take()
-                pool.apply_owner_counts(report, self._directory.apply(node, report))
+            reports = self._reports[node]
+            reports.follow(self._pools[node].take_changes())
+            while reports.pending:
+                report = reports.take()
+                reports.apply_owner_counts(report, self._directory.apply(node, report))
         self._unreported.clear()
-        for node, pool in self._pools.items():
+        for node, reports in self._reports.items():
             for hint in self._directory.take_hints(node):
-                pool.apply_hint(hint)
+                reports.apply_hint(hint)
 
     def redundancy(self) -> Redundancy:
         return self._directory.redundancy()
@@ -88,5 +96,5 @@ class SimulatedCluster:
 
 def _read(pool: BlockPool, keys: Keys) -> int:
     slots = pool.pin(keys)
-    pool.release(slots)
+    pool.unpin(slots)
     return len(slots)

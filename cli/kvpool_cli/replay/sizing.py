@@ -3,7 +3,8 @@
 from kvpool.protocol.layout import size_for
 from kvpool_cli.replay.cases import Case
 from kvpool_cli.replay.workload import ENGINE_BLOCK_TOKENS
-from kvpool_common.policy import Policy
+from kvpool_common.api.defaults import DEFAULT_POLICY
+from kvpool_common.policy import POLICIES
 
 HIT_RATE_TOLERANCE = 0.01  # hit rates that differ by less are not worth memory or traffic
 
@@ -20,11 +21,11 @@ def spec_size(tokens: int, *, nodes: int, bytes_per_token: int) -> str:
 
 def cheapest_near_best(cases: list[Case]) -> Case | None:
     """Of the real policies near the best hit rate: the least memory, then the least peer traffic, then the default."""
-    real = [case for case in cases if isinstance(case.policy, Policy)]
+    real = [case for case in cases if case.policy in POLICIES]
     enough = max((case.outcome.hit_rate for case in real), default=0) - HIT_RATE_TOLERANCE
     return min(
         (case for case in real if case.outcome.hit_rate >= enough),
-        key=lambda case: (case.tokens, _fetched_points(case), case.policy is not Policy.TWO_CLASS),
+        key=lambda case: (case.tokens, _fetched_points(case), case.policy != DEFAULT_POLICY),
         default=None,
     )
 

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from kvpool.protocol.keys import Indices, Keys
 from kvpool.protocol.layout import Bytes
 
+Rows = NDArray[np.intp]  # of the column of keys that a table indexes: slots in a sidecar, records in the directory
+
 CELLS = 8
 KEYS_PER_BUCKET = 3  # at this load both buckets are full for less than one key in a hundred million
 SPARE_BUCKETS = 512
@@ -33,7 +35,7 @@ class KeyFinder:
         self._tags_by_bucket = self._tags.view(np.uint64)
         self._resize(buckets_for(expected))
 
-    def find(self, keys: Keys) -> Indices:
+    def find(self, keys: Keys) -> Rows:
         """Return each key's row, or -1."""
         buckets = self._buckets_of(keys)
         matches = (self._tags_by_bucket.take(buckets).view(np.uint8) == tags_of(keys)).ravel().nonzero()[0]

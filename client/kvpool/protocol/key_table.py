@@ -7,7 +7,7 @@ Invariant: every listed row is in exactly one cell of its key's two buckets, or 
 """
 
 import mmap
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,13 @@ from kvpool.protocol.index import (
     CELLS,
     KEYS_PER_BUCKET,
     KeyFinder,
+    Rows,
     buckets_for,
     cells_at,
     index_bytes,
     tags_of,
 )
-from kvpool.protocol.keys import Indices, Keys
+from kvpool.protocol.keys import Keys
 from kvpool.protocol.layout import Bytes
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -54,13 +55,6 @@ def whole(keys: Keys) -> NDArray[np.void]:
     return keys.view("V16")[:, 0]
 
 
-class Places(NamedTuple):
-    """A cell for each row of a batch. It may be full, or chosen for two rows."""
-
-    cells: Indices
-    tags: NDArray[np.uint8]
-
-
 class KeyTable(KeyFinder):
     """An index over the caller's column of keys. The caller fills a row before it is added, and chooses the rows."""
 
@@ -74,31 +68,22 @@ class KeyTable(KeyFinder):
     def __len__(self) -> int:
         return self._count
 
-    def find(self, keys: Keys) -> Indices:
+    def find(self, keys: Keys) -> Rows:
         found = super().find(keys)
         if self._overflow:
             for position in (found < 0).nonzero()[0]:
                 found[position] = self._overflow.get(keys[position].tobytes(), -1)
         return found
 
-    def places_for(self, rows: Indices) -> Places:
-        """Do most of the work of adding `rows` ahead. The result holds until the next `add`."""
-        keys = self._column.take(rows, 0)
-        buckets = self._buckets_of(keys)
-        empty = np.packbits(np.logical_not(self._tags_by_bucket.take(buckets).view(np.uint8)), bitorder="little")
-        chosen = np.arange(0, 2 * CELLS * len(rows), 2 * CELLS) + _CHOICES.take(empty.view("<u2"))
-        return Places(cells_at(chosen, buckets), tags_of(keys)[:, 0])
-
-    def add(self, rows: Indices, places: Places | None = None) -> None:
+    def add(self, rows: Rows) -> None:
         """List rows whose keys are distinct and not yet listed."""
         self._count += len(rows)
         while self._count > self._buckets * KEYS_PER_BUCKET:
             self._split()
-            places = None
         while len(rows):
-            rows, places = self._place(rows, *(places or self.places_for(rows))), None
+            rows = self._place(rows)
 
-    def remove(self, rows: Indices) -> None:
+    def remove(self, rows: Rows) -> None:
         """Unlist distinct rows, before their keys are overwritten."""
         cells = self._cell_of.take(rows)
         self._tags.put(cells, 0)
@@ -107,8 +92,13 @@ class KeyTable(KeyFinder):
             for row in rows[cells < 0]:
                 del self._overflow[self._column[row].tobytes()]
 
-    def _place(self, rows: Indices, cells: Indices, tags: NDArray[np.uint8]) -> Indices:
-        """Return the rows that lost a cell to another row of the batch."""
+    def _place(self, rows: Rows) -> Rows:
+        """Put each row in an empty cell of its buckets. Return those that lost their cell to another of the batch."""
+        keys = self._column.take(rows, 0)
+        buckets, tags = self._buckets_of(keys), tags_of(keys)[:, 0]
+        empty = np.packbits(np.logical_not(self._tags_by_bucket.take(buckets).view(np.uint8)), bitorder="little")
+        chosen = np.arange(0, 2 * CELLS * len(rows), 2 * CELLS) + _CHOICES.take(empty.view("<u2"))
+        cells = cells_at(chosen, buckets)
         occupied = self._tags.take(cells)
         if np.count_nonzero(occupied):
             self._overflow.update((self._column[row].tobytes(), int(row)) for row in rows[occupied != 0])

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Keys = NDArray[np.uint64]
-Indices = NDArray[np.intp]
+Indices = NDArray[np.intp]  # positions in a batch
 Mask = NDArray[np.bool_]
 
 KEY_BYTES = 16
@@ -89,3 +89,12 @@ def leading(mask: Mask) -> int:
     """Count the true entries before the first false one."""
     first_false = mask.tobytes().find(0)
     return len(mask) if first_false < 0 else first_false
+
+
+def runs(first: Indices, second: Indices) -> tuple[Indices, Indices, Indices]:
+    """Split pairs of rows into runs in which both count up by one. Return both starts and the length of each run."""
+    edges = np.ones(len(first) + 1, bool)
+    edges[1:-1] = (first[1:] - first[:-1] != 1) | (second[1:] - second[:-1] != 1)
+    bounds = edges.nonzero()[0]
+    starts = bounds[:-1]
+    return first[starts], second[starts], bounds[1:] - starts

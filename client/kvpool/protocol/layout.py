@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+SlotIds = NDArray[np.intp]  # the numbers of slots in the pool
 
 FORMAT_VERSION = 1
 PAGE_BYTES = 4096

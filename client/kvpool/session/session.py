@@ -140,15 +140,13 @@ class Session:
         *,
         lease: int | None = None,
         retried: bool = False,
-        meanwhile: Callable[[], object] = lambda: None,
     ) -> Grant | None:
         """Lease slots for the absent keys, and hold the present ones. Every grant needs a `commit` or an `abort`."""
         connection, lease = self.attachment.connection, lease or self.new_lease()
         if connection is None:
             return None
-        call = connection.start(lease, messages.Reserve(_pack(keys), checkpoint, retried), self._deadline)
-        meanwhile()
-        grant = _grant(lease, _reply_to(connection, call))
+        request = messages.Reserve(_pack(keys), checkpoint, retried)
+        grant = _grant(lease, self._call(connection, lease, request, self._deadline))
         with self._writes_lock:
             # Once the connection is broken, a handshake may have left this lease out, and the sidecar freed its slots.
             if grant is None or connection.broken:

@@ -7,7 +7,8 @@ field that is added needs a default.
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
 from pydantic.alias_generators import to_camel
 
-from kvpool_common.policy import Policy, Role
+from kvpool_common.api.defaults import DEFAULT_POLICY
+from kvpool_common.api.roles import Role
 
 _ANY_ROLE = "any role"  # a validation context
 
@@ -28,7 +29,7 @@ class Classes(Model):
 
 
 class Occupancy(Model):
-    policy: str = Policy.TWO_CLASS.value
+    policy: str = DEFAULT_POLICY
     block_bytes: int = 0
     capacity_blocks: int = 0
     free_blocks: int = 0

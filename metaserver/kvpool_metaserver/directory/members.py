@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from kvpool.protocol import deadlines
 from kvpool_common.api.reports import Hint
 from kvpool_common.api.status import MemberStatus
-from kvpool_common.policy import Policy
-from kvpool_metaserver.directory.directory import Directory, decode_share
+from kvpool_metaserver.directory.directory import Directory
 from kvpool_metaserver.directory.groups import Group
 
 
@@ -40,7 +39,7 @@ class Members:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._by_address: dict[str, Member] = {}
-        self._shares: dict[tuple[str, str], float] | None = None
+        self._shares: dict[tuple[str, str], float | None] | None = None
         self.version = 0  # of the list of visible members
 
     def visible(self) -> list[Member]:
@@ -83,13 +82,13 @@ class Members:
                 self._changed(member, "is silent and hidden")
 
     def decode_share(self, member: Member) -> float | None:
-        if self._directory.policy is not Policy.KEEPER or not member.status.fingerprint:
+        if not member.status.fingerprint:
             return None
         if self._shares is None:
             nodes = defaultdict(list)
             for other in self.visible():
                 nodes[other.kind].append((other.status.role, other.status.capacity_blocks))
-            self._shares = {kind: decode_share(alike) for kind, alike in nodes.items()}
+            self._shares = {kind: self._directory.policy.decode_share(alike) for kind, alike in nodes.items()}
         return self._shares.get(member.kind)
 
     def _dismiss(self, member: Member, why: str) -> None:

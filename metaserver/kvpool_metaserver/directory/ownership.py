@@ -6,10 +6,10 @@ Invariant: a row is listed if and only if it has a bit set, and `_counts` is the
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.protocol.index import Rows
 from kvpool.protocol.key_table import KeyTable, reserve_zeros, whole
-from kvpool.protocol.keys import Indices, Keys
-from kvpool_common.api.reports import OwnerCounts, OwnerMasks
-from kvpool_common.policy import MAX_MEMBERS
+from kvpool.protocol.keys import Keys
+from kvpool_common.api.reports import MAX_MEMBERS, OwnerCounts, OwnerMasks
 
 MAX_BLOCKS = 1 << 28
 
@@ -36,20 +36,20 @@ class Ownership:
         while len(self._words) <= member // 64:
             self._words.append(reserve_zeros(MAX_BLOCKS, np.uint64))
 
-    def find(self, keys: Keys) -> Indices:
+    def find(self, keys: Keys) -> Rows:
         return np.maximum(self._index.find(keys), 0)
 
-    def masks(self, rows: Indices, members: int) -> OwnerMasks:
+    def masks(self, rows: Rows, members: int) -> OwnerMasks:
         """Return the owners of `rows`, among the set of `members` given as bits."""
         masks = np.empty((len(rows), len(self._words)), np.uint64)
         for position, word in enumerate(self._words):
             masks[:, position] = word.take(rows) & (members >> 64 * position & 2**64 - 1)
         return masks
 
-    def counts(self, rows: Indices) -> OwnerCounts:
+    def counts(self, rows: Rows) -> OwnerCounts:
         return self._counts.take(rows)
 
-    def add(self, member: int, keys: Keys) -> Indices:
+    def add(self, member: int, keys: Keys) -> Rows:
         """Record that `member` holds distinct `keys`, and return their rows."""
         rows = self._index.find(keys)
         unknown = (rows < 0).nonzero()[0]
@@ -63,8 +63,8 @@ class Ownership:
         self._recount(rows[(masks & bit) == 0], +1)
         return rows
 
-    def remove(self, member: int, rows: Indices) -> Indices:
-        """Strike `member` from distinct `rows`, and return those where it was an owner."""
+    def remove(self, member: int, rows: Rows) -> Rows:
+        """Remove `member` from distinct `rows`, and return those where it was an owner."""
         word, bit = self._word_and_bit(member)
         rows = rows.compress(word.take(rows) & bit)
         word[rows] ^= bit
@@ -74,14 +74,14 @@ class Ownership:
         self._free_count += len(empty)
         return rows
 
-    def rows_of(self, member: int, start: int, stop: int) -> Indices:
+    def rows_of(self, member: int, start: int, stop: int) -> Rows:
         word, bit = self._word_and_bit(member)
         return np.flatnonzero(word[start:stop] & bit) + start
 
     def _word_and_bit(self, member: int) -> tuple[NDArray[np.uint64], np.uint64]:
         return self._words[member // 64], np.uint64(1 << member % 64)
 
-    def _recount(self, rows: Indices, step: int) -> OwnerCounts:
+    def _recount(self, rows: Rows, step: int) -> OwnerCounts:
         before = self._counts.take(rows)
         after: OwnerCounts = before + 1 if step > 0 else before - 1
         self._counts[rows] = after
@@ -90,7 +90,7 @@ class Ownership:
         self.blocks_by_owners[1 : len(lower) + 1] += lower
         return after
 
-    def _take_rows(self, count: int) -> Indices:
+    def _take_rows(self, count: int) -> Rows:
         reused = min(count, self._free_count)
         end = self.rows_used + count - reused
         if end > MAX_BLOCKS:

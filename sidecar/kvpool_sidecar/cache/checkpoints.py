@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kvpool.protocol.key_table import reserve_zeros
-from kvpool.protocol.keys import Indices
+from kvpool.protocol.layout import SlotIds
 from kvpool.protocol.messages import Checkpoint
-from kvpool_sidecar.cache.block_pool import BlockPool, WriteLease
+from kvpool_sidecar.cache.block_pool import BlockPool, Reservation
 from kvpool_sidecar.cache.slots import RETAINED
 
 
@@ -34,12 +34,12 @@ class Checkpoints:
         self._claims = reserve_zeros(pool.slots.capacity, np.int32)
         self._claimed_generations = reserve_zeros(pool.slots.capacity, np.uint64)
 
-    def note_plain_save(self, write: WriteLease) -> None:
+    def note_plain_save(self, write: Reservation) -> None:
         """A state that is also saved as a prompt's stays."""
         if self._pool.counts.checkpoints_admitted:
             self._claims[write.chain] = 0
 
-    def note_checkpoint(self, write: WriteLease, checkpoint: Checkpoint, claims: Claims) -> None:
+    def note_checkpoint(self, write: Reservation, checkpoint: Checkpoint, claims: Claims) -> None:
         """Call this once the write of one state is committed."""
         held = claims.setdefault(checkpoint.request, {}).setdefault(checkpoint.group, [])
         slot = int(write.chain[0])
@@ -55,7 +55,7 @@ class Checkpoints:
         while len(held) > checkpoint.keep:
             self._give_up(held.pop(0))
 
-    def note_hits(self, slots: Indices) -> None:
+    def note_hits(self, slots: SlotIds) -> None:
         """An engine has loaded these slots, or a peer has fetched them. Only here is it known which are checkpoints."""
         if self._pool.counts.checkpoints_admitted:
             admitted = self._claimed_generations.take(slots) == self._pool.slots.generations.take(slots)

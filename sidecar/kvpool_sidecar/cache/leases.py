@@ -1,30 +1,45 @@
-"""Who holds which lease on one carving of the pool. No I/O; the caller passes the time.
+"""Who holds which lease on one carving of the pool. The caller passes the time.
 
 A read lease may expire, so its holder checks afterwards. A write lease never does: it ends by commit, by abort, or
 because its writer is proven dead.
 """
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
-from kvpool.protocol.keys import NO_KEYS, Indices, Keys
+from kvpool.protocol.keys import NO_KEYS, Keys
+from kvpool.protocol.layout import SlotIds
 from kvpool.protocol.messages import Checkpoint, OpenWrite
-from kvpool_sidecar.cache.block_pool import BlockPool, Foretell, WriteLease
+from kvpool_sidecar.cache.block_pool import BlockPool, Reservation
 from kvpool_sidecar.cache.checkpoints import Checkpoints, Claims
 
-MAX_LEASES = 1 << 16  # of each kind; an engine has one or two for each request that it is running
+MAX_LEASES = 1 << 16  # read leases in all, and write leases of each holder. An engine has one or two for each request.
 
 
-class _Read(NamedTuple):
-    slots: Indices
+class HolderKind(Enum):
+    ENGINE = auto()
+    FETCH = auto()  # one fetch into this pool
+    PEERS = auto()  # all who read from one start of the NIXL agent
+
+
+class Holder(NamedTuple):
+    """A lease is named by its holder and an id that the holder chooses, so each lease carries its pool id."""
+
+    pool_id: int
+    kind: HolderKind
+    name: str
+
+
+class _ReadLease(NamedTuple):
+    slots: SlotIds
     expires: float
 
 
-class _Write(NamedTuple):
-    write: WriteLease
+class _WriteLease(NamedTuple):
+    reservation: Reservation
     checkpoint: Checkpoint | None
 
 
@@ -34,111 +49,118 @@ class TooManyLeases(ValueError):
 
 
 class Leases:
-    def __init__(self, pool: BlockPool, checkpoints: Checkpoints) -> None:
-        self.pool, self._checkpoints = pool, checkpoints
-        self._reads: dict[tuple[Hashable, Hashable], _Read] = {}
-        self._writes: defaultdict[str, dict[int, _Write]] = defaultdict(dict)
-        self._claims: defaultdict[str, Claims] = defaultdict(dict)
+    """A holder is listed only while it has a lease or a claim."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self.pool, self._checkpoints = pool, Checkpoints(pool)
+        self._reads: dict[Holder, dict[Hashable, _ReadLease]] = {}
+        self._read_count = 0
+        self._writes: dict[Holder, dict[int, _WriteLease]] = {}
+        self._claims: dict[Holder, Claims] = {}
         self._inherited = pool.unfinished_writes()  # from an earlier daemon, whose writers may live on
 
-    def read(self, holder: Hashable, lease: Hashable, keys: Keys, *, expires: float) -> Indices:
-        """Lease the leading keys that are here. If there are none, there is no lease."""
-        if len(self._reads) >= MAX_LEASES:
+    def read(self, holder: Holder, lease: Hashable, keys: Keys, *, expires: float) -> SlotIds:
+        """Lease the leading keys that are here, in place of an earlier lease of that id. No slots means no lease."""
+        if self._read_count >= MAX_LEASES:
             raise TooManyLeases
         slots = self.pool.pin(keys)
         self.release(holder, lease)
         if len(slots):
-            self._reads[holder, lease] = _Read(slots, expires)
+            self._reads.setdefault(holder, {})[lease] = _ReadLease(slots, expires)
+            self._read_count += 1
         return slots
 
-    def release(self, holder: Hashable, lease: Hashable, *, hit: bool = False, served: bool = False) -> bool:
-        """Return whether the lease had held until now."""
-        if read := self._reads.pop((holder, lease), None):
-            if hit or served:
-                self._checkpoints.note_hits(read.slots)
-            self.pool.release(read.slots, hit=hit)
-        return read is not None
+    def release(self, holder: Holder, lease: Hashable, *, used: bool = False) -> bool:
+        """End a read lease, and return whether it had held until now.
 
-    def release_all(self, holder: Hashable) -> None:
-        for name in [name for name in self._reads if name[0] == holder]:
-            self.release(*name)
+        `used` says that the holder has copied the blocks. For an engine that is a hit. A peer counts its own hits.
+        """
+        held = self._reads.get(holder, {})
+        if lease not in held:
+            return False
+        slots = held.pop(lease).slots
+        self._read_count -= 1
+        if not held:
+            del self._reads[holder]
+        if used:
+            self._checkpoints.note_hits(slots)
+        self.pool.unpin(slots, hit=used and holder.kind is HolderKind.ENGINE)
+        return True
+
+    def release_all(self, holder: Holder) -> None:
+        for lease in list(self._reads.get(holder, ())):
+            self.release(holder, lease)
 
     def expire(self, now: float) -> None:
-        for name in [name for name, read in self._reads.items() if read.expires <= now]:
-            self.release(*name)
+        for holder, held in list(self._reads.items()):
+            for lease in [lease for lease, read in held.items() if read.expires <= now]:
+                self.release(holder, lease)
 
-    def is_reading(self, holder: Hashable) -> bool:
-        return any(name[0] == holder for name in self._reads)
+    def readers(self) -> set[Holder]:
+        return set(self._reads)
 
     def write(
-        self,
-        writer: str,
-        lease: int,
-        keys: Keys,
-        *,
-        fetched: bool = False,
-        retried: bool = False,
-        checkpoint: Checkpoint | None = None,
-    ) -> WriteLease:
-        held = self._writes[writer]
+        self, holder: Holder, lease: int, keys: Keys, *, retried: bool = False, checkpoint: Checkpoint | None = None
+    ) -> Reservation:
+        held = self._writes.get(holder, {})
         if len(held) >= MAX_LEASES:
             raise TooManyLeases
         if lease in held:
-            raise ValueError(f"WriteLease lease {lease} is open already.")
+            raise ValueError(f"Write lease {lease} is open already.")
         if checkpoint and (len(keys) != 1 or checkpoint.keep < 1):
             raise ValueError("A checkpoint is one block, and a request keeps at least one.")
-        held[lease] = _Write(self.pool.reserve(keys, fetched=fetched, retried=retried), checkpoint)
-        return held[lease].write
+        reservation = self.pool.reserve(keys, fetched=holder.kind is HolderKind.FETCH, retried=retried)
+        self._writes.setdefault(holder, held)[lease] = _WriteLease(reservation, checkpoint)
+        return reservation
 
-    def prepare(self, writer: str, lease: int) -> None:
-        if held := self._writes[writer].get(lease):
-            self.pool.prepare(held.write)
-
-    def commit(self, writer: str, lease: int, foretell: Foretell = None) -> int:
+    def commit(self, holder: Holder, lease: int) -> int:
         """Return how many leading keys are now in the pool. An unknown lease stores nothing."""
-        if (held := self._writes[writer].pop(lease, None)) is None:
+        write = self._take_write(holder, lease)
+        if write is None:
             return 0
-        stored = self.pool.commit(held.write, foretell)
-        if stored and held.checkpoint:
-            self._checkpoints.note_checkpoint(held.write, held.checkpoint, self._claims[writer])
-        elif stored and not held.write.fetched:
-            self._checkpoints.note_plain_save(held.write)
+        stored = self.pool.commit(write.reservation)
+        if stored and write.checkpoint:
+            self._checkpoints.note_checkpoint(write.reservation, write.checkpoint, self._claims.setdefault(holder, {}))
+        elif stored and not write.reservation.fetched:
+            self._checkpoints.note_plain_save(write.reservation)
         return stored
 
-    def abort(self, writer: str, lease: int) -> None:
-        if held := self._writes[writer].pop(lease, None):
-            self.pool.abort(held.write)
+    def abort(self, holder: Holder, lease: int) -> None:
+        if write := self._take_write(holder, lease):
+            self.pool.abort(write.reservation)
 
-    def end_claims(self, writer: str, request: str) -> None:
-        self._claims[writer].pop(request, None)
+    def end_claims(self, holder: Holder, request: str) -> None:
+        self._claims.get(holder, {}).pop(request, None)
 
-    def writers(self) -> set[str]:
-        return set(self._writes)
+    def writers(self) -> set[Holder]:
+        """Return those who have a write lease, or a claim on a checkpoint."""
+        return self._writes.keys() | self._claims.keys()
 
     def is_writing(self) -> bool:
-        return any(self._writes.values())
+        return bool(self._writes)
 
-    def keep_only(self, writer: str, still_open: Iterable[OpenWrite]) -> None:
-        """End the writer's other leases. Those of an earlier daemon keep their slots, but can only be aborted."""
+    def keep_only(self, holder: Holder, still_open: Iterable[OpenWrite]) -> None:
+        """End the holder's other write leases. Those of an earlier daemon keep their slots, but can only be aborted."""
         listed = {write.lease: write for write in still_open if write.pool_id == self.pool.pool_id}
-        held = self._writes[writer]
-        for lease in held.keys() - listed.keys():
-            self.abort(writer, lease)
-        for lease in listed.keys() - held.keys():
+        known = set(self._writes.get(holder, ()))
+        for lease in known - listed.keys():
+            self.abort(holder, lease)
+        for lease in listed.keys() - known:
             theirs = np.isin(self._inherited, np.frombuffer(listed[lease].slots, np.intp))
             slots, self._inherited = self._inherited[theirs], self._inherited[~theirs]
-            held[lease] = _Write(
-                WriteLease(NO_KEYS, slots, np.arange(len(slots)), slots, False, 0, resets_seen=-1), None
-            )
-        self._claims.pop(writer, None)  # it may have finished requests while it could not say so
-
-    def forget(self, writer: str) -> None:
-        """The writer is dead."""
-        self.keep_only(writer, [])
-        del self._writes[writer]
+            void = Reservation(NO_KEYS, slots, np.arange(len(slots)), slots, False, commits_seen=0, resets_seen=-1)
+            self._writes.setdefault(holder, {})[lease] = _WriteLease(void, None)
+        self._claims.pop(holder, None)  # it may have finished requests while it could not say so
 
     def free_inherited(self) -> None:
         """Every writer of the earlier daemon is dead, or has listed what it still writes."""
         if len(self._inherited):
             self.pool.slots.give_up(self._inherited)
             self._inherited = self._inherited[:0]
+
+    def _take_write(self, holder: Holder, lease: int) -> _WriteLease | None:
+        held = self._writes.get(holder, {})
+        write = held.pop(lease, None)
+        if write and not held:
+            del self._writes[holder]
+        return write

@@ -10,7 +10,7 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.protocol.keys import Indices
+from kvpool.protocol.layout import SlotIds
 
 _CHUNK = 1024
 _LOOK_AHEAD = 128  # entries that a pop examines at first, beyond those that it needs
@@ -32,7 +32,7 @@ class RecencyQueue:
         self._recent_entries = 0
         self.entries = 0
 
-    def append(self, slots: Indices, stamps: Stamps, *, live: int) -> None:
+    def append(self, slots: SlotIds, stamps: Stamps, *, live: int) -> None:
         """`live` is about how many blocks this queue has."""
         self._stamps[slots] = stamps
         self._recent.append((slots, stamps))
@@ -44,7 +44,7 @@ class RecencyQueue:
             while budget > 0 and self.entries > live * _SLACK + 2 * _CHUNK:
                 budget -= self._sweep()
 
-    def pop(self, count: int) -> Indices:
+    def pop(self, count: int) -> SlotIds:
         """Take the `count` oldest blocks off the queue, or all if there are fewer."""
         taken, window = [], count + _LOOK_AHEAD
         while count and self.entries:

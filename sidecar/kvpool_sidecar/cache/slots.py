@@ -8,18 +8,16 @@ Invariants:
 - A slot is on the free stack only if it is free and no lease holds it.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.protocol.key_table import KeyTable, Places, reserve_zeros, whole
-from kvpool.protocol.keys import Indices, Keys, Mask
-from kvpool.protocol.layout import SlotTable
+from kvpool.protocol.key_table import KeyTable, reserve_zeros, whole
+from kvpool.protocol.keys import Keys, Mask
+from kvpool.protocol.layout import SlotIds, SlotTable
 from kvpool_sidecar.cache.recency import RecencyQueue
 
 FREE, WRITING, RETAINED, RECLAIMABLE = range(4)
-NO_SLOTS: Indices = np.empty(0, np.intp)
+NO_SLOTS: SlotIds = np.empty(0, np.intp)
 
 _REBUILD_STEP = 1 << 14
 _ODD = np.uint64(0xD6E8FEB86659FD93)
@@ -27,13 +25,6 @@ _ODD = np.uint64(0xD6E8FEB86659FD93)
 
 class DamagedTable(Exception):
     pass
-
-
-class Groundwork(NamedTuple):
-    """For publishing some slots. It holds until any others are published."""
-
-    checks: NDArray[np.uint32]
-    places: Places
 
 
 class Slots:
@@ -54,19 +45,21 @@ class Slots:
     def count(self, block_class: int) -> int:
         return self._spares if block_class == RECLAIMABLE else len(self.index) - self._spares
 
-    def find(self, keys: Keys) -> Indices:
+    def find(self, keys: Keys) -> SlotIds:
         """Return each key's slot, or -1."""
         return self.index.find(keys)
 
-    def pin(self, slots: Indices) -> None:
+    def pin(self, slots: SlotIds) -> None:
         leases = self._leases.take(slots)
         self.leased_count += len(slots) - int(np.count_nonzero(leases))
         self._leases[slots] = leases + 1
         self.stamps[slots] = 0
 
-    def unpin(self, chain: Indices) -> None:
+    def unpin(self, chain: SlotIds) -> None:
         """End one lease on each slot. The chain becomes the most recent, tail first, so that its head goes last."""
-        leases = self._leases.take(chain) - 1
+        leases = self._leases.take(chain)
+        assert np.count_nonzero(leases) == len(chain), "a slot is unpinned once for each pin"
+        leases -= 1
         self._leases[chain] = leases
         slots = (chain[leases == 0] if np.count_nonzero(leases) else chain)[::-1]
         self.leased_count -= len(slots)
@@ -75,25 +68,27 @@ class Slots:
         for state in (RETAINED, RECLAIMABLE, FREE):
             if count := listed.count(state):
                 alike = slots if count == len(slots) else slots[states == state]
-                self._free_up(alike) if state == FREE else self._enqueue(alike, state)
+                if state == FREE:
+                    self._free_up(alike)
+                else:
+                    self._enqueue(alike, state)
 
-    def evict(self, block_class: int, count: int) -> Indices:
+    def evict(self, block_class: int, count: int) -> SlotIds:
         """Free up to `count` of the oldest slots that no lease holds. Their keys stay in the table for now."""
-        if not self.count(block_class):
-            return NO_SLOTS
         victims = self._queues[block_class].pop(count)
-        self._spares -= len(victims) * (block_class == RECLAIMABLE)
+        if block_class == RECLAIMABLE:
+            self._spares -= len(victims)
         self._unlist(victims)
         self._free_up(victims)
         return victims
 
-    def unpublish(self, slots: Indices) -> None:
+    def unpublish(self, slots: SlotIds) -> None:
         """Clear the keys of ready slots. Each becomes free when its last lease ends."""
         self._spares -= self.states.take(slots).tobytes().count(RECLAIMABLE)
         self._unlist(slots)
         self._free_up(slots[self._leases.take(slots) == 0])
 
-    def begin_writes(self, count: int) -> Indices:
+    def begin_writes(self, count: int) -> SlotIds:
         """Take and pin up to `count` free slots, in rising order so that neighbours can be copied as one."""
         rest = max(0, self.free_count - count)
         slots = self._free[rest : self.free_count].astype(np.intp)
@@ -105,36 +100,33 @@ class Slots:
         self.leased_count += len(slots)
         return slots
 
-    def prepare(self, slots: Indices, keys: Keys) -> Groundwork:
-        """Do most of the work of `publish` while the slots are being written. Nothing can be found in them yet."""
-        return Groundwork(self._name(slots, keys), self.index.places_for(slots))
-
-    def publish(self, slots: Indices, keys: Keys, block_class: int, groundwork: Groundwork | None) -> None:
-        """Make written slots ready, so that they outlive a kill. They stay pinned. The caller must `enlist` them."""
-        self._checks[slots] = groundwork.checks if groundwork else self._name(slots, keys)
+    def publish(self, slots: SlotIds, keys: Keys, block_class: int) -> None:
+        """Make written slots ready, so that they can be found and outlive a kill. They stay pinned."""
+        assert self.states.take(slots).tobytes().count(WRITING) == len(slots), "only a slot being written is published"
+        self._whole_keys[slots] = whole(keys)
+        self._checks[slots] = self._checks_of(slots, keys)
         self.states[slots] = block_class
-        self._spares += len(slots) * (block_class == RECLAIMABLE)
+        if block_class == RECLAIMABLE:
+            self._spares += len(slots)
+        self.index.add(slots)
 
-    def enlist(self, slots: Indices, groundwork: Groundwork | None) -> None:
-        self.index.add(slots, groundwork.places if groundwork else None)
-
-    def give_up(self, slots: Indices) -> None:
+    def give_up(self, slots: SlotIds) -> None:
         """Free pinned slots that were being written, and that no process can write any more."""
         self.generations[slots] += 1
         self.states[slots] = FREE
         self.unpin(slots)
 
-    def move(self, slots: Indices, block_class: int) -> int:
-        """Put ready slots at the recent end of `block_class`, in their present order. Return how many changed class."""
-        slots = slots[self.states.take(slots) != block_class]
+    def move(self, slots: SlotIds, block_class: int) -> SlotIds:
+        """Put ready slots at the recent end of `block_class`, in their present order. Return those that moved."""
+        slots = slots.compress(self.states.take(slots) != block_class)
         if len(slots):
             self.states[slots] = block_class
             self._spares += len(slots) if block_class == RECLAIMABLE else -len(slots)
             unpinned = slots[self._leases.take(slots) == 0]
             self._enqueue(unpinned[self.stamps.take(unpinned).argsort()], block_class)
-        return len(slots)
+        return slots
 
-    def ready(self, start: int = 0, stop: int | None = None) -> Indices:
+    def ready(self, start: int = 0, stop: int | None = None) -> SlotIds:
         return (self.states[start:stop] >= RETAINED).nonzero()[0] + start
 
     def merge_classes(self) -> None:
@@ -155,18 +147,13 @@ class Slots:
             for state, queue in self._queues.items():
                 queue.append(piece[states == state], stamps[states == state], live=self.capacity)
 
-    def _unlist(self, slots: Indices) -> None:
+    def _unlist(self, slots: SlotIds) -> None:
         self.states[slots] = FREE
         self._checks[slots] = 0
         self.stamps[slots] = 0
         self.index.remove(slots)
 
-    def _name(self, slots: Indices, keys: Keys) -> NDArray[np.uint32]:
-        """Put keys in rows that are not ready, and return their checks."""
-        self._whole_keys[slots] = whole(keys)
-        return self._checks_of(slots, keys)
-
-    def _enqueue(self, slots: Indices, block_class: int) -> None:
+    def _enqueue(self, slots: SlotIds, block_class: int) -> None:
         if len(slots):
             self._queues[block_class].append(slots, self._next_stamps(len(slots)), live=self.count(block_class))
 
@@ -174,7 +161,7 @@ class Slots:
         self._clock += count
         return np.arange(self._clock - count, self._clock)
 
-    def _free_up(self, slots: Indices) -> None:
+    def _free_up(self, slots: SlotIds) -> None:
         self._free[self.free_count : self.free_count + len(slots)] = slots
         self.free_count += len(slots)
 
@@ -188,7 +175,7 @@ class Slots:
             self.index.add(slots)
         self.pin((self.states == WRITING).nonzero()[0])
 
-    def _checks_of(self, slots: Indices, keys: Keys) -> NDArray[np.uint32]:
+    def _checks_of(self, slots: SlotIds, keys: Keys) -> NDArray[np.uint32]:
         mixed = (keys[:, 0] + slots.view(np.uint64) + self._salt) * _ODD
         mixed = ((mixed >> 32) ^ mixed ^ keys[:, 1]) * _ODD
         checks: NDArray[np.uint32] = np.maximum(mixed.view(np.uint32)[1::2], 1)  # 0 marks a row that is not ready

@@ -4,149 +4,137 @@ Local calls are answered on the connection's own thread and never wait for anoth
 fetcher's threads, and their replies may overtake later ones.
 """
 
+import threading
 import time
-from typing import Protocol
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 from kvpool.protocol import deadlines, messages
-from kvpool.protocol.keys import Indices, Keys, unpack_distinct_keys, unpack_keys
-from kvpool_sidecar.cache.leases import Leases
+from kvpool.protocol.keys import Keys, unpack_distinct_keys, unpack_keys
+from kvpool_sidecar.cache.leases import Holder
+from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
-from kvpool_sidecar.fetch.fetcher import Fetch, Fetcher
-from kvpool_sidecar.local_pool import LocalPool
+from kvpool_sidecar.directory.reporter import Reporter
+from kvpool_sidecar.fetch.fetcher import Fetcher, FetchRequest
+from kvpool_sidecar.local_pool import Leased, LocalPool, StalePool
+
+Send = Callable[[int, messages.Reply], None]
 
 
-class Line(Protocol):
-    def send(self, call: int, reply: messages.Reply) -> None: ...
+class Services(NamedTuple):
+    """The parts of the sidecar that an engine's calls reach."""
 
-    def send_without_waiting(self, call: int, reply: messages.Counted) -> bool:
-        """Return whether it was sent."""
+    pool: LocalPool
+    fetcher: Fetcher
+    directory: DirectoryClient
+    reporter: Reporter
+    counters: StatCounters
 
 
 class EngineCalls:
-    """The pool is not carved again while an engine is attached, so `leases` stays the store's until `close`."""
-
-    def __init__(
-        self, engine: str, line: Line, *, store: LocalPool, leases: Leases, directory: DirectoryClient, fetcher: Fetcher
-    ) -> None:
-        self.engine, self.closed = engine, False
-        self._line, self._store, self._leases, self._pool = line, store, leases, leases.pool
-        self._directory, self._fetcher = directory, fetcher
-        self._fetching: dict[int, Fetch] = {}
+    def __init__(self, holder: Holder, send: Send, services: Services) -> None:
+        self._holder, self._send = holder, send
+        self._pool, self._fetcher, self._directory, self._reporter, self._counters = services
+        self._handling = threading.Lock()  # so that `close` can wait for a call that has begun. Never held to send.
+        self._closed = False
+        self._fetching: dict[int, FetchRequest] = {}
 
     def handle(self, call: int, request: messages.Request) -> None:
-        with self._store.lock:
-            if self.closed:
-                return
-            try:
-                reply = self._answer(call, request)
-            except ValueError as error:
-                self._store.tallies.protocol_errors["engine"] += 1
-                reply = messages.Refused(str(error))
-            changed = self._pool.changes.pending
-        if call and reply is not None:
-            self._line.send(call, reply)
-        if isinstance(request, messages.Reserve) and isinstance(reply, messages.Granted):
-            with self._store.lock:
-                if not self.closed:
-                    self._leases.prepare(self.engine, call)
-        if changed:
-            self._directory.report_soon()
+        self._reply(call, lambda: self._answer(call, request))
 
     def close(self) -> None:
-        """Under the store's lock. WriteLease leases run on, since a rank may still be copying."""
-        if not self.closed:
-            self.closed = True
-            self._leases.release_all(self)
-            for errand in self._fetching.values():
-                errand.wanted = False
+        """End the read leases. Write leases run on, since a rank may still be copying."""
+        with self._handling, suppress(StalePool):
+            if not self._closed:
+                self._closed = True
+                for fetch in self._fetching.values():
+                    fetch.cancelled = True
+                self._pool.release_all(self._holder)
+
+    def _reply(self, call: int, answer: Callable[[], messages.Reply | None]) -> None:
+        with self._handling:
+            try:
+                reply = None if self._closed else answer()
+            except StalePool:  # the daemon is stopping
+                reply = None
+            except ValueError as error:
+                self._counters.add(Stat.ENGINE_PROTOCOL_ERRORS)
+                reply = messages.Refused(str(error))
+        if call and reply is not None:
+            self._send(call, reply)
 
     def _answer(self, call: int, request: messages.Request) -> messages.Reply | None:
+        """Return None if the call has no reply, or gets it later."""
         match request:
             case messages.Load():
                 return self._load(call, unpack_distinct_keys(request.keys), fetch=request.fetch)
             case messages.Reserve():
                 keys = unpack_distinct_keys(request.keys)
-                write = self._leases.write(
-                    self.engine, call, keys, retried=request.retried, checkpoint=request.checkpoint
+                return self._granted(
+                    self._pool.write(self._holder, call, keys, retried=request.retried, checkpoint=request.checkpoint)
                 )
-                return self._granted(len(write.chain), write.slots, write.new.tobytes())
             case messages.Commit():
-                return self._commit(call, request.lease)
+                return messages.Counted(self._pool.commit(self._holder, request.lease))
             case messages.Locate():
                 return self._locate(call, unpack_keys(request.keys))
             case messages.GetPoolInfo():
-                return self._directory.pool_info()
+                return messages.PoolInfo(self._pool.policy.name, self._directory.joined, self._directory.decode_share)
             case messages.Flush():
-                flushing = self._directory.flush(lambda done: self._line.send(call, messages.Counted(int(done))))
+                flushing = self._reporter.flush(lambda done: self._send(call, messages.Counted(int(done))))
                 return None if flushing else messages.Counted(0)
-        self._obey(request)
+        self._apply(request)
         return None
 
-    def _obey(self, request: messages.Request) -> None:
+    def _apply(self, request: messages.Request) -> None:
         match request:
             case messages.Release():
-                if errand := self._fetching.get(request.lease):
-                    errand.wanted = False
-                self._leases.release(self, request.lease, hit=request.hit)
+                if fetch := self._fetching.get(request.lease):
+                    fetch.cancelled = True
+                self._pool.release(self._holder, request.lease, used=request.hit)
             case messages.Abort():
-                self._leases.abort(self.engine, request.lease)
+                self._pool.abort(self._holder, request.lease)
             case messages.Demote():
-                self._pool.demote(unpack_distinct_keys(request.keys))
+                self._pool.finished_sending(self._holder, unpack_distinct_keys(request.keys))
             case messages.EndClaims():
-                self._leases.end_claims(self.engine, request.request)
+                self._pool.end_claims(self._holder, request.request)
             case messages.AddStats():
-                self._store.tallies.misses += max(0, request.misses)
-                self._store.tallies.lookups += max(0, request.lookups)
-                self._pool.counts.dropped_saves += max(0, request.dropped)
+                self._counters.add(Stat.MISSES, max(0, request.misses))
+                self._counters.add(Stat.LOOKUPS, max(0, request.lookups))
+                self._counters.add(Stat.SAVES_DROPPED_BY_ENGINES, max(0, request.dropped))
             case messages.Reset():
                 self._pool.reset()
 
-    def _commit(self, call: int, lease: int) -> messages.Reply | None:
-        """The engine need not wait for the bookkeeping: no other call is handled until the lock is free."""
-        told = False
-
-        def foretell(stored: int) -> None:
-            nonlocal told
-            told = self._line.send_without_waiting(call, messages.Counted(stored))
-
-        stored = self._leases.commit(self.engine, lease, foretell if call else None)
-        return None if told else messages.Counted(stored)
-
     def _load(self, call: int, keys: Keys, *, fetch: bool) -> messages.Reply | None:
-        self._store.tallies.lookups += fetch
-        slots = self._lease(call, keys)
-        if fetch and len(slots) < len(keys) and self._directory.sharing and call not in self._fetching:
-            errand = Fetch(self._leases, keys, lambda: self._line.send(call, messages.Progress()))
-            if self._fetcher.fetch(errand, then=lambda: self._finish_load(call, errand)):
-                self._fetching[call] = errand
+        if fetch:
+            self._counters.add(Stat.LOOKUPS)
+        leased = self._read(call, keys)
+        if fetch and leased.count < len(keys) and self._directory.joined and call not in self._fetching:
+            request = FetchRequest(self._holder.pool_id, keys, lambda: self._send(call, messages.Progress()))
+            if self._fetcher.fetch(request, then=lambda: self._reply(call, lambda: self._finish_load(call))):
+                self._fetching[call] = request
                 return None
-        return self._read_grant(slots)
+        return self._read_grant(leased)
 
-    def _finish_load(self, call: int, errand: Fetch) -> None:
-        with self._store.lock:
-            del self._fetching[call]
-            try:
-                reply = self._read_grant(self._lease(call, errand.keys)) if errand.wanted else None
-            except ValueError as error:
-                reply = messages.Refused(str(error))
-        if reply is not None:
-            self._line.send(call, reply)
+    def _finish_load(self, call: int) -> messages.Reply | None:
+        request = self._fetching.pop(call)
+        return None if request.cancelled else self._read_grant(self._read(call, request.keys))
 
     def _locate(self, call: int, keys: Keys) -> messages.Reply | None:
-        self._store.tallies.lookups += 1
-        here = self._pool.has(keys)
-        if self._directory.sharing and self._fetcher.locate(
-            keys, here, then=lambda found: self._line.send(call, messages.Found(found.tobytes()))
+        self._counters.add(Stat.LOOKUPS)
+        here = self._pool.has(self._holder.pool_id, keys)
+        if self._directory.joined and self._fetcher.locate(
+            keys, here, then=lambda found: self._send(call, messages.Found(found.tobytes()))
         ):
             return None
         return messages.Found(here.tobytes())
 
-    def _lease(self, call: int, keys: Keys) -> Indices:
-        return self._leases.read(self, call, keys, expires=time.monotonic() + deadlines.READ_LEASE)
+    def _read(self, call: int, keys: Keys) -> Leased:
+        return self._pool.read(self._holder, call, keys, expires=time.monotonic() + deadlines.READ_LEASE)
 
-    def _read_grant(self, slots: Indices) -> messages.Reply:
-        return self._granted(len(slots), slots) if len(slots) else messages.Counted(0)
+    def _read_grant(self, leased: Leased) -> messages.Reply:
+        return self._granted(leased) if leased.count else messages.Counted(0)
 
-    def _granted(self, count: int, slots: Indices, new: bytes = b"") -> messages.Granted:
-        generations = self._pool.slots.generations.take(slots)
-        return messages.Granted(self._pool.pool_id, count, slots.tobytes(), generations.tobytes(), new)
+    def _granted(self, leased: Leased) -> messages.Granted:
+        slots, generations, new = leased.slots.tobytes(), leased.generations.tobytes(), leased.new.tobytes()
+        return messages.Granted(self._holder.pool_id, leased.count, slots, generations, new)

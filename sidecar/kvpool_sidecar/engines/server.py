@@ -1,4 +1,4 @@
-"""The Unix socket that engines attach to: a thread for each connection, and the handshake."""
+"""Serve the Unix socket that engines attach to: a thread for each connection, its frames, and its descriptors."""
 
 import functools
 import logging
@@ -8,23 +8,25 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from kvpool.protocol import deadlines, messages
 from kvpool_common.descriptors import RETRY_SECONDS, note_if_shortage
 from kvpool_common.process import start_vital_thread
-from kvpool_sidecar.cache.leases import MAX_LEASES
-from kvpool_sidecar.engines.calls import EngineCalls, Line
-from kvpool_sidecar.local_pool import LocalPool
+from kvpool_sidecar.cache.leases import MAX_LEASES, Holder
+from kvpool_sidecar.counters import Stat
+from kvpool_sidecar.engines.calls import EngineCalls, Services
+from kvpool_sidecar.engines.registry import EngineRegistry
+from kvpool_sidecar.storage.pool_file import PoolFile
+from kvpool_sidecar.storage.shared_index import SharedIndex
 from kvpool_sidecar.storage.writer_lock import open_as_writer
 
 MAX_CONNECTIONS = 256
 
 
 class EngineServer:
-    def __init__(self, store: LocalPool, calls_for: Callable[[str, Line], EngineCalls]) -> None:
-        self._store, self._calls_for = store, calls_for
+    def __init__(self, file: PoolFile, registry: EngineRegistry, services: Services) -> None:
+        self._file, self._registry, self._services = file, registry, services
         self._room = threading.Semaphore(MAX_CONNECTIONS)
 
     def serve(self, listener: socket.socket) -> None:
@@ -35,46 +37,45 @@ class EngineServer:
                 note_if_shortage(error)
                 time.sleep(RETRY_SECONDS)
                 continue
-            connection = _Connection(accepted, self._store, self._calls_for)
+            connection = _SocketConnection(accepted, self._file, self._registry, self._services)
             if self._room.acquire(blocking=False):
                 start_vital_thread("engine", functools.partial(self._run, connection))
             else:
                 connection.send(1, messages.Refused(f"The sidecar has {MAX_CONNECTIONS} connections, its limit.", True))
                 accepted.close()
 
-    def _run(self, connection: "_Connection") -> None:
+    def _run(self, connection: "_SocketConnection") -> None:
         connection.run()
         self._room.release()
 
 
-class _Connection:
-    def __init__(
-        self, accepted: socket.socket, store: LocalPool, calls_for: Callable[[str, Line], EngineCalls]
-    ) -> None:
+class _SocketConnection:
+    def __init__(self, accepted: socket.socket, file: PoolFile, registry: EngineRegistry, services: Services) -> None:
         accepted.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", deadlines.SLOW_ENGINE, 0))
-        self._socket, self._store, self._calls_for = accepted, store, calls_for
+        self._socket, self._file, self._registry, self._services = accepted, file, registry, services
         self._sending = threading.Lock()
+        self._engine: str | None = None  # its name, once it or one of its ranks has attached
         self._calls: EngineCalls | None = None
-        self._attached = False
+        self._index: SharedIndex | None = None  # whose file stays open for as long as this is held
 
     def run(self) -> None:
         frames: messages.FrameReader[messages.Request] = messages.FrameReader(messages.Request)
         attach_by = time.monotonic() + deadlines.SLOW_ENGINE
         try:
-            while (self._attached or self._speaks_before(attach_by)) and (data := self._socket.recv(1 << 16)):
+            while (self._engine is not None or self._speaks_before(attach_by)) and (data := self._socket.recv(1 << 16)):
                 for call, request in frames.feed(data):
                     self._handle(call, request)
         except OSError as error:
             note_if_shortage(error)
         except messages.ProtocolError as error:
             logging.warning("Closed an engine's connection. %s", error)
-            self._store.tallies.protocol_errors["engine"] += 1
+            self._services.counters.add(Stat.ENGINE_PROTOCOL_ERRORS)
             self.send(0, messages.Refused(str(error)))
-        with self._store.lock:
-            if self._calls and not self._calls.closed:
-                self._store.detach(self._calls.engine)
-            self._hang_up()
-            self._calls = None  # or the two keep each other alive, and with them the index of an earlier carving
+        if self._engine is None:
+            self.hang_up()
+        else:
+            self._registry.detach(self._engine, self)
+        self._calls = self._index = None  # the calls refer back to this connection, so neither would be freed
         with self._sending:
             self._socket.close()
 
@@ -86,21 +87,20 @@ class _Connection:
                 with suppress(OSError):  # part of a frame may have gone out
                     self._socket.shutdown(socket.SHUT_RDWR)
 
-    def send_without_waiting(self, call: int, reply: messages.Counted) -> bool:
-        if not self._sending.acquire(blocking=False):
-            return False
-        try:
-            self._socket.send(
-                messages.frame(call, reply), socket.MSG_DONTWAIT
-            )  # so small a frame goes whole or not at all
-        except OSError:
-            return False
-        finally:
-            self._sending.release()
-        return True
+    def is_abandoned(self) -> bool:
+        return self._poll(select.POLLHUP, 0)
+
+    def admit(self, holder: Holder, index: SharedIndex) -> None:
+        self._calls, self._index = EngineCalls(holder, self.send, self._services), index
+
+    def hang_up(self) -> None:
+        if self._calls:
+            self._calls.close()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _handle(self, call: int, request: messages.Request) -> None:
-        if isinstance(request, messages.Attach) and not self._attached:
+        if isinstance(request, messages.Attach) and self._engine is None:
             self._attach(call, request)
         elif isinstance(request, messages.Attach) or self._calls is None:
             raise messages.ProtocolError("A connection attaches once, and only an engine that did may make calls.")
@@ -110,22 +110,15 @@ class _Connection:
     def _attach(self, call: int, request: messages.Attach) -> None:
         if len(request.open_writes) > MAX_LEASES or any(len(write.slots) % 8 for write in request.open_writes):
             raise messages.ProtocolError(f"The open writes are malformed, or more than {MAX_LEASES}.")
-        with self._store.lock:
-            # The engine may have attached since, on a later connection, and hold leases that this list lacks.
-            if self._is_abandoned():
-                raise ConnectionAbortedError
-            reply = self._store.attach(request, self._hang_up)
-            self._attached = isinstance(reply, messages.Attached)
-            index_fds = []
-            if self._attached and request.identity is not None:
-                self._calls = self._calls_for(request.engine, self)  # which keeps the index, and so its file, open
-                index_fds.append(self._store.index.fd)
-        if not self._attached:
-            self.send(call, reply)
+        if refused := self._registry.attach(request, self):
+            self.send(call, refused)
             return
-        pool_fd = open_as_writer(self._store.file.fd, request.engine)
+        self._engine = request.engine
+        self._services.pool.changed.set()  # so that the metaserver hears of the engine soon
+        pool_fd = open_as_writer(self._file.fd, request.engine)
         try:
-            socket.send_fds(self._socket, [messages.frame(call, reply)], [pool_fd, *index_fds])
+            fds = [pool_fd] if self._index is None else [pool_fd, self._index.fd]
+            socket.send_fds(self._socket, [messages.frame(call, messages.Attached(self._file.size))], fds)
         finally:
             os.close(pool_fd)  # or the writer would live as long as the daemon
 
@@ -133,17 +126,7 @@ class _Connection:
         seconds = deadline - time.monotonic()
         return seconds > 0 and self._poll(select.POLLIN, seconds)
 
-    def _is_abandoned(self) -> bool:
-        return self._poll(select.POLLHUP, 0)
-
     def _poll(self, event: int, seconds: float) -> bool:
         poller = select.poll()
         poller.register(self._socket, event)
         return bool(poller.poll(seconds * 1000))
-
-    def _hang_up(self) -> None:
-        """Under the store's lock, so that no call of this connection is handled afterwards."""
-        if self._calls:
-            self._calls.close()
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)

@@ -1,10 +1,14 @@
-"""Bring the missing blocks of a chain from peers into this pool, head first.
+"""Bring the missing blocks of a chain from a `BlockSource` into this pool, head first and in pieces.
 
-Each piece is leased at its source, READ, and committed only if the source then confirms that the lease held. A piece
-whose READ is late keeps its slots until the READ has ended, since data may still land in them.
+A fetch holds a read lease on each block of its chain as soon as that is here, so that it never evicts its own. Fetches
+that want the same piece share one read.
+
+Invariant: a piece is committed only if its source has proven the bytes, and its slots are given up only once the source
+can write no more. So a piece that is late keeps its slots after the fetch has moved on.
 """
 
 import itertools
+import math
 import os
 import random
 import threading
@@ -12,24 +16,22 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvpool.copy import runs
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Indices, Keys, Mask, leading
-from kvpool_common.api.proto.peer_pb2 import LeaseAnswer
-from kvpool_common.api.reports import OwnerMasks
-from kvpool_sidecar.cache.leases import Leases
-from kvpool_sidecar.directory.client import DirectoryClient, Peer
+from kvpool.protocol.layout import Header
+from kvpool_sidecar.cache.leases import Holder, HolderKind, TooManyLeases
+from kvpool_sidecar.cache.slots import NO_SLOTS
+from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
-from kvpool_sidecar.local_pool import FETCHER, LocalPool
-from kvpool_sidecar.peers.client import PeerFailed, Peers
-from kvpool_sidecar.transport.agent_messages import Read
-from kvpool_sidecar.transport.nixl import Transport
+from kvpool_sidecar.fetch.source import BlockSource, Destination, Locations, Piece
+from kvpool_sidecar.local_pool import LocalPool, StalePool
 
-MAX_ERRANDS = 1024
+MAX_WAITING = 1024  # fetches and lookups together
 
 _THREADS = 16
 _PIECE_BYTES = 64 << 20
@@ -37,51 +39,50 @@ _PIECE_BLOCKS = 8192
 
 
 @dataclass(eq=False)
-class Fetch:
-    leases: Leases
+class FetchRequest:
+    """Its maker may set `cancelled` at any time. The fetcher moves the deadline on with each piece that arrives."""
+
+    pool_id: int
     keys: Keys
-    tell_progress: Callable[[], None]
-    wanted: bool = True
-    has_second_source: bool = False  # for the piece at hand
+    on_progress: Callable[[], None]
+    cancelled: bool = False
     deadline: float = field(default_factory=lambda: time.monotonic() + deadlines.FETCH_PROGRESS)
-    pinned: list[Indices] = field(default_factory=list)  # so that the errand never evicts its own blocks
 
     @property
     def seconds_left(self) -> float:
-        return self.deadline - time.monotonic() if self.wanted else 0.0
-
-    @property
-    def seconds_for_read(self) -> float:
-        """A stalled source must leave time to try another."""
-        return max(0.0, self.deadline - time.monotonic()) / (2 if self.has_second_source else 1)
-
-    def progress(self) -> None:
-        self.deadline = time.monotonic() + deadlines.FETCH_PROGRESS
-        self.tell_progress()
+        return 0.0 if self.cancelled else max(0.0, self.deadline - time.monotonic())
 
 
 class Fetcher:
-    def __init__(self, store: LocalPool, directory: DirectoryClient, peers: Peers, transport: Transport) -> None:
-        self._store, self._directory, self._peers, self._transport = store, directory, peers, transport
+    def __init__(self, pool: LocalPool, source: BlockSource, counters: StatCounters) -> None:
+        self._pool, self._source, self._counters = pool, source, counters
         self._fetching = ThreadPoolExecutor(_THREADS, "fetch")
         self._locating = ThreadPoolExecutor(_THREADS, "locate")  # apart, so that slow fetches delay no lookup
-        self._room = threading.Semaphore(MAX_ERRANDS)
-        self._lease_ids = itertools.count(1)
+        self._room = threading.Semaphore(MAX_WAITING)
+        self._ids = itertools.count(1)
         self._under_way: dict[bytes, threading.Event] = {}  # by a piece's first key
 
     def locate(self, keys: Keys, here: Mask, *, then: Callable[[Mask], None]) -> bool:
-        """Find which keys are here or at a usable peer. Return False, and never call `then`, if too busy."""
-        return self._submit(self._locating, lambda: then(here | self._sources(keys, ~here)[0].any(1)))
-
-    def fetch(self, errand: Fetch, *, then: Callable[[], None]) -> bool:
-        """Call `then` while what was fetched is still pinned. Return False, and never call it, if too busy."""
+        """Find which keys are here or at the source. Return False, and never call `then`, if too busy."""
 
         def run() -> None:
-            self._fetch(errand)
+            found = here.copy()
+            if locations := self._source.locate(keys[~here]):
+                found[~here] = locations.masks.any(1)
+            then(found)
+
+        return self._submit(self._locating, run)
+
+    def fetch(self, request: FetchRequest, *, then: Callable[[], None]) -> bool:
+        """Call `then` while what was fetched is still leased. Return False, and never call it, if too busy."""
+        holder = Holder(request.pool_id, HolderKind.FETCH, str(next(self._ids)))
+
+        def run() -> None:
+            with suppress(StalePool, TooManyLeases):
+                self._fetch(request, holder)
             then()
-            with self._store.lock:
-                for slots in errand.pinned if errand.leases is self._store.leases else ():
-                    errand.leases.pool.release(slots)
+            with suppress(StalePool):
+                self._pool.release_all(holder)
 
         return self._submit(self._fetching, run)
 
@@ -97,122 +98,93 @@ class Fetcher:
         threads.submit(work).add_done_callback(finish)
         return True
 
-    def _sources(self, keys: Keys, wanted: Mask) -> tuple[OwnerMasks, dict[int, Peer]]:
-        """Return the usable owners of the `wanted` keys, with a row for every key."""
-        owners = self._directory.owners(keys[wanted]) if self._transport.agent else None
-        if owners is None:
-            return np.zeros((len(keys), 1), np.uint64), {}
-        masks = np.zeros((len(keys), owners.masks.shape[1]), np.uint64)
-        masks[wanted] = owners.masks
-        if avoided := self._peers.avoided():
-            for member in (member for member, peer in owners.roster.items() if peer in avoided):
-                exclude_owner(masks, member)
-        return masks, owners.roster
-
-    def _fetch(self, errand: Fetch) -> None:
-        pool = errand.leases.pool
-        keys = errand.keys[: pool.slots.capacity]
-        with self._store.lock:
-            if errand.seconds_left <= 0:
-                return
-            absent = ~pool.has(keys)
-            piece_blocks = min(_PIECE_BLOCKS, max(1, _PIECE_BYTES // self._store.file.header.block_bytes))
-        masks, roster = self._sources(keys, absent)
-        missing = self._pin_present(errand, np.arange(leading(~absent | (np.bitwise_or.reduce(masks, axis=1) != 0))))
-        while len(missing) and errand.seconds_left > 0:
-            run = longest_run(masks[missing[:piece_blocks]], first=random.choice([0, *roster]))
+    def _fetch(self, request: FetchRequest, holder: Holder) -> None:
+        header = self._pool.header
+        if header is None or not request.seconds_left:
+            return
+        keys = request.keys[: header.slots]
+        absent = ~self._pool.has(request.pool_id, keys)
+        locations = self._source.locate(keys[absent])
+        if locations is None:
+            return
+        owners = np.zeros((len(keys), locations.masks.shape[1]), np.uint64)
+        owners[absent] = locations.masks
+        missing = self._hold(request, holder, np.arange(leading(~absent | owners.any(1))))
+        piece_blocks = min(_PIECE_BLOCKS, max(1, _PIECE_BYTES // header.block_bytes))
+        while len(missing) and request.seconds_left:
+            run = longest_run(owners[missing[:piece_blocks]], first=random.choice([0, *locations.numbers()]))
             if run is None:
                 return
-            piece, peer = missing[: run.length], roster.get(run.member)
-            errand.has_second_source = bool(np.bitwise_count(masks[piece[0]]).sum() > 1)
-            # The errand that this one waited for may have found the peer wanting.
-            tried = peer is None or peer in self._peers.avoided() or self._fetch_once(errand, piece, peer)
-            still_missing = self._pin_present(errand, piece)
+            positions = missing[: run.length]
+            has_second_owner = np.bitwise_count(owners[positions[0]]).sum() > 1
+            read = _PieceRead(self._pool, holder, next(self._ids), request, share=0.5 if has_second_owner else 1.0)
+            tried = self._read_once(read, keys.take(positions, 0), header, locations, run.member)
+            still_missing = self._hold(request, holder, positions)
             missing = np.concatenate([still_missing, missing[run.length :]])
             if tried and len(still_missing):
-                exclude_owner(masks, run.member)
-            if len(still_missing) < len(piece) and len(missing):
-                errand.progress()
+                exclude_owner(owners, run.member)
+            if len(still_missing) < len(positions) and len(missing):
+                request.deadline = time.monotonic() + deadlines.FETCH_PROGRESS
+                request.on_progress()
 
-    def _pin_present(self, errand: Fetch, positions: Indices) -> Indices:
-        """Return the positions whose blocks are not here."""
-        with self._store.lock:
-            if not errand.wanted:  # its engine may be gone, and the pool carved again
-                return positions
-            slots = errand.leases.pool.slots.find(errand.keys.take(positions, 0))
-            errand.pinned.append(slots[slots >= 0])
-            errand.leases.pool.slots.pin(errand.pinned[-1])
-        return positions[slots < 0]
+    def _hold(self, request: FetchRequest, holder: Holder, positions: Indices) -> Indices:
+        """Lease the blocks at these positions that are here, and return the other positions."""
+        if request.cancelled:
+            return positions
+        keys = request.keys.take(positions, 0)
+        return positions[~self._pool.read_present(holder, next(self._ids), keys, expires=math.inf)]
 
-    def _fetch_once(self, errand: Fetch, piece: Indices, peer: Peer) -> bool:
-        """Fetch a piece, or wait for the errand that is fetching its start already and return False."""
-        keys, ended = errand.keys.take(piece, 0), threading.Event()
-        name = keys[0].tobytes()
+    def _read_once(self, read: "_PieceRead", keys: Keys, header: Header, locations: Locations, owner: int) -> bool:
+        """Read a piece, unless another fetch is reading its start. Return whether the owner has had its chance."""
+        if not locations.is_usable(owner):  # a fetch that this one waited for may have found it wanting
+            return True
+        name, ended = keys[0].tobytes(), threading.Event()
         theirs = self._under_way.setdefault(name, ended)
         if theirs is not ended:
-            theirs.wait(errand.seconds_left)
+            theirs.wait(read.request.seconds_left)
             return False
         try:
-            with self._store.lock:
-                if not errand.wanted or errand.leases.pool.has(keys[:1])[0]:
-                    return False
-                block_bytes = self._store.file.header.block_bytes
-            lease = self._peers.lease(peer, keys, block_bytes, self._transport.agent)
-            if lease.slots:
-                self._introduce(peer, lease)
-                self._transfer(errand, keys[: len(lease.slots) // 8], peer, lease)
-            self._peers.note_success(peer)
-        except PeerFailed as error:
-            self._store.tallies.failed_fetches += 1
-            self._peers.note_failure(peer, str(error))
+            if read.request.cancelled or self._pool.has(read.request.pool_id, keys[:1])[0]:
+                return False
+            self._counters.add(Stat.FETCHED_BYTES, read.run(keys, header, locations, owner) * header.block_bytes)
         finally:
             del self._under_way[name]
             ended.set()
         return True
 
-    def _introduce(self, peer: Peer, lease: LeaseAnswer) -> None:
-        try:
-            self._transport.introduce(lease.agent, lease.agent_ports)
-        except (OSError, ValueError) as error:
-            self._peers.release(peer, lease.lease)
-            raise PeerFailed(str(error)) from error
 
-    def _transfer(self, errand: Fetch, keys: Keys, peer: Peer, lease: LeaseAnswer) -> None:
-        leases, write_id = errand.leases, next(self._lease_ids)
-        with self._store.lock:
-            write = leases.write(FETCHER, write_id, keys, fetched=True) if errand.wanted else None
-            header = self._store.file.header
+@dataclass
+class _PieceRead:
+    """The write lease of one piece. A stalled owner gets only its `share` of the time, so that another can be tried."""
 
-        def abort(_: object = None) -> None:
-            with self._store.lock:
-                leases.abort(FETCHER, write_id)
+    pool: LocalPool
+    holder: Holder
+    lease: int
+    request: FetchRequest
+    share: float
+    admitted: int = 0
+    written: int = 0
 
-        error = ""
-        if write and len(write.slots):
-            here, there, lengths = runs(write.slots, np.frombuffer(lease.slots, np.intp)[write.new])
-            spans = np.stack([here, there, lengths]).astype(np.uint64) * header.block_bytes
-            spans += np.array([[header.data_offset], [lease.slot_zero], [0]], np.uint64)
-            reading = self._transport.read(Read(lease.agent, lease.agent_metadata, spans.tobytes()))
-            patience = errand.seconds_for_read
-            try:
-                error = reading.result(patience)
-            except TimeoutError:
-                reading.add_done_callback(abort)
-                if patience < deadlines.FAIR_READ:
-                    return
-                self._transport.forget(lease.agent)
-                raise PeerFailed("a READ took too long") from None
-        held = self._peers.release(peer, lease.lease)
-        if error or not held:
-            abort()
-            self._transport.forget(lease.agent)
-            raise PeerFailed(error or "it did not confirm that the lease held")
-        if write:
-            self._commit(errand, write_id, write.keys, len(write.slots) * header.block_bytes)
+    def run(self, keys: Keys, header: Header, locations: Locations, owner: int) -> int:
+        """Return how many blocks have arrived."""
+        outcome = locations.read(owner, Piece(keys, header, lambda count: self._reserve(keys[:count]), self._seconds))
+        if not (outcome.done() and outcome.result()):
+            outcome.add_done_callback(lambda _: self._abort())
+            return 0
+        self.pool.commit_and_read(self.holder, self.lease, keys[: self.admitted], expires=math.inf)
+        return self.written
 
-    def _commit(self, errand: Fetch, write_id: int, keys: Keys, moved_bytes: int) -> None:
-        with self._store.lock:
-            errand.leases.commit(FETCHER, write_id)
-            errand.pinned.append(errand.leases.pool.pin(keys))
-            self._store.tallies.fetched_bytes += moved_bytes
-        self._directory.report_soon()
+    def _reserve(self, keys: Keys) -> Destination:
+        if not self.request.cancelled:
+            with suppress(StalePool):
+                leased = self.pool.write(self.holder, self.lease, keys)
+                self.admitted, self.written = leased.count, len(leased.slots)
+                return Destination(leased.new, leased.slots)
+        return Destination(NO_SLOTS, NO_SLOTS)
+
+    def _seconds(self) -> float:
+        return max(0.0, self.request.deadline - time.monotonic()) * self.share
+
+    def _abort(self) -> None:
+        with suppress(StalePool):
+            self.pool.abort(self.holder, self.lease)

@@ -1,4 +1,4 @@
-"""Calls to other sidecars, and the memory of which ones failed."""
+"""Calls to other sidecars. A peer that fails is avoided for a few seconds, and shown as unreachable for a minute."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ from kvpool_common.auth.token import Token
 from kvpool_common.serving.rpc import describe, open_channel
 from kvpool_sidecar.directory.client import Peer
 from kvpool_sidecar.peers import auth
-from kvpool_sidecar.transport.nixl import RunningAgent
+from kvpool_sidecar.transport.base import LocalAgent
 
 _SHOWN_SECONDS = 60.0
 _MOST_SHOWN = 8
@@ -24,14 +24,14 @@ class PeerFailed(Exception):
     pass
 
 
-class Peers:
+class PeerClient:
     def __init__(self, token: Token) -> None:
         self._token = token
         self._lock = threading.Lock()
         self._stubs: dict[Peer, PeerStub] = {}  # a channel closes when its last call and stub are gone
         self._failed_at: dict[Peer, float] = {}
 
-    def lease(self, peer: Peer, keys: Keys, block_bytes: int, reader: RunningAgent | None) -> pb.LeaseAnswer:
+    def lease(self, peer: Peer, keys: Keys, block_bytes: int, reader: LocalAgent | None) -> pb.LeaseAnswer:
         request = pb.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes)
         if reader:
             request.agent = reader.name

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvpool.protocol.layout import PAGE_BYTES, Bytes, Header, SlotTable, slots_in
+from kvpool.protocol.layout import PAGE_BYTES, Bytes, Header, slots_in
 from kvpool_common.errors import StartupError
 from kvpool_sidecar.storage.capacity import NotEnoughMemory, Room
 from kvpool_sidecar.storage.folders import make_folder
@@ -71,14 +71,13 @@ class PoolFile:
             logging.warning("Formatting %s again, because %s.", self._path, why)
         self._write(Header(secrets.randbits(63), self.size, 0, 0, self._boot_id))
 
-    def carve(self, block_bytes: int) -> SlotTable:
+    def carve(self, block_bytes: int) -> None:
         """Cut the file into empty slots. No process may hold a write lease."""
         self.format()
         header = Header(secrets.randbits(63), self.size, block_bytes, self._slots_for(block_bytes), self._boot_id)
         self.memory[PAGE_BYTES : header.data_offset] = 0
         header.table(self.memory).generations[:] = _mark(header) << _GENERATION_BITS
         self._write(header)
-        return header.table(self.memory)
 
     def close(self) -> None:
         """Make the file good for another boot too, in case it lies on a disk."""

@@ -58,7 +58,25 @@ def living_marks(pool_fd: int) -> set[Mark]:
     return marks
 
 
-def has_writer_of_first_release(socket_path: str) -> bool:
+class EarlierWriters:
+    """Those that lived when this daemon started, and so may hold write leases that it knows nothing of."""
+
+    def __init__(self, pool_fd: int, socket_path: str) -> None:
+        self._pool_fd, self._socket_path = pool_fd, socket_path
+        self._marks = living_marks(pool_fd)
+        self._has_unmarked = True
+
+    def account_for(self, writer: str) -> None:
+        """It has listed its open writes."""
+        self._marks.discard(mark_of(writer))
+
+    def may_be_writing(self) -> bool:
+        self._marks = {mark for mark in self._marks if is_living(self._pool_fd, mark)}
+        self._has_unmarked = self._has_unmarked and _has_writer_of_first_release(self._socket_path)
+        return bool(self._marks) or self._has_unmarked
+
+
+def _has_writer_of_first_release(socket_path: str) -> bool:
     """Those hold no mark, but a lock on a file beside the socket. One may outlive an upgrade of its sidecar."""
     return any(map(_is_locked, glob.glob(f"{glob.escape(os.path.realpath(socket_path))}.*.*.lock")))
 

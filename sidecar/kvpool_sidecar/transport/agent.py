@@ -96,7 +96,7 @@ class Agent:
         try:
             if advance(*arguments) == nixl.NIXL_IN_PROG:
                 return
-            error = ""
+            error = None
         except (nixl.nixlRemoteDisconnectError, nixl.nixlNotFoundError) as lost:
             error = f"the connection was lost ({lost})"
         transfer = self._transfers.pop(call)

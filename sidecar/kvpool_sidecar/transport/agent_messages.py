@@ -4,7 +4,7 @@ from kvpool.protocol.messages import Message
 
 
 class Read(Message):
-    """`spans` has three uint64 for each piece: its offset in this pool, its address at the peer, and its length."""
+    """`spans` has the bytes of a `base.Spans`."""
 
     agent: str
     metadata: bytes
@@ -14,13 +14,13 @@ class Read(Message):
 class Started(Message):
     metadata: bytes
     pool_address: int
-    transport: str
+    network: str
 
 
 class Ended(Message):
-    """Nothing more will be written for this call. An empty `error` is success."""
+    """Nothing more will be written for this call. Under call id 0, NIXL has failed to start."""
 
-    error: str
+    error: str | None
 
 
 class NoGate(Message):

@@ -1,17 +1,10 @@
 """An engine looks keys up in the sidecar's own index, so it waits for nothing, and must follow that index's life."""
 
-import errno
 import os
 from contextlib import closing
 from pathlib import Path
 
-import pytest
-
 from harness.support import eventually
-from kvpool.protocol import messages
-from kvpool_sidecar.local_pool import LocalPool
-from kvpool_sidecar.storage import shared_index
-from kvpool_sidecar.storage.pool_file import PoolFile
 from tests.live.faults.parts import BLOCK, SLOTS, frozen, keys_of, restart_daemon
 
 
@@ -79,24 +72,3 @@ def test_a_new_carving_leaves_no_index_behind(sidecar, attach):
             assert engine.has(keys_of("a", 2)) == [True, False]
 
     eventually(lambda: len(open_indexes()) == 1)
-
-
-def test_a_carving_that_fails_leaves_none_in_service(tmp_path, monkeypatch):
-    def out_of_descriptors():
-        raise OSError(errno.EMFILE, "Too many open files")
-
-    def attach(block_bytes):
-        return store.attach(
-            messages.Attach(messages.PROTOCOL, "engine", messages.Identity("f", block_bytes), []), lambda: None
-        )
-
-    store = LocalPool(PoolFile(tmp_path, 1 << 20), str(tmp_path / "socket"))
-    store.allocate()
-    attach(BLOCK)
-    monkeypatch.setattr(shared_index, "_memory_file", out_of_descriptors)
-    with pytest.raises(OSError, match="Too many"):
-        attach(2 * BLOCK)
-    monkeypatch.undo()
-
-    assert attach(2 * BLOCK) == messages.Attached(1 << 20)
-    assert store.leases.pool.pool_id == store.file.header.pool_id

@@ -8,7 +8,7 @@ from kvpool_cli.replay.driver import Counters, Outcome, play
 from kvpool_cli.replay.simulated import SimulatedCluster
 from kvpool_cli.replay.topology import Route, Routing, Topology
 from kvpool_cli.replay.workload import Workload, WorkloadRequest
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory.directory import Redundancy
 from tests.unit.cli.reference import ReferenceCluster
 from tests.unit.cli.support import chatty_prompts, workload_of
@@ -25,7 +25,7 @@ def outcome_of(*arguments, **size):
     return case.outcome
 
 
-@pytest.mark.parametrize("policy", Policy)
+@pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("topology", ["2P2D", "1P3D", "4mixed"])
 def test_the_simulation_agrees_with_a_plain_model_of_the_rules(topology, policy):
     study = study_of(CHATS, topology, policy, blocks=280)
@@ -39,13 +39,13 @@ def test_the_simulation_agrees_with_a_plain_model_of_the_rules(topology, policy)
 
 
 def test_with_too_little_memory_each_policy_hits_more_than_the_last():
-    order = [*Policy, *Bound]
+    order = [*POLICIES, *Bound]
     rates = [outcome_of(CHATS, "2P2D", policy, blocks=280).hit_rate for policy in order]
 
     assert rates == sorted(set(rates))
 
 
-@pytest.mark.parametrize("policy", [*Policy, *Bound])
+@pytest.mark.parametrize("policy", [*POLICIES, *Bound])
 def test_with_any_amount_of_memory_only_first_uses_miss(policy):
     outcome = outcome_of(CHATS, "2P2D", policy, blocks=10**15)
 
@@ -64,13 +64,13 @@ def test_belady_gives_up_the_tail_of_a_prompt_before_its_head():
     assert outcome_of(workload_of([0, 1, 2], [3], [0, 1, 2]), "1mixed", Bound.BELADY, blocks=3).counters.hits == 2
 
 
-@pytest.mark.parametrize("policy", [*Policy, *Bound])
+@pytest.mark.parametrize("policy", [*POLICIES, *Bound])
 def test_a_prompt_longer_than_the_memory_keeps_its_head(policy):
     assert outcome_of(workload_of(*[[0, 1, 2, 3]] * 2), "1mixed", policy, blocks=3).counters.hits == 3
 
 
 def test_a_listed_peer_that_has_evicted_the_block_is_passed_over():
-    cluster = SimulatedCluster(workload_of([0, 1]), Topology(3).roles, slots=1, policy=Policy.LRU)
+    cluster = SimulatedCluster(workload_of([0, 1]), Topology(3).roles, slots=1, policy="lru")
     cluster.save(0, np.array([0]))
     cluster.save(1, np.array([0]))
     cluster.settle()

@@ -17,11 +17,10 @@ def test_it_finds_exactly_the_listed_rows_through_growth_and_churn(expected):
     for _ in range(40):
         adding = rng.permutation(np.flatnonzero(~listed))[:3000]
         column[adding], listed[adding] = random_keys(rng, len(adding)), True
-        places = table.places_for(adding) if rng.random() < 0.5 else None
         removing = rng.permutation(np.setdiff1d(np.flatnonzero(listed), adding))[:1000]
         listed[removing] = False
         table.remove(removing)
-        table.add(adding, places)
+        table.add(adding)
 
         assert np.array_equal(table.find(column), np.where(listed, np.arange(len(column)), -1))
         assert len(table) == listed.sum()

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory.directory import Directory
-from kvpool_sidecar.cache.block_pool import Cause
+from kvpool_sidecar.cache.changes import DemotionCause
 from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
 from tests.unit.nodes import Node, keys
 
 
-def nodes(count, policy=Policy.TWO_CLASS):
+def nodes(count, policy=POLICIES["two-class"]):
     directory = Directory(policy)
     return [Node(8, directory=directory) for _ in range(count)]
 
@@ -28,11 +28,11 @@ def test_rule_2_demotion_makes_resident_blocks_reclaimable_once():
     node = Node(4)
     node.save(1, 2, 3)
 
-    node.pool.demote(keys(2, 3, 9))
-    node.pool.demote(keys(2))
+    node.pool.finished_sending(keys(2, 3, 9))
+    node.pool.finished_sending(keys(2))
 
     assert (node.retained, node.reclaimable) == ({1}, {2, 3})
-    assert node.pool.counts.demoted == {Cause.FINISHED_SENDING: 2}
+    assert node.pool.counts.demoted == {DemotionCause.FINISHED_SENDING: 2}
 
 
 def test_rule_3_counts_are_those_after_the_insert_in_the_order_asked():
@@ -40,7 +40,7 @@ def test_rule_3_counts_are_those_after_the_insert_in_the_order_asked():
     first.save(1, 2), second.save(2), first.report(), second.report()
     third.save(3, 2, 1)
 
-    counts = third.directory.apply(third.member, third.pool.changes.take())
+    counts = third.directory.apply(third.member, third.reports.take())
 
     assert counts.tolist() == [1, 3, 2]
 
@@ -50,7 +50,7 @@ def test_rule_3_a_new_block_with_enough_owners_is_demoted_on_its_saver_alone(thr
     fleet = nodes(4)
 
     for node in fleet:
-        node.pool.set_policy(Policy.TWO_CLASS, threshold)
+        node.pool.set_policy(POLICIES["two-class"], threshold)
         node.save(1)
         node.report()
 
@@ -73,7 +73,7 @@ def test_rule_3_missing_or_misaligned_counts_are_never_applied(counts):
     node.save(1, 2)
 
     with pytest.raises(ValueError, match="2 saved blocks"):
-        node.pool.apply_owner_counts(node.pool.changes.take(), np.array(counts, np.uint16))
+        node.reports.apply_owner_counts(node.reports.take(), np.array(counts, np.uint16))
 
     assert node.retained == {1, 2}
 
@@ -81,11 +81,11 @@ def test_rule_3_missing_or_misaligned_counts_are_never_applied(counts):
 def test_rule_3_a_late_count_does_not_touch_a_newer_copy():
     [node] = nodes(1)
     node.save(1)
-    report = node.pool.changes.take()
+    report = node.reports.take()
     node.pool.reset()
     node.save(1)
 
-    node.pool.apply_owner_counts(report, np.array([3], np.uint16))
+    node.reports.apply_owner_counts(report, np.array([3], np.uint16))
 
     assert node.retained == {1}
 
@@ -103,7 +103,7 @@ def test_rule_4_spares_go_first_and_each_class_oldest_first():
     assert node.pool.counts.evicted == {RECLAIMABLE: 2, RETAINED: 2}
 
 
-@pytest.mark.parametrize("touch", [Node.save, Node.hit, lambda node, b: node.pool.release(node.pool.pin(keys(b)))])
+@pytest.mark.parametrize("touch", [Node.save, Node.hit, lambda node, b: node.pool.unpin(node.pool.pin(keys(b)))])
 @pytest.mark.parametrize("admit", [Node.save, Node.fetch])
 def test_rule_5_a_second_save_a_hit_and_serving_a_peer_refresh_and_keep_the_class(admit, touch):
     node = Node(2)
@@ -118,7 +118,7 @@ def test_rule_5_a_second_save_a_hit_and_serving_a_peer_refresh_and_keep_the_clas
 def test_rule_6_a_spare_is_served_and_reported_like_any_block():
     first, second = nodes(2)
     first.save(1, 2)
-    first.pool.demote(keys(1, 2))
+    first.pool.finished_sending(keys(1, 2))
 
     first.report()
 
@@ -127,10 +127,10 @@ def test_rule_6_a_spare_is_served_and_reported_like_any_block():
 
 
 def test_lru_has_one_class():
-    fleet = nodes(3, Policy.LRU)
+    fleet = nodes(3, POLICIES["lru"])
 
     for node in fleet:
-        node.save(1), node.fetch(2), node.pool.demote(keys(1)), node.report()
+        node.save(1), node.fetch(2), node.pool.finished_sending(keys(1)), node.report()
 
     assert [node.retained for node in fleet] == [{1, 2}] * 3
 
@@ -139,7 +139,7 @@ def test_a_change_to_lru_loses_no_block_and_keeps_their_order():
     node = Node(3)
     node.save(1), node.fetch(2), node.save(3)
 
-    node.pool.set_policy(Policy.LRU, 3)
+    node.pool.set_policy(POLICIES["lru"], 3)
     assert node.retained == {1, 2, 3}
 
     node.save(4)

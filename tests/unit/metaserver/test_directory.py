@@ -1,17 +1,18 @@
 import numpy as np
 import pytest
 
-from kvpool_common.api.reports import Report
-from kvpool_common.policy import MAX_MEMBERS, Policy
+from kvpool_common.api.reports import MAX_MEMBERS, Report
+from kvpool_common.policy import POLICIES
+from kvpool_metaserver.directory import ownership
 from kvpool_metaserver.directory.directory import Directory
 from kvpool_metaserver.directory.ownership import DirectoryFull
-from kvpool_sidecar.cache import changes
+from kvpool_sidecar.cache import reports
 from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
 from tests.unit.nodes import Node, keys, numbers
 
 
 def directory_of(*holdings):
-    directory = Directory(Policy.TWO_CLASS)
+    directory = Directory(POLICIES["two-class"])
     for blocks in holdings:
         directory.apply(directory.join(), Report(1, saved=keys(*blocks)))
     return directory
@@ -81,11 +82,11 @@ def test_the_longest_unbroken_run_wins_and_ties_take_turns():
 def test_a_new_stream_lists_the_whole_pool_while_it_changes():
     node, rng = Node(10_000), np.random.default_rng(0)
     node.save(*range(10_000))
-    node.directory = directory = Directory(Policy.TWO_CLASS)
+    node.directory = directory = Directory(POLICIES["two-class"])
     node.join()
 
     for head in rng.integers(0, 20_000, 4):
-        directory.apply(node.member, node.pool.changes.take())
+        directory.apply(node.member, node.reports.take())
         node.save(*range(head, head + 5000))
     node.report()
 
@@ -93,12 +94,26 @@ def test_a_new_stream_lists_the_whole_pool_while_it_changes():
     assert set(numbers(everything[directory.owners(everything).ravel() != 0])) == node.resident
 
 
-def test_a_journal_that_overflows_stops_until_a_new_stream(monkeypatch):
-    monkeypatch.setattr(changes, "MAX_BACKLOG", 10)
-    node = Node(4, directory=Directory(Policy.TWO_CLASS))
+def test_a_report_queue_that_overflows_stops_until_a_new_stream(monkeypatch):
+    monkeypatch.setattr(reports, "MAX_BACKLOG", 10)
+    node = Node(4, directory=Directory(POLICIES["two-class"]))
 
     for block in range(10):
         node.save(block)
 
-    assert not node.pool.changes.is_open
-    assert not node.pool.changes.pending
+    assert node.reports.overflowed
+    assert not node.reports.pending
+
+
+def test_a_full_directory_refuses_new_blocks_and_keeps_those_that_it_has(monkeypatch):
+    monkeypatch.setattr(ownership, "MAX_BLOCKS", 8)
+    directory = Directory(POLICIES["two-class"])
+    first, second = directory.join(), directory.join()
+    directory.apply(first, Report(1, saved=keys(*range(6))))
+
+    with pytest.raises(DirectoryFull, match="Split the pool"):
+        directory.apply(second, Report(1, saved=keys(0, 6, 7, 8)))
+
+    assert directory.redundancy()[:2] == (6, 6)
+    directory.apply(first, Report(2, removed=keys(0, 1, 2), saved=keys(6, 7, 8)))
+    assert directory.owners(keys(0, 8)).any(1).tolist() == [False, True]

@@ -6,7 +6,8 @@ import re
 import pytest
 import yaml
 
-from kvpool_common.policy import DEFAULT_OWNER_THRESHOLD, Policy
+from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD
+from kvpool_common.policy import POLICIES
 from kvpool_operator.injection import mesh
 from kvpool_operator.injection.inject import injected
 from kvpool_operator.kube import names
@@ -34,7 +35,7 @@ def test_the_chart_installs_the_crd_as_it_is():
 
 def test_the_crd_offers_the_metaservers_policies():
     reclaim = SCHEMA["properties"]["spec"]["properties"]["reclaim"]["properties"]
-    assert set(reclaim["policy"]["enum"]) == {policy.value for policy in Policy}
+    assert set(reclaim["policy"]["enum"]) == set(POLICIES)
     assert reclaim["ownerThreshold"]["default"] == DEFAULT_OWNER_THRESHOLD
 
 

@@ -3,28 +3,29 @@ import itertools
 import pytest
 
 from kvpool.protocol.messages import Checkpoint
-from kvpool_common.policy import Policy
+from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory.directory import Directory
-from kvpool_sidecar.cache.checkpoints import Checkpoints
-from kvpool_sidecar.cache.leases import Leases
+from kvpool_sidecar.cache.leases import Holder, HolderKind, Leases
 from tests.unit.nodes import Node, keys
+
+ENGINE = Holder(0, HolderKind.ENGINE, "e")
 
 
 class Engine(Node):
     def __init__(self, policy):
         super().__init__(8, directory=Directory(policy))
-        self.leases, self.ids = Leases(self.pool, Checkpoints(self.pool)), itertools.count()
+        self.leases, self.ids = Leases(self.pool), itertools.count()
 
     def store(self, *blocks, request=None, group=0):
         for block in blocks:
             lease = next(self.ids)
-            self.leases.write("e", lease, keys(block), checkpoint=request and Checkpoint(request, group, block, 2))
-            self.leases.commit("e", lease)
+            self.leases.write(ENGINE, lease, keys(block), checkpoint=request and Checkpoint(request, group, block, 2))
+            self.leases.commit(ENGINE, lease)
 
 
-@pytest.fixture(params=list(Policy))
+@pytest.fixture(params=list(POLICIES))
 def engine(request):
-    return Engine(request.param)
+    return Engine(POLICIES[request.param])
 
 
 def test_a_long_answer_leaves_its_two_latest_states_in_pool_and_directory(engine):
@@ -53,7 +54,7 @@ def test_a_withdrawn_state_keeps_its_slot_while_it_is_read(engine):
     assert engine.save(*range(10, 18)) == 7
     assert engine.table.generations[slots] == generation
 
-    engine.pool.release(slots)
+    engine.pool.unpin(slots)
     assert engine.pool.slots.free_count == 1
 
 
@@ -69,7 +70,7 @@ def test_a_state_stays_until_the_last_request_gives_it_up(engine):
 
 def test_a_finished_request_keeps_its_claims(engine):
     engine.store(1, 2, request="a")
-    engine.leases.end_claims("e", "a")
+    engine.leases.end_claims(ENGINE, "a")
 
     engine.store(1, 2, 3, 4, 5, request="b")
 
@@ -89,19 +90,19 @@ def test_prompt_states_and_fetched_copies_are_never_withdrawn(engine):
 def test_only_loads_and_fetches_of_decode_states_count_as_checkpoint_hits(engine):
     engine.store(1), engine.store(2, request="a"), engine.fetch(3)
 
-    def hits_after(*blocks, **ending):
-        engine.leases.read("reader", 0, keys(*blocks), expires=1)
-        engine.leases.release("reader", 0, **ending)
+    def hits_after(*blocks, reader=ENGINE, used=True):
+        engine.leases.read(reader, 0, keys(*blocks), expires=1)
+        engine.leases.release(reader, 0, used=used)
         return engine.pool.counts.checkpoint_hits
 
-    assert hits_after(1, 3, hit=True) == 0
-    assert hits_after(2) == 0
-    assert hits_after(1, 2, hit=True) == 1
-    assert hits_after(2, served=True) == 2
+    assert hits_after(1, 3) == 0
+    assert hits_after(2, used=False) == 0
+    assert hits_after(1, 2) == 1
+    assert hits_after(2, reader=Holder(0, HolderKind.PEERS, "agent")) == 2
 
     engine.pool.reset()
     engine.save(*range(8))
-    assert hits_after(*range(8), hit=True) == 2
+    assert hits_after(*range(8)) == 2
 
 
 def test_a_claim_on_an_evicted_state_does_not_touch_its_successor(engine):

@@ -1,15 +1,25 @@
-"""Random operations on the pool and on a plain model of it must leave the same blocks, in the same classes."""
+"""Any operations on the pool and on a plain model of it must leave the same blocks, in the same classes."""
 
-import random
 from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule, run_state_machine_as_test
 
-from kvpool_common.policy import Policy
+from kvpool.protocol.layout import SlotTable
+from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory.directory import Directory
 from kvpool_sidecar.cache.recency import RecencyQueue
 from tests.unit.nodes import Node, keys
+
+CAPACITY = 8
+# Few and overlapping, so that writes race for the same blocks. The longest does not fit.
+CHAINS = st.builds(
+    lambda head, length: list(range(head, head + length)),
+    st.sampled_from([0, 2, 20, 40]),
+    st.sampled_from([1, 3, 5, 10]),
+)
 
 
 class Model:
@@ -48,8 +58,8 @@ class Model:
         self.writing -= len(absent)
         self.pins.update(absent)
         for block in chain:
-            self.spare.setdefault(block, fetched and self.policy is not Policy.LRU)
-            if self.policy is Policy.KEEPER and not fetched:
+            self.spare.setdefault(block, fetched and self.policy != "lru")
+            if self.policy == "keeper" and not fetched:
                 self.spare[block] = False
         self.unpin(chain)
         return len(chain)
@@ -60,7 +70,7 @@ class Model:
 
     def demote(self, chain):
         for block in [b for b, spare in self.spare.items() if b in chain and not spare]:
-            if self.policy is Policy.TWO_CLASS:
+            if self.policy == "two-class":
                 self.spare[block] = not self.spare.pop(block)
 
     @property
@@ -68,48 +78,76 @@ class Model:
         return self.capacity - len(self.spare) - self.writing
 
 
-@pytest.mark.parametrize("policy", list(Policy))
-@pytest.mark.parametrize("seed", range(3))
-def test_the_pool_behaves_like_the_model(seed, policy):
-    rng, directory = random.Random(seed), Directory(policy)
-    node, model = Node(48, directory=directory), Model(48, policy)
-    pool, reads, writes = node.pool, [], []
-    contents = {}  # slot -> the block whose bytes were written there
+class PoolMachine(RuleBasedStateMachine):
+    reads, writes = Bundle("reads"), Bundle("writes")
 
-    for _ in range(1500):
-        head = rng.randrange(12) * 100
-        chain = list(range(head, head + rng.choice([1, 3, 8, 20, 60])))
-        action = rng.choice(["reserve", "prepare", "end write"] * 2 + ["end write", "pin", "unpin", "demote"])
-        if action == "reserve":
-            write, planned = pool.reserve(keys(*chain), fetched=rng.random() < 0.3), model.reserve(chain)
-            assert [chain[position] for position in write.new] == planned[1]
-            contents.update(zip(write.slots.tolist(), planned[1], strict=True))
-            writes.append((write, planned))
-        elif action == "end write" and writes:
-            write, planned = writes.pop(rng.randrange(len(writes)))
-            if rng.random() < 0.2:
-                pool.abort(write), model.abort(*planned)
-            else:
-                assert pool.commit(write) == model.commit(*planned, write.fetched)
-        elif action == "prepare" and writes:
-            pool.prepare(rng.choice(writes)[0])
-        elif action == "pin" and len(reads) < 3:
-            reads.append((pool.pin(keys(*chain)), model.pin(chain)))
-        elif action == "unpin" and reads:
-            slots, held = reads.pop(rng.randrange(len(reads)))
-            assert [contents[slot] for slot in slots.tolist()] == held
-            pool.release(slots), model.unpin(held)
-        elif action == "demote":
-            pool.demote(keys(*chain)), model.demote(chain)
+    def __init__(self, policy):
+        super().__init__()
+        self.node, self.model = Node(CAPACITY, directory=Directory(POLICIES[policy])), Model(CAPACITY, policy)
+        self.pool = self.node.pool
+        self.contents = {}  # slot -> the block whose bytes were written there
 
-        assert node.reclaimable == {block for block, spare in model.spare.items() if spare}
-        assert node.resident == set(model.spare)
-        assert pool.slots.free_count == model.free
-        assert pool.slots.leased_count == len(+model.pins) + model.writing
-        if rng.random() < 0.1:
-            node.report()
-            assert directory.redundancy().blocks == len(model.spare)
-            assert directory.owners(keys(*model.spare)).all()
+    @rule(target=writes, chain=CHAINS, fetched=st.booleans())
+    def reserve(self, chain, fetched):
+        write, (admitted, absent) = self.pool.reserve(keys(*chain), fetched=fetched), self.model.reserve(chain)
+        assert [chain[position] for position in write.new] == absent
+        self.contents.update(zip(write.slots.tolist(), absent, strict=True))
+        return write, admitted, absent
+
+    @rule(open_write=consumes(writes))
+    def commit(self, open_write):
+        write, admitted, absent = open_write
+        assert self.pool.commit(write) == self.model.commit(admitted, absent, write.fetched)
+
+    @rule(open_write=consumes(writes))
+    def abort(self, open_write):
+        write, admitted, absent = open_write
+        self.pool.abort(write)
+        self.model.abort(admitted, absent)
+
+    @rule(chain=CHAINS, fetched=st.booleans())
+    def store(self, chain, fetched):
+        self.commit(self.reserve(chain, fetched))
+
+    @rule(target=reads, chain=CHAINS)
+    def pin(self, chain):
+        return self.pool.pin(keys(*chain)), self.model.pin(chain)
+
+    @rule(read=consumes(reads))
+    def unpin(self, read):
+        slots, held = read
+        assert [self.contents[slot] for slot in slots.tolist()] == held
+        self.pool.unpin(slots)
+        self.model.unpin(held)
+
+    @rule(chain=CHAINS)
+    def finished_sending(self, chain):
+        self.pool.finished_sending(keys(*chain))
+        self.model.demote(chain)
+
+    @rule()
+    def report(self):
+        self.node.report()
+        assert self.node.directory.redundancy().blocks == len(self.model.spare)
+        assert self.node.directory.owners(keys(*self.model.spare)).all()
+
+    @rule()
+    def a_daemon_that_starts_now_finds_the_same_blocks(self):
+        restarted = Node(CAPACITY, table=SlotTable(*map(np.copy, self.node.table)))
+        assert restarted.pool.has(keys(*self.model.spare)).all()
+        assert len(restarted.pool.slots.index) == len(self.model.spare)
+
+    @invariant()
+    def the_pool_matches_the_model(self):
+        assert self.node.reclaimable == {block for block, spare in self.model.spare.items() if spare}
+        assert self.node.resident == set(self.model.spare)
+        assert self.pool.slots.free_count == self.model.free
+        assert self.pool.slots.leased_count == len(+self.model.pins) + self.model.writing
+
+
+@pytest.mark.parametrize("policy", ["lru", "two-class", "keeper"])
+def test_the_pool_behaves_like_the_model(policy):
+    run_state_machine_as_test(lambda: PoolMachine(policy))
 
 
 def test_the_queue_stays_in_order_and_near_its_live_count_under_churn():

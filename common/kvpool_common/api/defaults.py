@@ -1,0 +1,4 @@
+"""What a pool does unless it is told otherwise. The CRD has the same defaults."""
+
+DEFAULT_POLICY = "two-class"
+DEFAULT_OWNER_THRESHOLD = 3

@@ -1,0 +1,153 @@
+"""Keep the directory in step with this pool, on a thread of its own, and apply the directory's answers to the pool.
+
+After any trouble the sidecar joins again and lists its whole pool, so nothing is ever retried or merged. That is also
+what happens when the pool is carved again, when the token changes, or when the sidecar's group does.
+"""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from kvpool.protocol import deadlines
+from kvpool_common.api.defaults import DEFAULT_POLICY
+from kvpool_common.api.reports import Hint, Report
+from kvpool_common.api.status import MemberStatus
+from kvpool_common.policy import POLICIES
+from kvpool_common.process import StateLog
+from kvpool_sidecar.cache.reports import REPORT_KEYS
+from kvpool_sidecar.counters import Stat, StatCounters
+from kvpool_sidecar.directory.client import DirectoryClient
+from kvpool_sidecar.directory.stream import StreamEnded
+from kvpool_sidecar.local_pool import LocalPool, ReportsLost, StalePool
+
+MERGE_SECONDS = 0.1  # after a report, changes gather for this long: the metaserver pays by the call
+
+_STATUS_SECONDS = 0.25  # between two statuses, at the least
+_RETRY_SECONDS = 0.5
+_MAX_FLUSHES = 1024
+
+
+class Reporter:
+    """`group` names the sidecars that this one can exchange blocks with."""
+
+    def __init__(
+        self,
+        pool: LocalPool,
+        directory: DirectoryClient,
+        counters: StatCounters,
+        *,
+        status: Callable[[], MemberStatus],
+        group: Callable[[], str],
+    ) -> None:
+        self.has_tried = False
+        self._pool, self._directory, self._counters = pool, directory, counters
+        self._status, self._group = status, group
+        self._pool_id: int | None = None  # of the carving that this membership lists
+        self._flushes: list[Callable[[bool], None]] = []
+        self._flushes_lock = threading.Lock()
+        self._hurry = threading.Event()
+        self._leaving = False
+        self._log, self._counts_log = StateLog(), StateLog()
+
+    def run(self, metaservers: Sequence[str]) -> None:
+        for address in itertools.cycle(metaservers):
+            try:
+                self._stay_joined(address)
+            except (StreamEnded, ValueError, OSError) as error:
+                if self._leaving:
+                    return
+                message = f"Not sharing for now: the metaserver at {address} is out of reach or refuses ({error})."
+                self._log.note(logging.WARNING, message, state="apart")
+                self.has_tried = True
+                time.sleep(_RETRY_SECONDS)
+
+    def flush(self, then: Callable[[bool], None]) -> bool:
+        """Unless this returns False, `then` will learn whether the directory got all the changes made so far."""
+        with self._flushes_lock:
+            if not self._directory.joined or len(self._flushes) >= _MAX_FLUSHES:
+                return False
+            self._flushes.append(then)
+        self._wake()
+        return True
+
+    def leave(self) -> None:
+        self._leaving = True
+        self._directory.leave()
+
+    def on_policy(self, name: str, owner_threshold: int) -> None:
+        # For a policy of a later release any of ours is safe, since a policy only sets priorities.
+        self._pool.set_policy(POLICIES.get(name, POLICIES[DEFAULT_POLICY]), owner_threshold)
+
+    def on_hint(self, hint: Hint) -> None:
+        pool_id = self._pool_id
+        if pool_id is not None:
+            with suppress(StalePool, ReportsLost):
+                self._pool.apply_hint(pool_id, hint)
+
+    def on_stream_end(self) -> None:
+        self._wake()
+
+    def _stay_joined(self, address: str) -> None:
+        """Return when the pool must be listed anew."""
+        group = self._group()
+        self._directory.join(address, self, group=group, status=self._status())
+        self.has_tried = True
+        self._log.note(logging.INFO, f"Joined the metaserver at {address}.")
+        try:
+            with suppress(StalePool, ReportsLost):
+                self._report_changes(group)
+        finally:
+            self._directory.leave()
+            self._pool_id = None
+            self._pool.stop_reports()
+            self._end_flushes(None, done=False)
+
+    def _report_changes(self, group: str) -> None:
+        status_sent = 0.0
+        while not self._leaving:
+            self._pool.changed.clear()
+            self._hurry.clear()
+            flushes = len(self._flushes)  # counted first, so that the report has all that came before them
+            if self._pool_id is None:
+                self._pool_id = self._pool.start_reports()
+            report, behind = (None, False) if self._pool_id is None else self._pool.take_report(self._pool_id)
+            status = None
+            if time.monotonic() - status_sent >= _STATUS_SECONDS:
+                if group != self._group() or not self._directory.has_current_token():
+                    return
+                status, status_sent = self._status(), time.monotonic()
+            answer = self._directory.report(report, status)
+            if report:
+                self._apply_counts(report, answer.owner_counts)
+            if behind or answer.more_hints:
+                continue
+            self._end_flushes(flushes, done=True)
+            if report and len(report.saved) + len(report.spare) < REPORT_KEYS:
+                self._hurry.wait(MERGE_SECONDS)
+            self._pool.changed.wait(deadlines.MEMBER_HEARTBEAT if status else _STATUS_SECONDS)
+        raise StreamEnded("this sidecar has left")
+
+    def _apply_counts(self, report: Report, packed: bytes) -> None:
+        assert self._pool_id is not None, "a report is about a carving"
+        try:
+            self._pool.apply_owner_counts(self._pool_id, report, np.frombuffer(packed, np.uint16))
+        except ValueError as error:
+            self._counters.add(Stat.METASERVER_PROTOCOL_ERRORS)
+            self._counts_log.note(logging.ERROR, f"Ignored the metaserver's owner counts: {error}.", state="bad")
+
+    def _end_flushes(self, count: int | None, *, done: bool) -> None:
+        """Answer the first `count` flushes, or all."""
+        with self._flushes_lock:
+            ended = self._flushes[:count]
+            del self._flushes[:count]
+        for then in ended:
+            then(done)
+
+    def _wake(self) -> None:
+        self._hurry.set()
+        self._pool.changed.set()

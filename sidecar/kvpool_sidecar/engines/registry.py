@@ -1,0 +1,127 @@
+"""Decide whether an engine may attach, and know which ones are attached.
+
+Handshakes are rare and may be slow, since the first one carves the pool. They take turns here, so that a check and what
+follows from it see the same engines. The calls of attached engines and of peers never wait for such a turn.
+
+Invariant: an engine has at most one connection whose calls are handled, and the pool is not carved again while any
+engine is attached.
+"""
+
+import logging
+import threading
+import time
+from typing import Protocol
+
+from kvpool.protocol.messages import PROTOCOL, Attach, Identity, Refused
+from kvpool_sidecar.cache.leases import Holder, HolderKind
+from kvpool_sidecar.lifecycle import PoolLifecycle
+from kvpool_sidecar.storage.shared_index import SharedIndex
+
+MAX_IDENTITY_CHARACTERS = 1 << 13
+
+_REFUSAL_SHOWN_SECONDS = 5.0  # a refused engine asks again far more often
+
+
+class EngineConnection(Protocol):
+    """One connection on the socket, as the registry sees it."""
+
+    def is_abandoned(self) -> bool: ...
+
+    def admit(self, holder: Holder, index: SharedIndex) -> None:
+        """Begin to handle its calls."""
+
+    def hang_up(self) -> None:
+        """Once this has returned, none of its calls is handled any more."""
+
+
+class EngineRegistry:
+    def __init__(self, lifecycle: PoolLifecycle) -> None:
+        self.identity: Identity | None = None  # of the latest engine
+        self._lifecycle = lifecycle
+        self._turn = threading.Lock()
+        self._attached: dict[str, EngineConnection] = {}
+        self._closed = False
+        self._refusal, self._refused_at = "", -_REFUSAL_SHOWN_SECONDS
+
+    @property
+    def count(self) -> int:
+        return len(self._attached)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why an engine is being refused."""
+        return self._refusal if time.monotonic() - self._refused_at < _REFUSAL_SHOWN_SECONDS else None
+
+    def attach(self, request: Attach, connection: EngineConnection) -> Refused | None:
+        """Return None if it may map the pool. An engine is then admitted; a rank makes no calls, and is not listed."""
+        with self._turn:
+            # The engine may have attached since, on a later connection, and hold leases that this list lacks.
+            if self._closed or connection.is_abandoned():
+                raise ConnectionAbortedError
+            if request.protocol != PROTOCOL:
+                return self._refuse(
+                    "The engine and its sidecar run different releases of kvpool. Use the same for both."
+                )
+            if not self._lifecycle.allocated:
+                reason = self._lifecycle.memory_trouble or "The sidecar is allocating the pool."
+                return Refused(reason, for_now=True, allocating=self._lifecycle.file.inode)
+            if request.identity is None:
+                return None
+            return self._attach_engine(request, request.identity, connection)
+
+    def detach(self, engine: str, connection: EngineConnection) -> None:
+        """Its write leases run on, since a rank may still be copying."""
+        with self._turn:
+            connection.hang_up()
+            if self._attached.get(engine) is connection:
+                del self._attached[engine]
+                logging.info("An engine detached.")
+
+    def end_dead_writes(self) -> None:
+        with self._turn:
+            if self._lifecycle.allocated and not self._closed:
+                self._lifecycle.end_dead_writes(attached=self._attached)
+
+    def close(self) -> None:
+        """Admit nobody any more, and close the pool."""
+        with self._turn:
+            self._closed = True
+            if self._lifecycle.allocated:
+                self._lifecycle.close()
+
+    def _attach_engine(self, request: Attach, identity: Identity, connection: EngineConnection) -> Refused | None:
+        if earlier := self._attached.pop(request.engine, None):
+            earlier.hang_up()
+        if len(repr(identity)) > MAX_IDENTITY_CHARACTERS:
+            return self._refuse(f"An engine's description may have {MAX_IDENTITY_CHARACTERS} characters. Shorten it.")
+        self._lifecycle.account_for(request.engine, request.open_writes)
+        self._lifecycle.end_dead_writes(attached=self._attached)
+        if refused := self._carve_for(identity.block_bytes):
+            return refused
+        index = self._lifecycle.index
+        assert index is not None, "the pool is carved"
+        connection.admit(Holder(self._lifecycle.file.header.pool_id, HolderKind.ENGINE, request.engine), index)
+        self._attached[request.engine], self.identity = connection, identity
+        logging.info("An engine attached, with fingerprint %r.", identity.fingerprint[:64])
+        return None
+
+    def _carve_for(self, block_bytes: int) -> Refused | None:
+        present = self._lifecycle.file.header.block_bytes
+        if self._lifecycle.index is not None and block_bytes == present:
+            return None
+        if self._attached:
+            return self._refuse(
+                f"This pool has blocks of {present} bytes while another engine is attached, "
+                f"not of {block_bytes}. Use that size, or a sidecar of your own."
+            )
+        if objection := self._lifecycle.objection_to(block_bytes):
+            return self._refuse(objection)
+        if not self._lifecycle.carve(block_bytes):
+            return Refused("The pool cannot be carved while an earlier engine may be writing to it.", for_now=True)
+        return None
+
+    def _refuse(self, reason: str) -> Refused:
+        if reason != self.refusal:
+            logging.warning("Refused an engine. %s", reason)
+        self._refusal, self._refused_at = reason, time.monotonic()
+        return Refused(reason)

@@ -1,0 +1,52 @@
+"""What the fetcher needs of a place that has blocks: find them, and read them into slots of this pool."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
+
+from kvpool.protocol.keys import Indices, Keys
+from kvpool.protocol.layout import Header, SlotIds
+from kvpool_common.api.reports import OwnerMasks
+
+
+class Destination(NamedTuple):
+    positions: Indices  # among the piece's keys, of those that this pool lacks and has room for
+    slots: SlotIds
+
+
+class Piece(NamedTuple):
+    """Some keys of a chain, to be read from one owner.
+
+    A listed block may be gone. So the source first learns how many leading keys it really has, and then calls `reserve`
+    once with that number: no block is evicted for one that never comes.
+    """
+
+    keys: Keys
+    header: Header  # of this pool
+    reserve: Callable[[int], Destination]
+    seconds_left: Callable[[], float]
+
+
+class Locations(Protocol):
+    """Where one batch of keys can be had. Owners are numbered, and the numbers hold for this object alone."""
+
+    @property
+    def masks(self) -> OwnerMasks:
+        """A row for each key."""
+
+    def numbers(self) -> list[int]: ...
+
+    def is_usable(self, owner: int) -> bool:
+        """It may have failed since it was located."""
+
+    def read(self, owner: int, piece: Piece) -> Future[bool]:
+        """Wait for the piece for at most the seconds that it has left.
+
+        The future ends once nothing more can be written to the reserved slots, which may be after this has returned.
+        Its result is True only if they are proven to hold the keys' bytes.
+        """
+
+
+class BlockSource(Protocol):
+    def locate(self, keys: Keys) -> Locations | None:
+        """Return None if that cannot be learned in time."""

@@ -1,0 +1,89 @@
+"""Present one reading of the sidecar's counts: as the admin API's JSON, and as Prometheus metrics."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prometheus_client import Metric
+
+from kvpool_common.api.status import ClassCounts, Classes, Occupancy, Stats
+from kvpool_common.serving.admin import counter, gauge
+from kvpool_sidecar.cache.changes import DemotionCause
+from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
+from kvpool_sidecar.counters import Stat, StatCounters
+from kvpool_sidecar.local_pool import Usage
+
+
+class Readings(NamedTuple):
+    usage: Usage
+    counters: StatCounters
+    engines: int
+    allocated: bool
+    joined: bool
+    transport_up: bool
+
+
+def occupancy(usage: Usage) -> Occupancy:
+    def class_counts(blocks: int, block_class: int) -> ClassCounts:
+        return ClassCounts(blocks=blocks, bytes=blocks * usage.block_bytes, evicted=usage.counts.evicted[block_class])
+
+    return Occupancy(
+        policy=usage.policy,
+        block_bytes=usage.block_bytes,
+        capacity_blocks=usage.capacity,
+        free_blocks=usage.free,
+        classes=Classes(
+            retained=class_counts(usage.retained, RETAINED), reclaimable=class_counts(usage.reclaimable, RECLAIMABLE)
+        ),
+    )
+
+
+def stats(readings: Readings) -> Stats:
+    blocks, counters = readings.usage.counts, readings.counters
+    return Stats(
+        local_hits=blocks.local_hits,
+        peer_hits=blocks.peer_hits,
+        misses=counters[Stat.MISSES],
+        saved=blocks.saved,
+        dropped_saves=blocks.dropped_saves + counters[Stat.SAVES_DROPPED_BY_ENGINES],
+        leased=readings.usage.leased,
+        fetched_bytes=counters[Stat.FETCHED_BYTES],
+        lookups=counters[Stat.LOOKUPS],
+        checkpoints_admitted=blocks.checkpoints_admitted,
+        checkpoints_withdrawn=blocks.checkpoints_withdrawn,
+        checkpoint_hits=blocks.checkpoint_hits,
+    )
+
+
+def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
+    usage, counters = readings.usage, readings.counters
+    totals, classes = stats(readings), dict(occupancy(usage).classes)
+    yield gauge("blocks", "Resident blocks.", {name: c.blocks for name, c in classes.items()}, by="class")
+    yield gauge("capacity_blocks", "Slots in the pool; 0 until an engine attaches.", usage.capacity)
+    yield gauge("block_bytes", "The size of a slot.", usage.block_bytes)
+    yield gauge("leased_blocks", "Slots that are being read or written.", usage.leased)
+    yield gauge("engines", "Attached engines.", readings.engines)
+    yield gauge("pool_allocated", "1 once the pool has its memory.", readings.allocated)
+    yield gauge("metaserver_connected", "1 while the metaserver answers.", readings.joined)
+    yield gauge("transport_up", "1 while the NIXL agent runs.", readings.transport_up)
+    yield counter("evictions", "Evicted blocks.", {name: c.evicted for name, c in classes.items()}, by="class")
+    demotions = {cause.value: usage.counts.demoted[cause] for cause in DemotionCause}
+    yield counter("demotions", "Blocks made reclaimable.", demotions, by="cause")
+    yield counter("promotions", "Blocks made retained again.", usage.counts.promoted)
+    yield counter("hits", "Blocks loaded.", {"local": totals.local_hits, "peer": totals.peer_hits}, by="source")
+    yield counter("misses", "Blocks asked for and not loaded.", totals.misses)
+    yield counter("saved_blocks", "New blocks saved by engines.", totals.saved)
+    yield counter("dropped_saves", "Blocks that could not be saved.", totals.dropped_saves)
+    yield counter("fetched_bytes", "Bytes fetched from peers.", totals.fetched_bytes)
+    yield counter("failed_fetches", "Pieces that a peer failed to supply.", counters[Stat.FAILED_FETCHES])
+    checkpoints = {
+        "admitted": totals.checkpoints_admitted,
+        "withdrawn": totals.checkpoints_withdrawn,
+        "hit": totals.checkpoint_hits,
+    }
+    yield counter("checkpoints", "Decode checkpoints.", checkpoints, by="event")
+    errors = {
+        "engine": counters[Stat.ENGINE_PROTOCOL_ERRORS],
+        "peer": counters[Stat.PEER_PROTOCOL_ERRORS],
+        "metaserver": counters[Stat.METASERVER_PROTOCOL_ERRORS],
+    }
+    yield counter("protocol_errors", "Malformed calls and answers, by their sender.", errors, by="from")

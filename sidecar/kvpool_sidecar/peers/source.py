@@ -1,0 +1,112 @@
+"""The other sidecars as a `BlockSource`: the directory names the owners, and the transport reads from them.
+
+A piece takes three steps: lease it at the peer, READ it, and release it.
+
+Invariant: a piece counts as read only if the peer then confirms that its lease held throughout. Otherwise the peer may
+have given the slots to other blocks, or another process may have answered the READ.
+"""
+
+from concurrent.futures import Future
+
+import numpy as np
+
+from kvpool.protocol import deadlines
+from kvpool.protocol.keys import Keys, runs
+from kvpool_common.api.proto.peer_pb2 import LeaseAnswer
+from kvpool_common.api.reports import OwnerMasks
+from kvpool_sidecar.counters import Stat, StatCounters
+from kvpool_sidecar.directory.client import DirectoryClient, Peer
+from kvpool_sidecar.fetch.routes import exclude_owner
+from kvpool_sidecar.fetch.source import Destination, Piece
+from kvpool_sidecar.peers.client import PeerClient, PeerFailed
+from kvpool_sidecar.transport.base import ReadFailed, RemoteAgent, Spans, Transport
+
+
+class PeerSource:
+    def __init__(
+        self, directory: DirectoryClient, peers: PeerClient, transport: Transport, counters: StatCounters
+    ) -> None:
+        self._directory, self._peers, self._transport, self._counters = directory, peers, transport, counters
+
+    def locate(self, keys: Keys) -> "PeerLocations | None":
+        owners = self._directory.owners(keys) if self._transport.agent else None
+        if owners is None:
+            return None
+        masks = owners.masks.copy()
+        if avoided := self._peers.avoided():
+            for member, peer in owners.roster.items():
+                if peer in avoided:
+                    exclude_owner(masks, member)
+        return PeerLocations(self, masks, owners.roster)
+
+    def is_usable(self, peer: Peer) -> bool:
+        return peer not in self._peers.avoided()
+
+    def read(self, peer: Peer, piece: Piece) -> Future[bool]:
+        outcome: Future[bool] = Future()
+        try:
+            lease = self._peers.lease(peer, piece.keys, piece.header.block_bytes, self._transport.agent)
+            if lease.slots:
+                self._read_leased(peer, lease, piece, outcome)
+            else:
+                self._peers.note_success(peer)
+                outcome.set_result(False)
+        except PeerFailed as error:
+            self._note_failure(peer, str(error))
+            outcome.set_result(False)
+        return outcome
+
+    def _read_leased(self, peer: Peer, lease: LeaseAnswer, piece: Piece, outcome: Future[bool]) -> None:
+        """Raises PeerFailed only when no READ is running."""
+        remote = RemoteAgent(lease.agent, lease.agent_metadata, lease.agent_ports)
+        try:
+            self._transport.connect(remote)
+        except (OSError, ValueError) as error:
+            self._peers.release(peer, lease.lease)
+            raise PeerFailed(str(error)) from error
+        destination, failure = piece.reserve(len(lease.slots) // 8), None
+        if len(destination.slots):
+            reading = self._transport.read(remote, _spans(piece, destination, lease))
+            patience = piece.seconds_left()
+            try:
+                reading.result(patience)
+            except ReadFailed as error:
+                failure = str(error)
+            except TimeoutError:
+                reading.add_done_callback(lambda _: outcome.set_result(False))
+                if patience >= deadlines.FAIR_READ:
+                    self._transport.forget(remote)
+                    self._note_failure(peer, "a READ took too long")
+                return
+        if not self._peers.release(peer, lease.lease) and failure is None:
+            failure = "it did not confirm that the lease held"
+        if failure is not None:
+            self._transport.forget(remote)
+            raise PeerFailed(failure)
+        self._peers.note_success(peer)
+        outcome.set_result(True)
+
+    def _note_failure(self, peer: Peer, why: str) -> None:
+        self._counters.add(Stat.FAILED_FETCHES)
+        self._peers.note_failure(peer, why)
+
+
+class PeerLocations:
+    def __init__(self, source: PeerSource, masks: OwnerMasks, roster: dict[int, Peer]) -> None:
+        self.masks, self._source, self._roster = masks, source, roster
+
+    def numbers(self) -> list[int]:
+        return list(self._roster)
+
+    def is_usable(self, owner: int) -> bool:
+        return owner in self._roster and self._source.is_usable(self._roster[owner])
+
+    def read(self, owner: int, piece: Piece) -> Future[bool]:
+        return self._source.read(self._roster[owner], piece)
+
+
+def _spans(piece: Piece, destination: Destination, lease: LeaseAnswer) -> Spans:
+    here, there, lengths = runs(destination.slots, np.frombuffer(lease.slots, np.intp)[destination.positions])
+    spans = np.stack([here, there, lengths]).astype(np.uint64) * piece.header.block_bytes
+    spans += np.array([[piece.header.data_offset], [lease.slot_zero], [0]], np.uint64)
+    return spans
