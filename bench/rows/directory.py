@@ -78,7 +78,8 @@ def _one_busy_second(metaserver: LoadedMetaserver) -> None:
     """Five requests of 2,048 tokens, each located and fetched, and reports as often as a sidecar sends small ones."""
     for _ in range(10):
         metaserver.query(128)
-    for _ in range(reports := round(1 / MERGE_SECONDS)):
+    reports = round(1 / MERGE_SECONDS)
+    for _ in range(reports):
         metaserver.replace(800 // reports)
     for _ in range(4):
         metaserver.send_status()

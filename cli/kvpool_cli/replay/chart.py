@@ -7,21 +7,17 @@ from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.driver import SAMPLE_MS
 from kvpool_cli.replay.report import format_tokens
 from kvpool_cli.svg import Svg
+from kvpool_common.policy import POLICIES
 
 _WIDTH, _HEIGHT = 760, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 60, 344  # the edges of the grid
 _MOST_POINTS = 1000
 _INK, _GRID = "#222222", "#e4e4e4"
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS: dict[str, str] = {
-    "lru": "#d55e00",
-    "two-class": "#0072b2",
-    "keeper": "#009e73",
-    Bound.GLOBAL_LRU: "#666666",
-    Bound.BELADY: "#cc79a7",
-}
+_POLICY_COLOURS = ["#d55e00", "#0072b2", "#009e73", "#e69f00", "#56b4e9", "#000000"]
+_BOUND_COLOURS = {Bound.GLOBAL_LRU: "#666666", Bound.BELADY: "#cc79a7"}
 
-Lines = dict[str, list[tuple[float, float]]]
+Lines = dict[str, list[tuple[float, float]]]  # the points of each policy or bound
 
 
 class _Axis(NamedTuple):
@@ -90,10 +86,17 @@ def _empty_chart(title: str, subtitle: str, x_axis: _Axis, y_axis: _Axis) -> Svg
     return svg
 
 
+def _colour(policy: str) -> str:
+    """A policy's colour follows from its place in the registry, so it is the same in every chart."""
+    if isinstance(policy, Bound):
+        return _BOUND_COLOURS[policy]
+    return _POLICY_COLOURS[list(POLICIES).index(policy) % len(_POLICY_COLOURS)]
+
+
 def _add_lines(svg: Svg, lines: Lines, x_axis: _Axis, y_axis: _Axis, *, dots: bool) -> None:
     """Draw each line, and its entry in the legend. A bound's is dashed."""
     for row, (policy, points) in enumerate(lines.items()):
-        colour = _COLOURS[policy]
+        colour = _colour(policy)
         dashes = "6 4" if isinstance(policy, Bound) else "none"
         pen = {"stroke": colour, "stroke_width": "2", "stroke_dasharray": dashes}
         pixels = [(x_axis.pixel(x, _LEFT, _RIGHT), y_axis.pixel(y, _BOTTOM, _TOP)) for x, y in points]

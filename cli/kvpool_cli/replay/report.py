@@ -12,15 +12,18 @@ from kvpool_common.policy import POLICIES
 
 Record = dict[str, Any]  # one case, as --json prints it
 
+_BASELINE_POLICY = "lru"
+
 
 class _Figure(NamedTuple):
     title: str
     pattern: str
     value: Callable[[Record], float | None]
+    compared: bool = True  # with the baseline's, in percent
 
 
 _FIGURES = [
-    _Figure("Hit rate", "{:.1%}", lambda r: r["hitRate"]),
+    _Figure("Hit rate", "{:.1%}", lambda r: r["hitRate"], compared=False),
     _Figure("Final average redundancy", "{:.4f}", lambda r: r["redundancy"]["final"]),
     _Figure("Mean redundancy, whole run", "{:.4f}", lambda r: r["redundancy"]["mean"]),
     _Figure("Mean redundancy, last 20%", "{:.4f}", lambda r: r["redundancy"]["tail"]),
@@ -115,23 +118,25 @@ def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
 
 
 def _in_full(results: list[Record]) -> Table:
-    layout = _empty_table(
-        f"With {format_tokens(results[0]['tokens'])} tokens", *(result["policy"] for result in results)
-    )
-    baseline = next((result for result in results if result["policy"] == "lru"), None)
-    for title, pattern, value_of in _FIGURES:
-        if value_of(results[0]) is None:
-            continue
-        before = value_of(baseline) if baseline and title != "Hit rate" else None
-        cells = []
-        for result in results:
-            value = value_of(result) or 0
-            compared = before and result is not baseline and result["policy"] in POLICIES
-            cells.append(pattern.format(value) + (f" ({value / before - 1:+.1%})" if before and compared else ""))
-        layout.add_row(title, *cells)
+    corner = f"With {format_tokens(results[0]['tokens'])} tokens"
+    layout = _empty_table(corner, *(result["policy"] for result in results))
+    baseline = next((result for result in results if result["policy"] == _BASELINE_POLICY), None)
+    for figure in _FIGURES:
+        if figure.value(results[0]) is not None:
+            layout.add_row(figure.title, *(_cell(figure, result, baseline) for result in results))
     if "specSize" in results[0]:
         layout.add_row("spec.size", *(result["specSize"] for result in results))
     return layout
+
+
+def _cell(figure: _Figure, result: Record, baseline: Record | None) -> str:
+    """Write a figure. For a real policy, add how it differs from the baseline's."""
+    value = figure.value(result) or 0
+    text = figure.pattern.format(value)
+    before = figure.value(baseline) if baseline else None
+    if before and figure.compared and result is not baseline and result["policy"] in POLICIES:
+        text += f" ({value / before - 1:+.1%})"
+    return text
 
 
 def _by_size(results: list[Record]) -> Table:

@@ -1,11 +1,16 @@
+import runpy
 from xml.etree import ElementTree
 
 import pytest
 
 from kvpool.protocol.layout import slots_in
+from kvpool_cli.commands import simulate
 from kvpool_cli.commands.options import quantity
 from kvpool_cli.commands.replay import command as replay
+from kvpool_cli.replay.cases import Bound
 from kvpool_cli.replay.sizing import spec_size
+from kvpool_common.policy import POLICIES
+from kvpool_common.policy.keeper import Keeper
 from tests.unit.cli.support import chatty_prompts, results, run, trace_text
 
 
@@ -85,6 +90,24 @@ def test_several_sizes_name_the_cheapest_good_one_and_draw_hit_rate_by_size(trac
     texts, (lru_line, keeper_line) = drawn(tmp_path / "chart.svg")
     assert {"Hit rate by size", "50k", "200k", "2M"} < set(texts)
     assert lru_line[0] < keeper_line[0] < lru_line[2] == keeper_line[2]
+
+
+class Newcomer(Keeper):
+    name = "newcomer"
+
+
+def test_a_newly_registered_policy_is_compared_drawn_and_recommended(trace, tmp_path, monkeypatch):
+    monkeypatch.setitem(POLICIES, Newcomer.name, Newcomer())
+    command = runpy.run_path(simulate.__file__)["command"]  # it reads the registry when it is defined
+
+    one_size = run(trace, "--tokens", "100k", "--svg", tmp_path / "chart.svg", command=command).stdout
+    two_sizes = run(trace, "--tokens", "50k,200k", "--policy", "lru,newcomer", command=command).stdout
+
+    [missed] = [line for line in one_size.splitlines() if "Missed blocks" in line]
+    assert missed.count("%") == len(POLICIES) - 1, "each policy but lru is compared with lru"
+    colours = [line.get("stroke") for line in ElementTree.parse(tmp_path / "chart.svg").findall("{*}polyline")]
+    assert len(set(colours)) == len(colours) == len(POLICIES) + len(Bound)
+    assert "newcomer with 200k tokens" in two_sizes
 
 
 def test_ample_memory_needs_no_more_than_the_default_policy(trace):

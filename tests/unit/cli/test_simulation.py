@@ -25,7 +25,7 @@ def outcome_of(*arguments, **size):
     return case.outcome
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", ["lru", "two-class", "keeper"])
 @pytest.mark.parametrize("topology", ["2P2D", "1P3D", "4mixed"])
 def test_the_simulation_agrees_with_a_plain_model_of_the_rules(topology, policy):
     study = study_of(CHATS, topology, policy, blocks=280)
@@ -39,7 +39,7 @@ def test_the_simulation_agrees_with_a_plain_model_of_the_rules(topology, policy)
 
 
 def test_with_too_little_memory_each_policy_hits_more_than_the_last():
-    order = [*POLICIES, *Bound]
+    order = ["lru", "two-class", "keeper", *Bound]
     rates = [outcome_of(CHATS, "2P2D", policy, blocks=280).hit_rate for policy in order]
 
     assert rates == sorted(set(rates))
