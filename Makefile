@@ -23,6 +23,7 @@ demo: $(VENV)/installed
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
+	$(BIN)/ruff check --preview --select PLC2701 bench cli client common metaserver operator sidecar
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
