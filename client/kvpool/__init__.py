@@ -1,4 +1,11 @@
-"""kvpool's client. `connect` is the whole public API."""
+"""kvpool's client: all that runs inside an engine. `connect` is the whole public API.
+
+An engine maps its pod's pool and copies blocks itself, so no block crosses a socket and the sidecar needs no GPU.
+`protocol` is what it shares with the daemons, and `session` its connection to the sidecar. Two users stand on those:
+`client`, for any Python program, and the vLLM plugin, which is `engine` and `vllm`.
+
+This package is copied into vLLM's image, so it needs only what that image has.
+"""
 
 from __future__ import annotations
 

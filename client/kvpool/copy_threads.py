@@ -12,7 +12,7 @@ from kvpool.session.signals import reraise_if_callers
 Part = Callable[[], None]
 
 
-class _Offer:
+class _SharedPart:
     """A part that is done once, by whoever comes first."""
 
     def __init__(self, part: Part) -> None:
@@ -37,26 +37,26 @@ class _Offer:
 
 class CopyThreads:
     def __init__(self) -> None:
-        self._offered: list[_Offer] = []
+        self._shared: list[_SharedPart] = []
 
     def run(self, own: Part, others: Sequence[Part]) -> None:
         """Offer each of `others` to a new thread, and do those that no thread has begun once `own` is done."""
-        self._offered = [_Offer(part) for part in others]
+        self._shared = [_SharedPart(part) for part in others]
         try:
-            for offer in self._offered:
+            for shared in self._shared:
                 try:
-                    threading.Thread(target=offer.take, name="kvpool-copy", daemon=True).start()
+                    threading.Thread(target=shared.take, name="kvpool-copy", daemon=True).start()
                 except RuntimeError as error:  # the process may start no more threads
                     reraise_if_callers(error)
             own()
-            for offer in self._offered:
-                offer.take()
-                if offer.error is not None:
-                    raise offer.error
+            for shared in self._shared:
+                shared.take()
+                if shared.error is not None:
+                    raise shared.error
         finally:
             self.stop()
 
     def stop(self) -> None:
         """Once this has returned, no part runs any more. `run` calls it too, but a signal may cut that short."""
-        for offer in self._offered:
-            offer.withdraw()
+        for shared in self._shared:
+            shared.withdraw()

@@ -1,3 +1,5 @@
+"""A host and a port, as flags and peers write them: HOST:PORT, with brackets round an IPv6 address."""
+
 import ipaddress
 from typing import NamedTuple
 from urllib.parse import urlsplit

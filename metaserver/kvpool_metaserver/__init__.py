@@ -1,1 +1,7 @@
-"""The metaserver: who holds which block. Internal."""
+"""The metaserver: it knows which sidecar holds which block. Internal.
+
+It holds hints only, and nothing on disk. A reader asks the owner itself before it trusts an entry, and sidecars list
+their pools to a new metaserver. So losing it costs sharing for a moment, and nothing else.
+
+`directory` is the logic, `service` serves it over gRPC, `admin` shows it over HTTP, and `daemon` runs the two.
+"""

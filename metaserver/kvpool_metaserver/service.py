@@ -22,7 +22,7 @@ from kvpool_common.auth.proofs import CHALLENGE, PROOF, Proofs, check_opening, n
 from kvpool_common.auth.token import NotAllowed, Token
 from kvpool_common.policy.base import Policy
 from kvpool_common.serving.rpc import caller_of
-from kvpool_metaserver.directory.directory import Directory, Redundancy
+from kvpool_metaserver.directory.directory import Directory, RedundancyCounts
 from kvpool_metaserver.directory.groups import Group
 from kvpool_metaserver.directory.members import Member, Members
 from kvpool_metaserver.directory.ownership import DirectoryFull
@@ -89,7 +89,7 @@ class DirectoryService(DirectoryServicer):
     def policy(self) -> str:
         return self._directory.policy.name
 
-    def redundancy(self) -> Redundancy:
+    def redundancy(self) -> RedundancyCounts:
         with self._lock:
             return self._directory.redundancy()
 

@@ -1,7 +1,7 @@
 """What the supervisor does about a daemon that keeps ending: how long to pause, and what to keep out of the log.
 
-A streak is the crashes since a daemon last served for STEADY_SECONDS. Its first is mended at once and logged in full.
-This module reads no clock, and uses the standard library alone.
+A crash loop is the crashes since a daemon last served for STEADY_SECONDS. Its first is mended at once and logged in
+full. This module reads no clock, and uses the standard library alone.
 """
 
 import logging
@@ -17,7 +17,7 @@ _TIMESTAMP = re.compile(rb"\d{4}-[\d-]+ [\d:,]+ (?=INFO|WARNING|ERROR)")
 _NUMBER = re.compile(rb"0x[0-9a-f]+|\d+")
 
 
-class Streak:
+class CrashLoop:
     def __init__(self) -> None:
         self._crashes = 0
         self._interval = 0.0  # the least time from one daemon's first heartbeat to the start of the next
@@ -52,7 +52,7 @@ class Streak:
     def is_news(self, record: bytes) -> bool:
         """Say whether a record of the daemon's output belongs in the log.
 
-        A failure, such as a traceback, is shown once in a streak. A line of the log is left out only if the daemon
+        A failure, such as a traceback, is shown once in a crash loop. A line of the log is left out only if the daemon
         keeps failing and its last run had that line too: after one crash, the log should show the recovery.
         """
         timestamp = _TIMESTAMP.match(record)

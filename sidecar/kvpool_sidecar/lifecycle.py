@@ -72,7 +72,7 @@ class PoolLifecycle:
         """Return why the pool can never be carved into blocks of this size, with the cure."""
         if block_bytes < 1:
             return f"A block cannot have {block_bytes} bytes."
-        slots, spare = slots_in(self.file.size, block_bytes), self.file.room.beside_pool(self.file.size)
+        slots, spare = slots_in(self.file.size, block_bytes), self.file.limits.beside_pool(self.file.size)
         if not slots:
             return (
                 f"A block of {block_bytes} bytes does not fit a pool of {self.file.size}. "

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 
 from kvpool.protocol import deadlines
 from kvpool_common.process import set_up_logging, stop_requested
-from kvpool_sidecar.crashes import STEADY_SECONDS, Streak, records
+from kvpool_sidecar.crashes import STEADY_SECONDS, CrashLoop, records
 from kvpool_sidecar.settings import Settings
 from kvpool_sidecar.storage.memory_file import memory_file_in_place_of
 
@@ -29,7 +29,7 @@ _STARTING_FOR = 120
 _DAEMON_ENVIRONMENT = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class _Run(NamedTuple):
+class _DaemonRun(NamedTuple):
     status: int
     froze: bool
     served_seconds: float | None  # None if it never got as far as serving
@@ -42,21 +42,21 @@ class _Run(NamedTuple):
 
 
 def supervise(settings: Settings) -> int:
-    stop, streak = stop_requested(), Streak()
+    stop, crash_loop = stop_requested(), CrashLoop()
     settings = dataclasses.replace(settings, memory_file=memory_file_in_place_of(settings.pool_dir))
     ever_served = False
     while True:
-        run = _run_daemon(settings, stop, streak)
+        run = _run_daemon(settings, stop, crash_loop)
         if stop.is_set():
             return 0
         ever_served |= run.served_seconds is not None
         if not ever_served and not settings.keep_trying and run.status >= 0:
             return 1
-        if stop.wait(streak.crashed(run.ending, served_seconds=run.served_seconds or 0.0)):
+        if stop.wait(crash_loop.crashed(run.ending, served_seconds=run.served_seconds or 0.0)):
             return 0
 
 
-def _run_daemon(settings: Settings, stop: threading.Event, streak: Streak) -> _Run:
+def _run_daemon(settings: Settings, stop: threading.Event, crash_loop: CrashLoop) -> _DaemonRun:
     heartbeats, theirs = os.pipe()
     daemon = subprocess.Popen(
         [sys.executable, "-P", "-m", "kvpool_sidecar.daemon", settings.to_json(), str(os.getpid()), str(theirs)],
@@ -65,9 +65,9 @@ def _run_daemon(settings: Settings, stop: threading.Event, streak: Streak) -> _R
         env=_DAEMON_ENVIRONMENT | dict(os.environ),
     )
     os.close(theirs)
-    relay = threading.Thread(target=_relay_log, args=(daemon.stderr, streak), daemon=True)
+    relay = threading.Thread(target=_relay_log, args=(daemon.stderr, crash_loop), daemon=True)
     relay.start()
-    froze, served_seconds = _watch(daemon.pid, heartbeats, stop, streak)
+    froze, served_seconds = _watch(daemon.pid, heartbeats, stop, crash_loop)
     if froze:
         daemon.kill()
     elif stop.is_set():
@@ -78,10 +78,10 @@ def _run_daemon(settings: Settings, stop: threading.Event, streak: Streak) -> _R
     status = daemon.wait()
     os.close(heartbeats)
     relay.join(HEARTBEAT_SECONDS)  # no longer: the daemon's NIXL agent has the pipe too, and may be slow to die
-    return _Run(status, froze, served_seconds)
+    return _DaemonRun(status, froze, served_seconds)
 
 
-def _watch(daemon: int, heartbeats: int, stop: threading.Event, streak: Streak) -> tuple[bool, float | None]:
+def _watch(daemon: int, heartbeats: int, stop: threading.Event, crash_loop: CrashLoop) -> tuple[bool, float | None]:
     """Wait until the daemon ends, freezes or is to stop. Return whether it froze, and for how long it served."""
     first_beat, served_seconds, silent = None, None, 0
     while not stop.is_set():
@@ -91,7 +91,7 @@ def _watch(daemon: int, heartbeats: int, stop: threading.Event, streak: Streak) 
             first_beat = first_beat or time.monotonic()
             served_seconds, silent = time.monotonic() - first_beat, 0
             if served_seconds >= STEADY_SECONDS:
-                streak.end()
+                crash_loop.end()
         else:
             break
         if silent > (_FROZEN_AFTER if first_beat else _STARTING_FOR):
@@ -100,9 +100,9 @@ def _watch(daemon: int, heartbeats: int, stop: threading.Event, streak: Streak) 
     return False, served_seconds
 
 
-def _relay_log(output: IO[bytes], streak: Streak) -> None:
+def _relay_log(output: IO[bytes], crash_loop: CrashLoop) -> None:
     with output:
-        for record in filter(streak.is_news, records(output)):
+        for record in filter(crash_loop.is_news, records(output)):
             with suppress(OSError):  # a log that cannot be written must not block the daemon on a full pipe
                 os.write(sys.stderr.fileno(), record)
 

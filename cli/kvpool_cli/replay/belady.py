@@ -7,7 +7,7 @@ import numpy as np
 from kvpool.protocol.keys import Indices, leading
 from kvpool_cli.replay.driver import Counters
 from kvpool_cli.replay.workload import NO_BLOCKS, Workload
-from kvpool_metaserver.directory.directory import Redundancy
+from kvpool_metaserver.directory.directory import RedundancyCounts
 
 
 class BeladyCache:
@@ -55,8 +55,8 @@ class BeladyCache:
     def settle(self) -> None:
         """There is no directory."""
 
-    def redundancy(self) -> Redundancy:
-        return Redundancy(self._held, self._held, {"1": self._held, "2": 0, "3": 0, "4+": 0})
+    def redundancy(self) -> RedundancyCounts:
+        return RedundancyCounts(self._held, self._held, {"1": self._held, "2": 0, "3": 0, "4+": 0})
 
     def counters(self) -> Counters:
         return Counters(self._hits, self._missed, 0, self._evicted)

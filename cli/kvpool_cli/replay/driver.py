@@ -16,7 +16,7 @@ from kvpool.engine.side_rule import saves_prompt
 from kvpool.protocol.keys import Indices
 from kvpool_cli.replay.topology import Route
 from kvpool_cli.replay.workload import NO_BLOCKS, Workload, WorkloadRequest
-from kvpool_metaserver.directory.directory import Redundancy
+from kvpool_metaserver.directory.directory import RedundancyCounts
 
 SAMPLE_MS = 5_000
 _PULL_MS = 50  # from the prefill node's save until the decode node has pulled the prompt
@@ -51,7 +51,7 @@ class Cluster(Protocol):
     def settle(self) -> None:
         """Deliver the reports and hints that are under way."""
 
-    def redundancy(self) -> Redundancy: ...
+    def redundancy(self) -> RedundancyCounts: ...
 
     def counters(self) -> Counters: ...
 
@@ -59,7 +59,7 @@ class Cluster(Protocol):
 @dataclass(frozen=True)
 class Outcome:
     counters: Counters
-    final: Redundancy
+    final: RedundancyCounts
     samples: list[float]  # the average redundancy every SAMPLE_MS, from 0 to the last lookup; 0 while all is empty
 
     @property

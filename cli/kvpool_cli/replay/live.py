@@ -23,7 +23,7 @@ from kvpool_cli.replay.driver import Counters, play
 from kvpool_cli.replay.workload import Workload
 from kvpool_common.api.roles import Role
 from kvpool_common.policy import POLICIES
-from kvpool_metaserver.directory.directory import Redundancy
+from kvpool_metaserver.directory.directory import RedundancyCounts
 
 BLOCK_BYTES = 512
 MAX_SIDECARS = 64  # each is three processes, and about 200 MB
@@ -76,7 +76,7 @@ def attached(
             for sidecar in sidecars
         ]
         for sidecar, session in zip(sidecars, sessions, strict=True):
-            _insist(sidecar, partial(_has_terms, session, PoolInfo(policy, sharing=True, decode_share=share)))
+            _insist(sidecar, partial(_has_heard, session, PoolInfo(policy, sharing=True, decode_share=share)))
         yield LiveCluster(workload, metaserver, sidecars, sessions)
 
 
@@ -126,9 +126,9 @@ class LiveCluster:
                 self._awaiting_hints.update(other for other in range(len(self._sessions)) if other != node)
         self._unreported.clear()
 
-    def redundancy(self) -> Redundancy:
+    def redundancy(self) -> RedundancyCounts:
         found = self._metaserver.get("/v1/redundancy")
-        return Redundancy(found["blocks"], found["ownerRecords"], found["byOwners"])
+        return RedundancyCounts(found["blocks"], found["ownerRecords"], found["byOwners"])
 
     def counters(self) -> Counters:
         counters = Counters(*(now - before for now, before in zip(self._count(), self._counted_before, strict=True)))
@@ -173,8 +173,8 @@ def _contents(keys: Keys) -> Bytes:
     return words.view(np.uint8)
 
 
-def _has_terms(session: Session, terms: PoolInfo) -> bool:
-    return session.pool_info == terms
+def _has_heard(session: Session, expected: PoolInfo) -> bool:
+    return session.pool_info == expected
 
 
 def _insist(sidecar: SidecarProcess, attempt: Callable[[], bool]) -> None:

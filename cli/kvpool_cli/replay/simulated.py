@@ -11,7 +11,7 @@ from kvpool_cli.replay.number_index import NumberIndex, numbered_keys
 from kvpool_cli.replay.workload import Workload
 from kvpool_common.api.roles import Role
 from kvpool_common.policy import POLICIES
-from kvpool_metaserver.directory.directory import Directory, Redundancy
+from kvpool_metaserver.directory.directory import Directory, RedundancyCounts
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.reports import ReportQueue
 from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
@@ -73,7 +73,7 @@ class SimulatedCluster:
             for hint in self._directory.take_hints(node):
                 reports.apply_hint(hint)
 
-    def redundancy(self) -> Redundancy:
+    def redundancy(self) -> RedundancyCounts:
         return self._directory.redundancy()
 
     def counters(self) -> Counters:

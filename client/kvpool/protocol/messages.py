@@ -70,7 +70,7 @@ class Release(Message):
 class Reserve(Message):
     keys: bytes
     checkpoint: Checkpoint | None
-    retried: bool = False  # the engine offers again what gets no slot, and tallies what it gives up
+    retried: bool = False  # the engine offers again what gets no slot, and counts what it gives up
 
 
 class Commit(Message):

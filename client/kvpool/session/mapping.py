@@ -1,4 +1,10 @@
-"""The pool as a process maps it, and the grants that say which slots it may copy."""
+"""The pool as a process maps it, and the grants that say which slots it may copy.
+
+A read lease can expire, and the pool can be carved again, while a copy runs. So a grant names the pool id and each
+slot's generation, which rises before a slot is written.
+
+Invariant: if both are unchanged after a copy, the slots held the granted blocks throughout.
+"""
 
 import ctypes
 import mmap

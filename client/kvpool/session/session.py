@@ -82,7 +82,7 @@ class Session:
         self._writer, self._identity, self._deadline = _writer_name(engine), identity, deadline
         self._ids = itertools.count(1)
         self._pool_info = messages.PoolInfo()
-        self._lookups = 0  # since the last tally
+        self._lookups = 0  # since the last `add_stats`
         self._open_writes: dict[int, Grant] = {}
         self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
         self._writes_lock = threading.Lock()

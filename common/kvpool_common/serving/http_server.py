@@ -46,7 +46,7 @@ def serve_admin(app: FastAPI, listener: socket.socket) -> None:
     start_vital_thread("admin", lambda: asyncio.run(_Server(config).serve(listener)))
 
 
-class _Connection(H11Protocol):
+class _HttpConnection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._start_deadline()
@@ -85,7 +85,7 @@ class _Connection(H11Protocol):
 class _Server:
     def __init__(self, config: uvicorn.Config) -> None:
         self._config, self._state = config, ServerState()
-        self._connections: list[_Connection] = []  # oldest first
+        self._connections: list[_HttpConnection] = []  # oldest first
 
     async def serve(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -107,8 +107,8 @@ class _Server:
                 self._close_one()
             self._connections.append(connection)
 
-    def _new_connection(self) -> _Connection:
-        return _Connection(self._config, self._state, app_state={})
+    def _new_connection(self) -> _HttpConnection:
+        return _HttpConnection(self._config, self._state, app_state={})
 
     def _close_one(self) -> None:
         """The host with the most connections loses one of its older half, if possible one that is not being served."""

@@ -1,3 +1,5 @@
+"""Open a listening socket, or say which flag to change."""
+
 import os
 import socket
 

@@ -25,7 +25,7 @@ _FULL_SWEEP_SECONDS = 10.0
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv of struct tcp_info, in milliseconds
 
 
-class _Connection(NamedTuple):
+class _TcpConnection(NamedTuple):
     silent_seconds: float
     fd: int
     peer: Address
@@ -81,7 +81,7 @@ class Strangers:
                 note_if_shortage(error)
                 crowded = False
 
-    def _inspect(self, fd: int) -> _Connection | None:
+    def _inspect(self, fd: int) -> _TcpConnection | None:
         """Return None for a descriptor that has nothing to do with the port."""
         if not stat.S_ISSOCK(os.fstat(fd).st_mode):
             return None
@@ -89,9 +89,9 @@ class Strangers:
             if (peer := self._peer_of(connection)) is None:
                 return None
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
-        return _Connection(_LAST_DATA_RECEIVED.unpack(info)[0] / 1000, fd, peer)
+        return _TcpConnection(_LAST_DATA_RECEIVED.unpack(info)[0] / 1000, fd, peer)
 
-    def _shut_down(self, stranger: _Connection) -> None:
+    def _shut_down(self, stranger: _TcpConnection) -> None:
         with suppress(OSError), _duplicate(stranger.fd) as connection:
             # The number may be another connection's by now, and the stranger may have shown the token.
             if self._peer_of(connection) == stranger.peer and stranger.peer not in self._welcome:

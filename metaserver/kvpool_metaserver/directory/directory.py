@@ -19,7 +19,7 @@ _SWEEP_STEP = 1 << 15
 _NO_COUNTS: OwnerCounts = np.empty(0, np.uint16)
 
 
-class Redundancy(NamedTuple):
+class RedundancyCounts(NamedTuple):
     blocks: int
     owner_records: int
     by_owners: dict[str, int]
@@ -104,10 +104,10 @@ class Directory:
         hints, self._hints[member] = self._hints[member], []
         return hints
 
-    def redundancy(self) -> Redundancy:
+    def redundancy(self) -> RedundancyCounts:
         blocks = self._table.blocks_by_owners[1:]
         by_owners = {"1": int(blocks[0]), "2": int(blocks[1]), "3": int(blocks[2]), "4+": int(blocks[3:].sum())}
-        return Redundancy(int(blocks.sum()), int(blocks @ np.arange(1, len(blocks) + 1)), by_owners)
+        return RedundancyCounts(int(blocks.sum()), int(blocks @ np.arange(1, len(blocks) + 1)), by_owners)
 
     def are_joined(self, members: Indices) -> Mask:
         return self._is_joined.take(members)

@@ -1,1 +1,5 @@
-"""The metaserver's client."""
+"""This sidecar's side of the metaserver's directory.
+
+`stream` is one gRPC stream, `client` turns it into `owners(keys)` and `report(changes)`, and `reporter` keeps the
+sidecar joined and its pool listed. No save or local hit waits for any of them.
+"""

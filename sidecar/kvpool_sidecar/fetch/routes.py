@@ -1,4 +1,7 @@
-"""Choose the peer to fetch from. No I/O."""
+"""Choose the owner to fetch from.
+
+Each piece costs several round trips, so the owner with the longest unbroken run wins. Ties are spread over the owners.
+"""
 
 from typing import NamedTuple
 

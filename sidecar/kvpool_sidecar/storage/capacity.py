@@ -20,7 +20,7 @@ class NotEnoughMemory(Exception):
     pass
 
 
-class Room(NamedTuple):
+class MemoryLimits(NamedTuple):
     """What can still be had, in bytes. None is no limit."""
 
     huge_page: int  # 0 for ordinary memory
@@ -30,7 +30,7 @@ class Room(NamedTuple):
     free_in_folder: int | None
 
     @classmethod
-    def measure(cls, pool_fd: int) -> "Room":
+    def measure(cls, pool_fd: int) -> "MemoryLimits":
         disk = os.fstatvfs(pool_fd)
         in_folder = disk.f_bavail * disk.f_frsize if disk.f_blocks else None
         memory_limit = _cgroup_limit("memory", "memory")

@@ -17,7 +17,7 @@ import numpy as np
 
 from kvpool.protocol.layout import PAGE_BYTES, Bytes, Header, slots_in
 from kvpool_common.errors import StartupError
-from kvpool_sidecar.storage.capacity import NotEnoughMemory, Room
+from kvpool_sidecar.storage.capacity import MemoryLimits, NotEnoughMemory
 from kvpool_sidecar.storage.folders import make_folder
 from kvpool_sidecar.storage.memory_file import FILE_NAME
 
@@ -28,7 +28,7 @@ _GENERATION_BITS = 44  # those above are the carving's mark, so that a wiped tab
 class PoolFile:
     header: Header
     memory: Bytes
-    room: Room
+    limits: MemoryLimits
 
     def __init__(self, folder: Path, size: int, memory_file: int | None = None) -> None:
         """With `memory_file`, the pool is in that file and not in `folder`."""
@@ -40,10 +40,10 @@ class PoolFile:
 
     def allocate(self) -> None:
         """Reserve every page, so that no process meets SIGBUS later, and read or format the header."""
-        self.room, status = Room.measure(self.fd), os.fstat(self.fd)
-        if page := self.room.huge_page:
+        self.limits, status = MemoryLimits.measure(self.fd), os.fstat(self.fd)
+        if page := self.limits.huge_page:
             self.size = max(page, self.size // page * page)
-        self.room.require(self.size, allocated=min(self.size, status.st_blocks * 512))
+        self.limits.require(self.size, allocated=min(self.size, status.st_blocks * 512))
         try:
             os.posix_fallocate(self.fd, 0, self.size)
             self._mapped = mmap.mmap(self.fd, self.size)

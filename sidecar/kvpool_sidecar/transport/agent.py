@@ -25,7 +25,7 @@ from kvpool.protocol.messages import FrameReader, frame
 from kvpool.session.mapping import Mapping
 from kvpool_common.process import die_with_parent
 from kvpool_sidecar.storage.writer_lock import open_as_writer
-from kvpool_sidecar.transport.agent_messages import Beat, Ended, FromAgent, NoGate, Read, Started
+from kvpool_sidecar.transport.agent_messages import Ended, FromAgent, Heartbeat, NoGate, Read, Started
 from kvpool_sidecar.transport.gate.seccomp import hand_over_socket_calls
 
 _BEAT_SECONDS = 1.0
@@ -68,7 +68,7 @@ class Agent:
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + _BEAT_SECONDS
                 self._forget_idle_peers()
-                self._tell(0, Beat())
+                self._tell(0, Heartbeat())
 
     def _pause(self) -> float:
         if not self._transfers:

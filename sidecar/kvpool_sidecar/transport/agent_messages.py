@@ -29,8 +29,8 @@ class NoGate(Message):
     error: str
 
 
-class Beat(Message):
+class Heartbeat(Message):
     pass
 
 
-FromAgent = Started | Ended | NoGate | Beat
+FromAgent = Started | Ended | NoGate | Heartbeat

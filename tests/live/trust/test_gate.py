@@ -178,7 +178,7 @@ def test_whoever_takes_over_a_dead_agents_port_gets_no_byte_of_the_reader(start,
     listener.settimeout(30)
     port, threads = Address(*listener.getsockname()[:2]), stack.enter_context(ThreadPoolExecutor())
     knocked = threads.submit(reader.gate.introduce, "source", [port], must_answer=True)
-    with listener.accept()[0] as as_member, pytest.raises(handshake.Refused):  # a knock ends half way
+    with listener.accept()[0] as as_member, pytest.raises(handshake.HandshakeRefused):  # a knock ends half way
         shake(handshake.admit, as_member, Secret("s3cret", "source"))
     knocked.result()
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from kvpool_cli.replay.driver import Counters
-from kvpool_metaserver.directory.directory import Redundancy
+from kvpool_metaserver.directory.directory import RedundancyCounts
 
 
 class Node:
@@ -87,7 +87,7 @@ class ReferenceCluster:
 
     def redundancy(self):
         blocks = {block for node in self.nodes for block in (*node.retained, *node.spare)}
-        return Redundancy(len(blocks), sum(map(len, self.nodes)), {})
+        return RedundancyCounts(len(blocks), sum(map(len, self.nodes)), {})
 
     def counters(self):
         return Counters(self.hits, self.missed, self.fetched, self.evicted)

@@ -9,7 +9,7 @@ from kvpool_cli.replay.simulated import SimulatedCluster
 from kvpool_cli.replay.topology import Route, Routing, Topology
 from kvpool_cli.replay.workload import Workload, WorkloadRequest
 from kvpool_common.policy import POLICIES
-from kvpool_metaserver.directory.directory import Redundancy
+from kvpool_metaserver.directory.directory import RedundancyCounts
 from tests.unit.cli.reference import ReferenceCluster
 from tests.unit.cli.support import chatty_prompts, workload_of
 
@@ -99,6 +99,6 @@ def test_the_driver_does_what_the_two_engines_of_a_request_do(decode_share, step
 
 
 def test_means_leave_out_empty_samples_and_the_tail_is_the_last_fifth():
-    outcome = Outcome(Counters(1, 1, 0, 0), Redundancy(1, 9, {}), [0, 0, 1, 1, 1, 1, 2, 2, 3, 5])
+    outcome = Outcome(Counters(1, 1, 0, 0), RedundancyCounts(1, 9, {}), [0, 0, 1, 1, 1, 1, 2, 2, 3, 5])
 
     assert (outcome.mean_redundancy, outcome.tail_redundancy) == (2, 4)

@@ -1,9 +1,9 @@
 import pytest
 
-from kvpool_sidecar.storage.capacity import NotEnoughMemory, Room
+from kvpool_sidecar.storage.capacity import MemoryLimits, NotEnoughMemory
 
 MIB = 1 << 20
-AMPLE = Room(huge_page=0, memory_limit=None, pool_limit=None, free_pages=8192 * MIB, free_in_folder=None)
+AMPLE = MemoryLimits(huge_page=0, memory_limit=None, pool_limit=None, free_pages=8192 * MIB, free_in_folder=None)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from kvpool_common.auth.token import NO_TOKEN, PROOF_BYTES, check_user, prove
 NONCE_BYTES = 16
 
 
-class Refused(ConnectionRefusedError):
+class HandshakeRefused(ConnectionRefusedError):
     """The other end did not prove that it has the token."""
 
 
@@ -63,7 +63,7 @@ def _check_other_end(connection: socket.socket, secret: Secret) -> None:
 
 async def _expect(connection: socket.socket, proof: bytes) -> None:
     if not hmac.compare_digest(await _receive(connection, PROOF_BYTES), proof):
-        raise Refused("it does not have the pool's token")
+        raise HandshakeRefused("it does not have the pool's token")
 
 
 async def _send(connection: socket.socket, message: bytes) -> None:
@@ -74,6 +74,6 @@ async def _receive(connection: socket.socket, length: int) -> bytes:
     message = b""
     while len(message) < length:
         if not (data := await asyncio.get_running_loop().sock_recv(connection, length - len(message))):
-            raise Refused("it closed the connection")
+            raise HandshakeRefused("it closed the connection")
         message += data
     return message

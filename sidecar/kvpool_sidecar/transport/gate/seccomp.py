@@ -99,7 +99,7 @@ def _program(architecture: Architecture) -> list[tuple[int, int, int, int]]:
     return [*program, (_RETURN, 0, 0, SECCOMP_RET_ALLOW)]
 
 
-class Call(NamedTuple):
+class SystemCall(NamedTuple):
     id: int
     name: str
     fd: int
@@ -113,7 +113,7 @@ class TrappedProcess:
         self.notifications, self._memory = notifications, memory
         self._names = {number: name for name, number in ARCHITECTURES[platform.machine()].numbers.items()}
 
-    def next_call(self) -> Call | None:
+    def next_call(self) -> SystemCall | None:
         """Never waits. Raises EOFError once the process is gone."""
         poller = select.poll()
         poller.register(self.notifications, select.POLLIN)
@@ -128,7 +128,7 @@ class TrappedProcess:
         except (FileNotFoundError, InterruptedError):
             return None
         call_id, number, fd, *arguments = _NOTIFICATION.unpack(notification)
-        return Call(call_id, self._names[number], ctypes.c_int(fd).value, arguments)
+        return SystemCall(call_id, self._names[number], ctypes.c_int(fd).value, arguments)
 
     def read(self, pointer: int, length: int) -> bytes:
         return os.pread(self._memory, length, pointer)
@@ -136,28 +136,28 @@ class TrappedProcess:
     def write(self, pointer: int, data: bytes) -> None:
         os.pwrite(self._memory, data, pointer)
 
-    def add_socket(self, call: Call, ours: socket.socket) -> int:
+    def add_socket(self, call: SystemCall, ours: socket.socket) -> int:
         """Give the process a descriptor of our socket, and return its number there."""
         return self._add_fd(call, ours, flags=0, number=0)
 
-    def replace_socket(self, call: Call, ours: socket.socket) -> None:
+    def replace_socket(self, call: SystemCall, ours: socket.socket) -> None:
         """Make the descriptor that the call names stand for our socket."""
         self._add_fd(call, ours, flags=SECCOMP_ADDFD_FLAG_SETFD, number=call.fd)
 
-    def succeed(self, call: Call, result: int = 0) -> None:
+    def succeed(self, call: SystemCall, result: int = 0) -> None:
         self._respond(call, result, 0, 0)
 
-    def fail(self, call: Call, error: int) -> None:
+    def fail(self, call: SystemCall, error: int) -> None:
         self._respond(call, 0, -error, 0)
 
-    def let_through(self, call: Call) -> None:
+    def let_through(self, call: SystemCall) -> None:
         self._respond(call, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE)
 
-    def _add_fd(self, call: Call, ours: socket.socket, *, flags: int, number: int) -> int:
+    def _add_fd(self, call: SystemCall, ours: socket.socket, *, flags: int, number: int) -> int:
         request = bytearray(_ADD_FD.pack(call.id, flags, ours.fileno(), number, os.O_CLOEXEC))
         return int(fcntl.ioctl(self.notifications, SECCOMP_IOCTL_NOTIF_ADDFD, request))
 
-    def _respond(self, call: Call, result: int, error: int, flags: int) -> None:
+    def _respond(self, call: SystemCall, result: int, error: int, flags: int) -> None:
         response = bytearray(_RESPONSE.pack(call.id, result, error, flags))
         with suppress(FileNotFoundError):
             fcntl.ioctl(self.notifications, SECCOMP_IOCTL_NOTIF_SEND, response)

@@ -15,7 +15,7 @@ from kvpool.protocol import deadlines
 from kvpool_common.address import Address
 from kvpool_sidecar.transport.gate import handshake, sockaddr
 from kvpool_sidecar.transport.gate.listener import Caller, Listener
-from kvpool_sidecar.transport.gate.seccomp import Call, TrappedProcess
+from kvpool_sidecar.transport.gate.seccomp import SystemCall, TrappedProcess
 from kvpool_sidecar.transport.gate.sockaddr import SocketAddress
 
 _LENGTH = struct.Struct("I")  # socklen_t
@@ -45,7 +45,7 @@ class AgentSockets:
             except EOFError:
                 loop.remove_reader(agent.notifications)
 
-        calls: asyncio.Queue[Call] = asyncio.Queue()
+        calls: asyncio.Queue[SystemCall] = asyncio.Queue()
         loop.add_reader(agent.notifications, take_call)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -56,7 +56,7 @@ class AgentSockets:
             for bound in self._bound.values():
                 bound.close()
 
-    async def _answer(self, agent: TrappedProcess, call: Call, tasks: asyncio.TaskGroup) -> None:
+    async def _answer(self, agent: TrappedProcess, call: SystemCall, tasks: asyncio.TaskGroup) -> None:
         try:
             match call.name:
                 case "bind" if address := _read_address(agent, call):
@@ -79,7 +79,7 @@ class AgentSockets:
         except OSError as error:
             agent.fail(call, error.errno or errno.ECONNREFUSED)
 
-    def _bind(self, agent: TrappedProcess, call: Call, address: SocketAddress) -> None:
+    def _bind(self, agent: TrappedProcess, call: SystemCall, address: SocketAddress) -> None:
         if earlier := self._bound.pop(call.fd, None):  # the agent has closed that one
             earlier.close()
         with new_socket(address) as ours:
@@ -90,7 +90,7 @@ class AgentSockets:
             self._bound[call.fd] = ours.dup()
         agent.succeed(call)
 
-    def _listen(self, agent: TrappedProcess, call: Call, tasks: asyncio.TaskGroup) -> None:
+    def _listen(self, agent: TrappedProcess, call: SystemCall, tasks: asyncio.TaskGroup) -> None:
         listening = self._bound[call.fd]
         listener = Listener(listening, self._own, self._is_current)
         agent.replace_socket(call, listener.doorbell)
@@ -100,7 +100,7 @@ class AgentSockets:
         tasks.create_task(listener.serve())
         agent.succeed(call)
 
-    def _accept(self, agent: TrappedProcess, call: Call) -> None:
+    def _accept(self, agent: TrappedProcess, call: SystemCall) -> None:
         def give(caller: Caller) -> None:
             caller.connection.setblocking(not (call.name == "accept4" and call.arguments[2] & socket.SOCK_NONBLOCK))
             fd = agent.add_socket(call, caller.connection)
@@ -109,7 +109,7 @@ class AgentSockets:
 
         self._listeners[call.fd].give_next(give)
 
-    async def _connect(self, agent: TrappedProcess, call: Call, address: SocketAddress) -> None:
+    async def _connect(self, agent: TrappedProcess, call: SystemCall, address: SocketAddress) -> None:
         with self._bound.pop(call.fd, None) or new_socket(address) as ours:
             # UCX connects to its own port as it starts.
             name = self._own.agent if address.public in self.addresses() else self._agent_at(address.public)
@@ -129,12 +129,12 @@ def new_socket(address: SocketAddress) -> socket.socket:
     return socket.socket(address.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
-def _read_address(agent: TrappedProcess, call: Call) -> SocketAddress | None:
+def _read_address(agent: TrappedProcess, call: SystemCall) -> SocketAddress | None:
     pointer, length = call.arguments[:2]
     return SocketAddress.unpack(agent.read(pointer, min(length & 0xFFFFFFFF, sockaddr.MAX_BYTES)))
 
 
-def _write_address(agent: TrappedProcess, call: Call, address: SocketAddress) -> None:
+def _write_address(agent: TrappedProcess, call: SystemCall, address: SocketAddress) -> None:
     pointer, length_pointer = call.arguments[:2]
     if pointer:
         (room,) = _LENGTH.unpack(agent.read(length_pointer, _LENGTH.size).ljust(_LENGTH.size, b"\0"))
