@@ -1,0 +1,48 @@
+"""A folder of weights is named by its bytes, and weights that nothing names are refused."""
+
+import pytest
+
+from kvpool.engine.stand_down import Unsupported
+from kvpool.engine.weights import naming
+
+
+def source(place, **changes):
+    return naming.WeightSource(str(place), None, "auto", {}, None, (0,), None)._replace(**changes)
+
+
+def folder(path, weights=b"weights", **others):
+    path.mkdir(exist_ok=True)
+    for name, content in {"model.safetensors": weights, **others}.items():
+        (path / name).write_bytes(content)
+    return source(path)
+
+
+def name_of(model):
+    return naming.identify([model], earlier_stamp=naming.stamp([model]), stamped_before_loading=True)
+
+
+def test_a_folder_is_named_by_its_weights_and_not_by_its_path_or_its_tokenizer(tmp_path):
+    original = name_of(folder(tmp_path / "original"))
+
+    assert name_of(folder(tmp_path / "copy", **{"tokenizer.json": b"{}"})) == original
+    assert name_of(folder(tmp_path / "tuned", b"weightz")) != original
+
+
+def test_files_that_change_while_the_engine_starts_are_refused(tmp_path):
+    before = naming.stamp([folder(tmp_path)])
+
+    with pytest.raises(Unsupported, match="changed while the engine started"):
+        naming.identify([folder(tmp_path, b"other weights")], earlier_stamp=before, stamped_before_loading=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, "which weights lie at"),
+        ({"commit": "abc", "load_format": "tensorizer"}, "load format tensorizer"),
+        ({"commit": "abc", "further_weights": "text_model_id"}, "text_model_id loads further weights"),
+    ],
+)
+def test_weights_that_nothing_names_are_refused(tmp_path, changes, cause):
+    with pytest.raises(Unsupported, match=cause):
+        naming.check_named([source(tmp_path, **changes)])
