@@ -1,4 +1,10 @@
-"""`make storm`: crowd real engines, and compare every answer with that of an engine without kvpool."""
+"""`make storm`: crowd real engines, and compare every answer with that of an engine without kvpool.
+
+At the end of a round, each block in the pools is compared with a cold computation of it.
+
+The CPU's runner has no async scheduling and no drafts: `tests/engine/hybrid/test_crowds.py` covers those. Nothing
+crowds an engine of several ranks, and no test uses streaming input.
+"""
 
 import signal
 import sys

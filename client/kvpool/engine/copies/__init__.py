@@ -9,7 +9,8 @@ A page is one layer's part of a block, and a job is one save or one load.
 - `pinning` pins the pool for a GPU, through `cuda_driver`. The GPU must be NVIDIA's.
 
 Nothing is staged. The only device memory taken is the Triton kernel's copy of a plan (1 MB for 8,192 tokens of
-Llama 70B), and the block numbers of a failed load.
+Llama 70B), and the block numbers of a failed load. Each rank maps the whole pool, so on ordinary pages its page tables
+take 1/512 of the pool's size from the engine's memory.
 
 These modules need numpy and at most torch, so `make test-gpu` runs where vLLM is not installed.
 """

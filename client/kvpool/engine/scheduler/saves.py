@@ -4,7 +4,7 @@ A copy runs in the background while the engine goes on. It is right only if the 
 one wrong block would reach every pod. A save does not belong to its request, which may end or be preempted first, and
 it holds no device block, so it never causes a preemption. It relies on one rule of vLLM's: a full block keeps its bytes
 until the block pool hands it out again, or the cache is cleared. Tokens that are appended to a partly saved block do no
-harm, since its key covers only those that no longer change.
+harm, since its key covers only those that no longer change. Nor do rejected draft tokens, which have no keys.
 
 A save waits if the sidecar is away, no slot is free of leases, the step has spent its budget, or its copy or commit
 fails. It is tried again while its bytes last. Its blocks are counted as dropped, if the pool turns out to lack them,

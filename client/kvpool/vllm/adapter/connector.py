@@ -168,7 +168,7 @@ class ConnectorAdapter(OffloadingConnector):
         status = self.scheduler._req_status[request.request_id]
         # The manager applies this limit of the client's: vLLM ends the engine if a partial block lies past it.
         save_limit, status.max_offload_tokens = status.max_offload_tokens, None
-        # vLLM's hashes name an adapter by its path, where other weights may lie on another pod, or later.
+        # vLLM's hashes name a LoRA adapter by its path, where other weights may lie on another pod, or later.
         if request.lora_request is not None or foreign:
             return
         if self._hooks.scheduler is None:
@@ -243,7 +243,8 @@ class ConnectorAdapter(OffloadingConnector):
         holds_blocks, parameters = super().request_finished_all_groups(request, block_ids)
         self._saves.offer_late(self._collector.of_finished(request, block_ids))
         self._forget(request)
-        if (scheduler := self._hooks.scheduler) and self._is_beside_nixl():
+        scheduler = self._hooks.scheduler
+        if scheduler and self._is_beside_nixl():
             parameters = nixl.parameters_for_puller(request, self._manager.origin, connectors=scheduler.connector)
         return holds_blocks, parameters
 
@@ -254,7 +255,8 @@ class ConnectorAdapter(OffloadingConnector):
     def _forget(self, request: Request) -> None:
         """vLLM would do this in the next step, when a new request may have the same id."""
         scheduler = self.scheduler
-        if (status := scheduler._req_status.get(request.request_id)) is None:
+        status = scheduler._req_status.get(request.request_id)
+        if status is None:
             return
         status.finished_signaled = True
         self._manager.finish(request.request_id)

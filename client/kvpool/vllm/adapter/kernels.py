@@ -2,6 +2,7 @@
 
 The copy engines take every save, and every load of large pages. Small pages load faster by a Triton kernel, which
 reads host memory from the GPU in words of 8 bytes: it would fault on memory that is not pinned or not aligned.
+Once that kernel has failed, the copy engines take all loads. To them a plan is one `cuMemcpyBatchAsync`.
 """
 
 import numpy as np
