@@ -37,7 +37,8 @@ def sidecar_app(sidecar: Sidecar) -> FastAPI:
             check_bearer(f"Bearer {bearer.credentials}" if bearer else None, token)
         except NotAllowed as error:
             raise HTTPException(401, str(error), headers={"WWW-Authenticate": "Bearer"}) from None
-        sidecar.reset()
+        if not sidecar.reset():
+            raise HTTPException(503, "The pool is not open, so nothing was reset. Ask again once /readyz answers.")
         return sidecar.status()
 
     return app

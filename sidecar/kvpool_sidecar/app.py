@@ -70,9 +70,12 @@ class Sidecar:
     def close(self) -> None:
         self._engines.close()
 
-    def reset(self) -> None:
-        self._pool.reset()
+    def reset(self) -> bool:
+        """Return False if the sidecar is starting or stopping."""
+        if not self._engines.reset_pool():
+            return False
         logging.info("Emptied the pool, as asked through the admin API.")
+        return True
 
     def unready(self) -> str | None:
         if not self._lifecycle.allocated:

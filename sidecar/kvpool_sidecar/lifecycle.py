@@ -95,6 +95,9 @@ class PoolLifecycle:
         logging.info("Carved the pool into %d slots of %d bytes.", self.file.header.slots, block_bytes)
         return True
 
+    def reset(self) -> None:
+        self._pool.reset()
+
     def close(self) -> None:
         self._pool.take_out_of_service(even_if_writing=True)
         self.file.close()
@@ -103,5 +106,5 @@ class PoolLifecycle:
         header = self.file.header
         blocks = BlockPool(header.table(self.file.memory), pool_id=header.pool_id, index_type=SharedIndex)
         assert isinstance(blocks.slots.index, SharedIndex)
-        self.index = blocks.slots.index
         self._pool.put_in_service(header, blocks)
+        self.index = blocks.slots.index  # last, since it says that the carving is in service

@@ -81,7 +81,7 @@ class Abort(Message):
     lease: int
 
 
-class Demote(Message):
+class FinishedSending(Message):
     keys: bytes
 
 
@@ -153,7 +153,7 @@ Request = (
     | Reserve
     | Commit
     | Abort
-    | Demote
+    | FinishedSending
     | EndClaims
     | AddStats
     | Reset

@@ -182,7 +182,7 @@ class Session:
         self._tell(messages.Abort(lease))
 
     def demote(self, keys: Keys) -> None:
-        self._tell(messages.Demote(_pack(keys)))
+        self._tell(messages.FinishedSending(_pack(keys)))
 
     def end_claims(self, request: str) -> None:
         """Say that `request` saves no more checkpoints. Those it has kept stay, under the reclaim policy."""

@@ -51,7 +51,10 @@ class Policy:
     sends_hints: ClassVar[bool] = False  # a pool follows the directory's hints only if its own policy sends them
 
     def retained_by_save(self, *, chain: SlotIds, new: SlotIds) -> SlotIds:
-        """Return the blocks that a save makes retained and reports as saved. `new` are those that it has written."""
+        """Return the blocks that a save makes retained and reports as saved: all of `new`, and any others of `chain`.
+
+        `chain` has every block that the save names, and `new` those of them that it has written.
+        """
         return new
 
     def spares_after_sending(self, sent: Keys) -> Keys:

@@ -1,4 +1,4 @@
-"""The sidecars behind the directory's member numbers. No I/O; the caller passes the time.
+"""The sidecars behind the directory's member numbers. The caller passes the time, and a way to hang up.
 
 A member that falls silent is hidden, and later forgotten.
 """

@@ -1,7 +1,7 @@
 """The pool's bookkeeping: which key is in which slot, who has it leased, and what is evicted next.
 
 It does no I/O, reads no clock and knows no thread, so the daemon, the simulator and the model tests run the same code.
-In the daemon, only `LocalPool` touches it.
+In the daemon, a pool that is in service is reached only through `LocalPool`.
 
 From the bottom: `recency` orders slots, `slots` moves them through their states, `block_pool` applies the policy and
 queues `changes`, and `checkpoints` and `leases` add who holds what. `counts` and `reports` follow the changes.

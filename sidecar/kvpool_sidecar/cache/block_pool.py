@@ -43,12 +43,11 @@ class BlockPool:
         *,
         pool_id: int = 0,
         policy: Policy = POLICIES[DEFAULT_POLICY],
-        counts: BlockCounts | None = None,
         index_type: type[KeyTable] = KeyTable,
     ) -> None:
         self.pool_id = pool_id
         self.slots = Slots(table, pool_id=pool_id, index_type=index_type)
-        self.counts = counts or BlockCounts()
+        self.counts = BlockCounts()
         self._changes: list[Change] = []
         self._unused_fetches = reserve_zeros(self.slots.capacity, np.bool_)
         self._commits = self._resets = 0
@@ -57,7 +56,7 @@ class BlockPool:
     def set_policy(self, policy: Policy, owner_threshold: int) -> None:
         self.policy, self.owner_threshold = policy, owner_threshold
         if not policy.has_spares and self.slots.count(RECLAIMABLE):
-            self.slots.merge_classes()
+            self.slots.merge_classes()  # with no event: under one class, a block's class means nothing
 
     def take_changes(self) -> list[Change]:
         changes, self._changes = self._changes, []
@@ -123,6 +122,7 @@ class BlockPool:
         stored = write.slots
         if not write.fetched:
             stored = self.policy.retained_by_save(chain=write.chain[here], new=write.slots)
+            assert len(stored) >= len(write.slots), "a policy reports every new block"
             self.promote(stored)
         self._record(Stored(stored, len(write.slots), write.fetched))
         self.slots.unpin(write.chain)

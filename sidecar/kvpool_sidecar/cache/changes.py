@@ -32,7 +32,7 @@ class Removed(NamedTuple):
 
 
 class Moved(NamedTuple):
-    """Blocks changed class."""
+    """The policy has given these blocks the other class."""
 
     slots: SlotIds
     demoted_by: DemotionCause | None  # None if they became retained

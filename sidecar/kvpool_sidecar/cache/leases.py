@@ -30,7 +30,7 @@ class Holder(NamedTuple):
 
     pool_id: int
     kind: HolderKind
-    name: str
+    name: str  # tells holders of one kind apart
 
 
 class _ReadLease(NamedTuple):

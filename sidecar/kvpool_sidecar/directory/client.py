@@ -1,7 +1,7 @@
 """The directory as a sidecar sees it: `owners(keys)` and `report(changes)`, in arrays and not in messages.
 
-A membership lasts as long as one stream, from `join` to `leave`. One thread joins, reports and leaves, and any thread
-may ask for owners. Any answer can also carry the pool's policy and hints, which go to the listener in order.
+A membership lasts as long as one stream, from `join` to `leave`. One thread joins and reports, and any thread may leave
+or ask for owners. Any answer can also carry the pool's policy and hints, which go to the listener in order.
 """
 
 from typing import NamedTuple, Protocol

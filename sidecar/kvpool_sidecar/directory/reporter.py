@@ -56,6 +56,8 @@ class Reporter:
 
     def run(self, metaservers: Sequence[str]) -> None:
         for address in itertools.cycle(metaservers):
+            if self._leaving:
+                return
             try:
                 self._stay_joined(address)
             except (StreamEnded, ValueError, OSError) as error:

@@ -7,7 +7,6 @@ fetcher's threads, and their replies may overtake later ones.
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from kvpool.protocol import deadlines, messages
@@ -17,7 +16,7 @@ from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.directory.reporter import Reporter
 from kvpool_sidecar.fetch.fetcher import Fetcher, FetchRequest
-from kvpool_sidecar.local_pool import Leased, LocalPool, StalePool
+from kvpool_sidecar.local_pool import Leased, LocalPool
 
 Send = Callable[[int, messages.Reply], None]
 
@@ -33,6 +32,8 @@ class Services(NamedTuple):
 
 
 class EngineCalls:
+    """The registry keeps the holder's carving in service until `close` has returned."""
+
     def __init__(self, holder: Holder, send: Send, services: Services) -> None:
         self._holder, self._send = holder, send
         self._pool, self._fetcher, self._directory, self._reporter, self._counters = services
@@ -45,7 +46,7 @@ class EngineCalls:
 
     def close(self) -> None:
         """End the read leases. Write leases run on, since a rank may still be copying."""
-        with self._handling, suppress(StalePool):
+        with self._handling:
             if not self._closed:
                 self._closed = True
                 for fetch in self._fetching.values():
@@ -56,8 +57,6 @@ class EngineCalls:
         with self._handling:
             try:
                 reply = None if self._closed else answer()
-            except StalePool:  # the daemon is stopping
-                reply = None
             except ValueError as error:
                 self._counters.add(Stat.ENGINE_PROTOCOL_ERRORS)
                 reply = messages.Refused(str(error))
@@ -94,7 +93,7 @@ class EngineCalls:
                 self._pool.release(self._holder, request.lease, used=request.hit)
             case messages.Abort():
                 self._pool.abort(self._holder, request.lease)
-            case messages.Demote():
+            case messages.FinishedSending():
                 self._pool.finished_sending(self._holder, unpack_distinct_keys(request.keys))
             case messages.EndClaims():
                 self._pool.end_claims(self._holder, request.request)

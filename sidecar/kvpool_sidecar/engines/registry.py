@@ -3,8 +3,8 @@
 Handshakes are rare and may be slow, since the first one carves the pool. They take turns here, so that a check and what
 follows from it see the same engines. The calls of attached engines and of peers never wait for such a turn.
 
-Invariant: an engine has at most one connection whose calls are handled, and the pool is not carved again while any
-engine is attached.
+Invariant: an engine has at most one connection whose calls are handled, and its carving stays in service for as long
+as they are.
 """
 
 import logging
@@ -82,10 +82,20 @@ class EngineRegistry:
             if self._lifecycle.allocated and not self._closed:
                 self._lifecycle.end_dead_writes(attached=self._attached)
 
+    def reset_pool(self) -> bool:
+        """Return False while the pool is not open, since the blocks in its file would outlive the reset."""
+        with self._turn:
+            is_open = self._lifecycle.allocated and not self._closed
+            if is_open:
+                self._lifecycle.reset()
+            return is_open
+
     def close(self) -> None:
-        """Admit nobody any more, and close the pool."""
+        """Hang up first, so that no engine takes a call for done that came too late, such as a reset."""
         with self._turn:
             self._closed = True
+            for connection in self._attached.values():
+                connection.hang_up()
             if self._lifecycle.allocated:
                 self._lifecycle.close()
 

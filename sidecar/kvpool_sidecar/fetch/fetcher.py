@@ -116,8 +116,8 @@ class Fetcher:
             if run is None:
                 return
             positions = missing[: run.length]
-            has_second_owner = np.bitwise_count(owners[positions[0]]).sum() > 1
-            read = _PieceRead(self._pool, holder, next(self._ids), request, share=0.5 if has_second_owner else 1.0)
+            has_second_owner = bool(np.bitwise_count(owners[positions[0]]).sum() > 1)
+            read = _PieceRead(self._pool, holder, next(self._ids), request, has_second_owner)
             tried = self._read_once(read, keys.take(positions, 0), header, locations, run.member)
             still_missing = self._hold(request, holder, positions)
             missing = np.concatenate([still_missing, missing[run.length :]])
@@ -155,13 +155,13 @@ class Fetcher:
 
 @dataclass
 class _PieceRead:
-    """The write lease of one piece. A stalled owner gets only its `share` of the time, so that another can be tried."""
+    """The write lease of one piece. Where there is a second owner, a stalled one must leave time to try it."""
 
     pool: LocalPool
     holder: Holder
     lease: int
     request: FetchRequest
-    share: float
+    has_second_owner: bool
     admitted: int = 0
     written: int = 0
 
@@ -183,7 +183,8 @@ class _PieceRead:
         return Destination(NO_SLOTS, NO_SLOTS)
 
     def _seconds(self) -> float:
-        return max(0.0, self.request.deadline - time.monotonic()) * self.share
+        left = max(0.0, self.request.deadline - time.monotonic())
+        return left / 2 if self.has_second_owner else left
 
     def _abort(self) -> None:
         with suppress(StalePool):

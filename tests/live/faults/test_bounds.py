@@ -108,7 +108,7 @@ def test_mangled_calls_end_no_daemon_and_leak_nothing(sidecar, hello):
             messages.Load(b"", False),
             messages.Locate(b""),
             messages.Locate(keys),
-            messages.Demote(keys),
+            messages.FinishedSending(keys),
         ),
         *(messages.EndClaims("request"), messages.AddStats(2**63, 1), messages.AddStats(-1, -1)),
         *(messages.Flush(), messages.GetPoolInfo(), messages.Reset()),

@@ -53,6 +53,39 @@ def test_the_lowest_remaining_owner_inherits_a_block(lose):
     assert (first.retained, second.reclaimable) == ({1}, {1})
 
 
+def test_a_save_does_not_bring_back_a_block_that_was_withdrawn_while_it_ran():
+    [node] = nodes(1)
+    node.save(1)
+    write = node.pool.reserve(keys(1, 2))
+    node.pool.withdraw(write.chain[:1])
+
+    assert node.pool.commit(write) == 0
+    assert node.resident == {2}
+
+
+@pytest.mark.parametrize(
+    "lose", [lambda node: (node.pool.reset(), node.report()), lambda node: node.directory.leave(node.member)]
+)
+def test_a_fetched_copy_of_a_block_that_has_lost_its_keeper_is_retained(lose):
+    keeper, other = nodes(2)
+    keeper.save(1), keeper.report(), other.report(), other.fetch(1)
+
+    lose(keeper)
+    other.report(), other.hear()
+
+    assert other.retained == {1}
+
+
+def test_a_hidden_owner_inherits_too():
+    keeper, heir = fleet = nodes(2)
+    keeper.save(1), settle(fleet), heir.fetch(1), settle(fleet)
+    heir.directory.hide(heir.member)
+
+    keeper.pool.reset(), settle(fleet)
+
+    assert heir.retained == {1}
+
+
 def test_a_demotion_is_ignored_for_a_block_that_was_saved_again_since():
     first, second = nodes(2)
     first.save(1), first.report(), second.save(1), second.report()

@@ -164,6 +164,15 @@ def test_a_chain_never_evicts_its_own_blocks_and_is_cut_to_the_capacity():
     assert node.pool.counts.dropped_saves == 2
 
 
+def test_a_chain_that_is_cut_short_leaves_no_pin_on_its_resident_tail():
+    node = Node(2)
+    node.save(1), node.save(9)
+    node.pool.pin(keys(9))
+
+    assert node.save(5, 1) == 0
+    assert node.pool.slots.leased_count == 1
+
+
 def test_a_save_that_finds_no_slot_is_dropped_and_counted():
     node = Node(3)
     node.save(1, 2)

@@ -43,6 +43,10 @@ class DirectoryMachine(RuleBasedStateMachine):
             self.send_report(number)
 
     @rule(number=NODES)
+    def reset(self, number):
+        self.nodes[number].pool.reset()
+
+    @rule(number=NODES)
     def send_report(self, number):
         node = self.nodes[number]
         if node.reports.pending:
@@ -113,5 +117,6 @@ class DirectoryMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("policy", ["two-class", "keeper"])
-def test_the_directory_behaves_like_the_model(policy):
+def test_the_directory_behaves_like_the_model(policy, monkeypatch):
+    monkeypatch.setattr("kvpool_sidecar.cache.reports.REPORT_KEYS", 2)  # so that changes span several reports
     run_state_machine_as_test(lambda: DirectoryMachine(policy))

@@ -118,6 +118,18 @@ def test_a_flush_ends_only_after_the_report_of_all_that_came_before_it_and_the_l
     assert flushed.next() is True
 
 
+def test_a_flush_waits_for_every_part_of_a_long_report(member, monkeypatch):
+    monkeypatch.setattr("kvpool_sidecar.cache.reports.REPORT_KEYS", 1)
+    flushed = Inbox()
+    member.pool.save(2, 3)
+    member.reporter.flush(flushed)
+    member.answer()
+
+    assert member.answer(owner_counts=counts(1)).report.saved == keys(3).tobytes()
+
+    assert flushed.empty()
+
+
 def test_after_a_broken_stream_the_next_metaserver_gets_the_whole_pool(member):
     flushed = Inbox()
     member.reporter.flush(flushed)
@@ -131,9 +143,14 @@ def test_after_a_broken_stream_the_next_metaserver_gets_the_whole_pool(member):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda member: member.pool.carve(), lambda member: setattr(member, "group", "alone")]
+    "change",
+    [
+        lambda member: member.pool.carve(),
+        lambda member: setattr(member, "group", "alone"),
+        lambda member: setattr(member, "token", "replaced"),
+    ],
 )
-def test_a_new_carving_or_group_joins_anew(member, change):
+def test_a_new_carving_group_or_token_joins_anew(member, change):
     change(member)
 
     hello = member.answer()

@@ -2,20 +2,22 @@
 
 import errno
 import os
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from kvpool.protocol import messages
+from kvpool_sidecar.cache.leases import Holder, HolderKind
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.engines.calls import EngineCalls, Services
 from kvpool_sidecar.engines.registry import EngineRegistry
 from kvpool_sidecar.lifecycle import PoolLifecycle
 from kvpool_sidecar.local_pool import LocalPool
-from kvpool_sidecar.storage import shared_index
 from kvpool_sidecar.storage.pool_file import PoolFile
 from kvpool_sidecar.storage.writer_lock import open_as_writer
 from tests.unit.nodes import keys
+from tests.unit.sidecar.pools import PATIENCE
 
 BLOCK = 4096
 
@@ -25,7 +27,7 @@ class Daemon:
         self.file, self.pool, self.counters, self.fetches = file, LocalPool(), StatCounters(), []
         self.lifecycle = PoolLifecycle(file, self.pool, "/nowhere/socket")
         self.registry = EngineRegistry(self.lifecycle)
-        self.services = Services(self.pool, self, SimpleNamespace(joined=True), None, self.counters)
+        self.services = Services(self.pool, self, SimpleNamespace(joined=True, decode_share=None), None, self.counters)
         assert self.lifecycle.allocate()
 
     def fetch(self, request, *, then):
@@ -132,12 +134,13 @@ def test_an_earlier_daemons_open_writes_wait_for_their_living_writer_and_are_nev
     os.close(rank)
 
 
-def test_a_carving_that_fails_leaves_none_in_service(daemon, monkeypatch):
-    def out_of_descriptors():
+@pytest.mark.parametrize("step", ["storage.shared_index._memory_file", "cache.checkpoints.reserve_zeros"])
+def test_a_carving_that_fails_leaves_none_in_service(daemon, monkeypatch, step):
+    def out_of_descriptors(*arguments):
         raise OSError(errno.EMFILE, "Too many open files")
 
     Engine(daemon).detach()
-    monkeypatch.setattr(shared_index, "_memory_file", out_of_descriptors)
+    monkeypatch.setattr(f"kvpool_sidecar.{step}", out_of_descriptors)
     with pytest.raises(OSError, match="Too many"):
         Engine(daemon, block_bytes=2 * BLOCK)
     monkeypatch.undo()
@@ -154,12 +157,77 @@ def test_once_the_pool_is_closed_no_call_and_no_handshake_touches_its_file(daemo
     closed = daemon.file.memory.tobytes()
 
     assert engine.call(2, messages.Commit(1)) is None
+    assert engine.call(3, messages.GetPoolInfo()) is None  # the answer would confirm a reset
+    assert not daemon.registry.reset_pool()
     engine.detach()
     daemon.registry.end_dead_writes()
     with pytest.raises(ConnectionAbortedError):
         Engine(daemon, block_bytes=2 * BLOCK)
 
     assert daemon.file.memory.tobytes() == closed
+
+
+def test_a_reset_is_refused_until_the_pool_is_open_since_its_file_may_have_blocks(daemon):
+    Engine(daemon).save(1)
+    pool = LocalPool()
+    lifecycle = PoolLifecycle(daemon.file, pool, "/nowhere/socket")
+    registry = EngineRegistry(lifecycle)
+    assert not registry.reset_pool()
+    lifecycle.allocate()
+    assert pool.usage().retained == 1
+
+    assert registry.reset_pool()
+
+    assert pool.usage().retained == 0
+
+
+def test_the_pool_is_not_carved_while_a_writer_of_an_earlier_daemon_lives(daemon):
+    engine, rank = Engine(daemon), open_as_writer(daemon.file.fd, "engine")
+    listed = engine.reserve(1, 1)
+    assert Engine(Daemon(daemon.file), "second", 2 * BLOCK).refused.for_now
+
+    daemon.file.format()  # its write is now unknown to the table, and it cannot vouch for itself
+    restarted = Daemon(daemon.file)
+    assert Engine(restarted, open_writes=[listed]).refused.for_now
+
+    assert Engine(restarted).refused is None
+    os.close(rank)
+
+
+def test_an_open_write_of_another_carving_holds_nothing_back(daemon):
+    engine = Engine(daemon)
+    stale = engine.reserve(1, 1)
+    rank = open_as_writer(daemon.file.fd, "engine")
+
+    Engine(daemon, open_writes=[messages.OpenWrite(1, stale.pool_id + 1, stale.slots)])
+
+    assert daemon.pool.usage().leased == 0
+    os.close(rank)
+
+
+def test_a_fetchs_write_lease_is_never_taken_for_a_dead_engines(daemon):
+    Engine(daemon)
+    daemon.pool.write(Holder(daemon.pool.header.pool_id, HolderKind.FETCH, "1"), 1, keys(1))
+
+    daemon.registry.end_dead_writes()
+
+    assert daemon.pool.usage().leased == 1
+
+
+def test_hanging_up_waits_for_a_call_that_has_begun(daemon):
+    def hang_up_meanwhile(request, *, then):
+        hanging_up.start()
+        hanging_up.join(0.05)
+        waited.append(hanging_up.is_alive())
+        return False
+
+    engine, waited = Engine(daemon), []
+    hanging_up, daemon.fetch = threading.Thread(target=engine.hang_up), hang_up_meanwhile
+
+    engine.call(1, messages.Load(keys(1).tobytes(), fetch=True))
+    hanging_up.join(PATIENCE)
+
+    assert waited == [True]
 
 
 def test_a_load_is_answered_once_its_fetch_has_ended(daemon):

@@ -1,15 +1,22 @@
 import threading
+import time
 from concurrent.futures import Future
 
 import numpy as np
 import pytest
 
 from harness.support import eventually
+from kvpool.protocol import deadlines
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.fetch import fetcher as fetcher_module
 from kvpool_sidecar.fetch.fetcher import Fetcher, FetchRequest
 from tests.unit.nodes import keys
 from tests.unit.sidecar.pools import BLOCK_BYTES, PATIENCE, Inbox, ListedSource, SmallPool
+
+
+@pytest.fixture(autouse=True)
+def no_piece_is_late(monkeypatch):
+    monkeypatch.setattr(deadlines, "FETCH_PROGRESS", PATIENCE)
 
 
 class Fetching:
@@ -18,7 +25,8 @@ class Fetching:
         self.fetcher, self.ended = Fetcher(self.pool, source, self.counters), Inbox()
 
     def request(self, *blocks):
-        return FetchRequest(self.pool.header.pool_id, keys(*blocks), lambda: self.progress.append(True))
+        pool_id, deadline = self.pool.header.pool_id, time.monotonic() + PATIENCE
+        return FetchRequest(pool_id, keys(*blocks), lambda: self.progress.append(True), deadline=deadline)
 
     def start(self, request):
         assert self.fetcher.fetch(request, then=lambda: self.ended(self.pool.usage().leased))
@@ -39,6 +47,16 @@ def test_only_missing_blocks_are_read_head_first_and_all_stay_leased_until_the_c
     assert source.reads == [(0, [1, 2]), (1, [4, 5])]
     assert (len(fetching.progress), fetching.counters[Stat.FETCHED_BYTES]) == (1, 4 * BLOCK_BYTES)
     eventually(lambda: not fetching.pool.usage().leased)
+
+
+def test_fetched_blocks_are_reported_as_spares():
+    fetching = Fetching(ListedSource({1}))
+    pool_id = fetching.pool.start_reports()
+    fetching.pool.take_report(pool_id)
+
+    fetching.fetch(1)
+
+    assert fetching.pool.take_report(pool_id)[0].spare.tolist() == keys(1).tolist()
 
 
 def test_nothing_past_a_gap_is_read():

@@ -100,6 +100,25 @@ def test_reports_list_what_was_there_and_then_what_changes():
     assert (numbers(report.removed), numbers(report.saved)) == ([2], [3])
 
 
+def test_a_write_that_was_open_during_a_reset_stores_nothing():
+    pool = SmallPool()
+    pool.write(pool.engine, 1, keys(1))
+
+    pool.reset()
+
+    assert (pool.commit(pool.engine, 1), pool.resident, pool.usage().leased) == (0, set(), 0)
+
+
+def test_a_reporter_that_keeps_up_never_has_to_start_again(monkeypatch):
+    monkeypatch.setattr(reports, "MAX_BACKLOG", 2)
+    pool = SmallPool()
+    pool_id = pool.start_reports()
+
+    for block in range(20):
+        pool.save(block)
+        assert numbers(pool.take_report(pool_id)[0].saved) == [block]
+
+
 def test_a_reporter_that_falls_too_far_behind_must_start_again(monkeypatch):
     monkeypatch.setattr(reports, "MAX_BACKLOG", 2)
     pool = SmallPool()

@@ -5,7 +5,15 @@ from collections import Counter
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    consumes,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from kvpool.protocol.layout import SlotTable
 from kvpool_common.policy import POLICIES
@@ -125,6 +133,12 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool.finished_sending(keys(*chain))
         self.model.demote(chain)
 
+    @precondition(lambda self: not self.model.writing and not +self.model.pins)
+    @rule()
+    def reset(self):
+        self.pool.reset()
+        self.model.spare.clear()
+
     @rule()
     def report(self):
         self.node.report()
@@ -146,7 +160,8 @@ class PoolMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("policy", ["lru", "two-class", "keeper"])
-def test_the_pool_behaves_like_the_model(policy):
+def test_the_pool_behaves_like_the_model(policy, monkeypatch):
+    monkeypatch.setattr("kvpool_sidecar.cache.reports.REPORT_KEYS", 2)  # so that changes span several reports
     run_state_machine_as_test(lambda: PoolMachine(policy))
 
 

@@ -67,6 +67,7 @@ def running(monkeypatch):
             transport.run()
 
     monkeypatch.setattr(subprocess, "Popen", spawn)
+    monkeypatch.setattr("kvpool_sidecar.transport.nixl._SILENT_TICKS", 1000)  # this agent sends no heartbeat
     settings = SimpleNamespace(open_nixl=True, listen=here, advertised=here)
     transport = NixlTransport(settings, SimpleNamespace(fd=-1, size=1 << 20), Token(None))
     assert isinstance(transport.read(REMOTE, SPANS).exception(0), ReadFailed)
