@@ -3,13 +3,12 @@
 import operator
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from kvpool.copy import copy_rows
-from kvpool.copy_threads import CopyThreads
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KEY_BYTES, MAX_KEYS, KeyMaker, Keys
 from kvpool.protocol.layout import Bytes
@@ -56,11 +55,11 @@ class Client:
         """Return how many leading blocks are now in the local pool."""
         keys = self._keys(hashes)
         rows = self._rows(data, len(keys), name="data")
-        lease, threads = self._session.new_lease(), CopyThreads()
+        lease = self._session.new_lease()
         try:
-            return self._write(lease, keys, rows, threads)
+            return self._write(lease, keys, rows)
         except BaseException:  # such as Ctrl-C
-            clean_up(lambda: _give_up(threads, self._session.abandon_write, lease))
+            clean_up(lambda: self._session.abandon_write(lease))
             raise
 
     def load(self, hashes: Sequence[bytes], out: "Buffer") -> int:
@@ -69,13 +68,13 @@ class Client:
         rows = self._rows(out, len(keys), name="out")
         if not rows.flags.writeable:
             raise TypeError("out is read-only. Pass a writable buffer, such as a bytearray or a numpy array.")
-        lease, threads, loaded = self._session.new_lease(), CopyThreads(), 0
+        lease, loaded = self._session.new_lease(), 0
         try:
             if grant := self._session.fetch(keys, lease=lease).result():
-                loaded = self._read(grant, rows, threads)
+                loaded = self._read(grant, rows)
                 self._session.release(grant, hit=loaded > 0)
         except BaseException:
-            clean_up(lambda: _give_up(threads, self._session.abandon_read, lease))
+            clean_up(lambda: self._session.abandon_read(lease))
             raise
         if loaded < len(keys):
             self._session.add_stats(misses=len(keys) - loaded)
@@ -96,7 +95,7 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _write(self, lease: int, keys: Keys, rows: Bytes, threads: CopyThreads) -> int:
+    def _write(self, lease: int, keys: Keys, rows: Bytes) -> int:
         grant = self._session.reserve(keys, lease=lease)
         if grant is None:
             return 0
@@ -104,14 +103,14 @@ class Client:
         if blocks is None:
             self._session.abort(grant)
             return 0
-        copy_rows(blocks, grant.slots, rows, grant.new, threads)
+        copy_rows(blocks, grant.slots, rows, grant.new)
         return self._session.commit(grant)
 
-    def _read(self, grant: Grant, rows: Bytes, threads: CopyThreads) -> int:
+    def _read(self, grant: Grant, rows: Bytes) -> int:
         blocks = self._blocks(grant)
         if blocks is None:
             return 0
-        copy_rows(rows, np.arange(grant.count), blocks, grant.slots, threads)
+        copy_rows(rows, np.arange(grant.count), blocks, grant.slots)
         if self._blocks(grant) is None:  # the lease ran out, and a slot was given to another block
             rows[: grant.count] = 0
             return 0
@@ -147,8 +146,3 @@ class Client:
                 f"take {count * self._block_bytes}."
             )
         return np.frombuffer(view, np.uint8).reshape(count, self._block_bytes)
-
-
-def _give_up(threads: CopyThreads, end_lease: Callable[[int], None], lease: int) -> None:
-    threads.stop()  # first: a slot must not change hands while a thread still copies
-    end_lease(lease)

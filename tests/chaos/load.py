@@ -107,11 +107,11 @@ def _chain(*name):
 def _watch_the_client():
     copy_rows, settle = pool_client.copy_rows, Connection.settle
 
-    def copy_in_halves(target, target_rows, source, source_rows, threads):
+    def copy_in_halves(target, target_rows, source, source_rows):
         half = len(target_rows) // 2
-        copy_rows(target, target_rows[:half], source, source_rows[:half], threads)
+        copy_rows(target, target_rows[:half], source, source_rows[:half])
         threading.current_thread().dawdle()
-        copy_rows(target, target_rows[half:], source, source_rows[half:], threads)
+        copy_rows(target, target_rows[half:], source, source_rows[half:])
 
     def settle_and_note_progress(link, call, *, wait):
         first_deadline, over, worker = call.deadline, settle(link, call, wait=wait), threading.current_thread()

@@ -14,8 +14,7 @@ import pytest
 
 import kvpool
 from harness.support import bytes_of, eventually, hashes_of
-from kvpool import copy
-from kvpool.copy_threads import CopyThreads
+from kvpool import client
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
 
@@ -91,10 +90,7 @@ def alarm_while(waiting):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 @pytest.mark.parametrize("call", ["save", "load"])
-def test_a_call_may_be_interrupted_anywhere(pool, sidecar, monkeypatch, call, error):
-    monkeypatch.setattr(copy, "_LEAST_PART_BYTES", BLOCK)  # so that threads take part
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
-
+def test_a_call_may_be_interrupted_anywhere(pool, sidecar, call, error):
     for point in itertools.count():
         hashes = saved(pool) if call == "load" else hashes_of(next(NAMES), COUNT)
         right, caught = bytes_of(hashes, BLOCK), None
@@ -164,17 +160,21 @@ def test_an_absent_sidecar_is_no_error_behind_a_library_that_wraps_sockets(tmp_p
 
 
 def test_signals_during_the_clean_up_do_not_keep_it_from_its_end(pool, sidecar, monkeypatch):
-    stop, signals = CopyThreads.stop, iter(range(4))
+    abandon_write, signals = pool._session.abandon_write, iter(range(4))
 
-    def interrupted_stop(threads):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    def interrupted_at_first(lease):
         if next(signals, None) is not None:
-            raise KeyboardInterrupt
-        stop(threads)
+            interrupt()
+        abandon_write(lease)
 
-    monkeypatch.setattr(CopyThreads, "stop", interrupted_stop)
-    monkeypatch.setattr(copy, "_LEAST_PART_BYTES", BLOCK)
+    monkeypatch.setattr(client, "copy_rows", interrupt)
+    monkeypatch.setattr(pool._session, "abandon_write", interrupted_at_first)
 
     with pytest.raises(KeyboardInterrupt):
         pool.save(hashes_of(next(NAMES), COUNT), bytes(COUNT * BLOCK))
+    monkeypatch.undo()
 
     assert leased(pool, sidecar) == 0

@@ -1,7 +1,6 @@
 """No slot changes hands while a process may write to it, and no reader keeps bytes from one that did."""
 
 import os
-import threading
 from contextlib import closing
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 import kvpool
 from harness.support import eventually, hashes_of
 from kvpool import client
-from kvpool.copy_threads import CopyThreads
 from kvpool.protocol import messages
 from kvpool.session.session import attach_rank
 from tests.live.faults.parts import (
@@ -123,32 +121,6 @@ def test_closing_a_pool_frees_no_slot_that_another_thread_still_copies_to(sideca
     before_the_copy(close)
 
     assert pool.save(hashes_of("a", 2), bytes(2 * BLOCK)) == 0
-    assert held == [2]
-    eventually(lambda: leased(sidecar) == 0)
-
-
-def test_an_interrupted_save_frees_no_slot_that_one_of_its_threads_still_copies_to(sidecar, pool, monkeypatch):
-    begun, held, stop = threading.Event(), [], CopyThreads.stop
-
-    def interrupt():
-        begun.wait()
-        raise KeyboardInterrupt
-
-    def stop_interrupted_once(threads):
-        monkeypatch.setattr(CopyThreads, "stop", stop)
-        raise KeyboardInterrupt
-
-    def slow_part():
-        begun.set()
-        after_upkeep(sidecar)
-        held.append(leased(sidecar))
-
-    monkeypatch.setattr(CopyThreads, "stop", stop_interrupted_once)
-    monkeypatch.setattr(client, "copy_rows", lambda *arguments: arguments[-1].run(interrupt, [slow_part]))
-
-    with pytest.raises(KeyboardInterrupt):
-        pool.save(hashes_of("a", 2), bytes(2 * BLOCK))
-
     assert held == [2]
     eventually(lambda: leased(sidecar) == 0)
 

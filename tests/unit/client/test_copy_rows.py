@@ -1,10 +1,7 @@
-import os
-
 import numpy as np
 import pytest
 
 from kvpool.copy import copy_rows
-from kvpool.copy_threads import CopyThreads
 
 ROWS = {"none": [], "in order": [2, 3, 4, 5], "shuffled within a stretch": [2, 4, 3, 5], "scattered": [7, 0, 1, 5]}
 PAIRS = [(one, other) for one in ROWS for other in ROWS if len(ROWS[one]) == len(ROWS[other])]
@@ -16,16 +13,15 @@ def noise(width, *, into_page, seed):
 
 
 @pytest.mark.parametrize(
-    ("width", "into_page"), [(7, 0), (4096, 0), (4096, 1), (8192, 16), (1 << 20, 16), (3 << 20, 0)]
+    ("width", "into_page"), [(7, 0), (4096, 0), (4096, 1), (8192, 16), (1 << 20, 16), (1 << 20, 0)]
 )
 @pytest.mark.parametrize(("to", "start"), PAIRS)
-def test_the_named_rows_are_copied_and_no_others(width, into_page, to, start, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))  # the widest rows then take three threads
+def test_the_named_rows_are_copied_and_no_others(width, into_page, to, start):
     target, source = noise(width, into_page=into_page, seed=1), noise(width, into_page=0, seed=2)
     expected = target.copy()
     for target_row, source_row in zip(ROWS[to], ROWS[start], strict=True):
         expected[target_row] = source[source_row]
 
-    copy_rows(target, np.array(ROWS[to], np.intp), source, np.array(ROWS[start], np.intp), CopyThreads())
+    copy_rows(target, np.array(ROWS[to], np.intp), source, np.array(ROWS[start], np.intp))
 
     assert np.array_equal(target, expected)
