@@ -1,4 +1,8 @@
-"""Whether ten times the entries cost more for each key, or bring long pauses."""
+"""Whether ten times the entries cost more for each key, or bring long pauses.
+
+Two live daemons are compared, a small one and a large one. The most CPU during one call covers their filling too, and
+so bounds the longest pause.
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,8 @@
-"""Real vLLM on the CPU, with the connector that a pod gets, one request at a time."""
+"""Real vLLM on the CPU, with the connector that a pod gets, one request at a time.
+
+The engine core runs in the caller's process. There the connector supplies the rest of 1 ms after an empty step, which
+`vllm serve` takes by itself. Answers are compared with those of an engine without kvpool.
+"""
 
 import os
 import subprocess

@@ -1,6 +1,7 @@
 """LMCache in multi-process mode, through the two adapters that its vLLM connector is made of.
 
 The engine's memory is one layer in which a block is contiguous, as it is for the others, and a chunk is one block.
+Copies are driven by the engine, which is LMCache's default on a CPU. Its server-driven path has not been compared.
 """
 
 import random

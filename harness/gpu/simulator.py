@@ -2,6 +2,8 @@
 
 Streams are lazy: queued work runs only when a thread waits for an event behind it. So a copy that is not ordered after
 the engine's work reads stale bytes, and one that nobody waits for never happens.
+
+The rules are those documented in CUDA 13.0's `cuda.h`. It cannot show what a real driver does otherwise.
 """
 
 import ctypes

@@ -2,7 +2,7 @@
 
 The directory remembers each block's keeper. It tells the earlier keeper when another pod saves the block, and names
 the lowest remaining owner when the keeper loses it. Where prefill and decode are split, only one side saves a prompt,
-in proportion to the sides' memory.
+in proportion to the sides' memory. So a prompt whose chosen side aborts it is saved nowhere.
 
 Invariant: once all reports and hints have arrived, each resident block has exactly one retained copy.
 """
