@@ -45,4 +45,4 @@ class Kvpool(Store):
         return len(set(compress(hashes, found.tolist())))
 
     def settle(self) -> None:
-        self._session.flush()
+        self._session.sync_directory()

@@ -122,7 +122,7 @@ def settle():
     if (pool := connector()) and pool._manager.pool:
         pool._manager.pool.session.barrier()
         if sharing():
-            pool._manager.pool.session.flush()
+            pool._manager.pool.session.sync_directory()
 
 
 def set_stepping(on):

@@ -16,7 +16,7 @@ STAGES = {
     "lookup": (Session, "lookup"),
     "locate": (Session, "locate"),
     "fetch": (Session, "fetch"),
-    "pin": (Session, "pin"),
+    "pin": (Session, "lease_for_read"),
     "load": (HostCopier, "load"),
     "reserve": (Session, "reserve"),
     "save": (HostCopier, "save"),

@@ -37,7 +37,7 @@ def running(fleet):
     sidecar = fleet.sidecar("--metaserver", f"127.0.0.1:{fleet.free_port()},{address}", size="1Mi")
     fleet.wait_ready()
     with kvpool.connect(sidecar.socket, fingerprint="model", block_bytes=16) as pool:
-        eventually(pool._session.flush)
+        eventually(pool._session.sync_directory)
         yield metaserver, sidecar, pool
     metaserver.answering.set()
     server.stop(0).wait()
@@ -48,7 +48,7 @@ def test_owner_counts_are_hints_that_no_save_or_local_hit_waits_for(running):
 
     def save(name):
         assert pool.save(hashes_of(name, 3), bytes(48)) == 3
-        eventually(pool._session.flush)
+        eventually(pool._session.sync_directory)
         return sidecar.get("/v1/classes")["classes"]["reclaimable"]["blocks"]
 
     assert save("aligned") == 3

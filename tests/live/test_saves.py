@@ -153,7 +153,7 @@ def test_without_a_pool_a_shared_prefix_waits_once_and_is_counted_when_there_is_
     pool, scheduler.saves.pool = scheduler.saves.pool, None
     offers = [offer("a", [1, 2]) for _ in range(100)]
     scheduler.step(*offers)
-    assert sum(each.request.open_saves for each in offers) == 1
+    assert sum(each.request_saves.open_saves for each in offers) == 1
 
     scheduler.step(handed_out=[2])
     scheduler.saves.pool = pool

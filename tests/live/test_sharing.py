@@ -35,7 +35,7 @@ class Node:
         return count
 
     def flush(self):
-        eventually(self.pool._session.flush)
+        eventually(self.pool._session.sync_directory)
 
     def reset(self):
         assert self.sidecar.request("POST", "/v1/reset", BEARER)[0] == 200

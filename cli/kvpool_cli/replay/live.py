@@ -147,7 +147,7 @@ class LiveCluster:
         return self._sessions[node]
 
     def _flush(self, node: int) -> None:
-        _insist(self._sidecars[node], self._sessions[node].flush)
+        _insist(self._sidecars[node], self._sessions[node].sync_directory)
         self._awaiting_hints.discard(node)
 
     def _slots(self, node: int, grant: Grant) -> Bytes:

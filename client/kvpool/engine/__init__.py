@@ -4,11 +4,12 @@ An engine has one scheduler, which decides, and one or more ranks, which hold th
 
 - `scheduler` finds a request's prefix in the pool, leases slots, and commits what was saved. It moves no bytes.
 - `copies` moves the bytes in each rank, between the device and the mapped pool. It asks the sidecar for nothing.
-- `weights` names the model's weights, for the fingerprint.
+- `weights` names the model's weights, for the fingerprint, and `digests` stands in for facts that may be secrets.
+- `job_slots` is what the scheduler tells its ranks, and `side_rule` says whether prefill or decode saves a prompt.
 
 Nothing here imports vLLM or `kvpool.vllm`. That package's adapter calls this one, and describes requests, cache groups
 and pages in the plain types that are defined here. So another release of vLLM needs another adapter and no more, and
-this logic has unit tests that need no engine.
+this logic can be tested with no engine.
 
 Import nothing in this file: the plugin loads `stand_down` on any Python.
 """

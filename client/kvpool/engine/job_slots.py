@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvpool.protocol.keys import Indices
+from kvpool.protocol.layout import SlotIds
 from kvpool.session.mapping import Grant
 
 
@@ -11,5 +11,5 @@ class JobSlots:
     """The engine carries this to the ranks, pickled, beside the job's device blocks."""
 
     grant: Grant | None  # None: the blocks are gone, and the job is to fail
-    slots: Indices  # in the order of the device blocks
+    slots: SlotIds  # in the order of the device blocks
     block_bytes: int

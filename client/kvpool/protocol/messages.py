@@ -82,6 +82,8 @@ class Abort(Message):
 
 
 class FinishedSending(Message):
+    """Another node has these blocks, so the policy may demote them."""
+
     keys: bytes
 
 

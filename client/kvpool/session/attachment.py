@@ -1,4 +1,4 @@
-"""Keep a process attached to its sidecar, through restarts of either, without ever making a caller wait.
+"""Keep a process attached to its sidecar, through restarts of either. Only the first attempt makes a caller wait.
 
 A background thread connects, shakes hands, receives the pool's descriptor and then watches the connection. Callers only
 read `connection`, which is None whenever that thread has none to offer.

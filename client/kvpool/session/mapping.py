@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from kvpool.protocol.index import KeyFinder, index_bytes
 from kvpool.protocol.keys import Indices
-from kvpool.protocol.layout import Bytes, Header, current_pool_id
+from kvpool.protocol.layout import Bytes, Header, SlotIds, current_pool_id
 
 _MADV_POPULATE_WRITE = 23
 _PREFAULT_PIECE = 16 << 20
@@ -35,7 +35,7 @@ class Grant:
     lease: int
     pool_id: int
     count: int
-    slots: Indices
+    slots: SlotIds
     generations: NDArray[np.uint64]
     new: Indices
 
@@ -67,7 +67,7 @@ class Mapping:
         carving = self._carving_for(grant)
         return None if carving is None else carving.blocks
 
-    def addresses(self, grant: Grant, slots: Indices, slot_bytes: int) -> NDArray[np.int64] | None:
+    def addresses(self, grant: Grant, slots: SlotIds, slot_bytes: int) -> NDArray[np.int64] | None:
         """Like `blocks`, but return where `slots` start, or None if slots have another size.
 
         The addresses are valid for as long as this mapping lives.

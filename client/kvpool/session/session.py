@@ -26,7 +26,7 @@ OnMapping = Callable[[Mapping, threading.Event], None] | None
 
 
 class Pending(Generic[T]):
-    """A call that involves other machines. It is over after deadlines.REMOTE_CALL without progress."""
+    """A call whose answer is taken later. It is over after deadlines.REMOTE_CALL without progress."""
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class Session:
         call = self._start_slow(connection, next(self._ids), messages.Locate(_pack(keys)))
         return Pending(connection, call, lambda reply: _found(reply, len(keys)))
 
-    def pin(self, keys: Keys) -> Grant | None:
+    def lease_for_read(self, keys: Keys) -> Grant | None:
         """Lease the leading keys that are in the local pool, to read them."""
         return _grant(*self._ask(messages.Load(_pack(keys), fetch=False)))
 
@@ -118,7 +118,7 @@ class Session:
         return next(self._ids)
 
     def fetch(self, keys: Keys, *, lease: int | None = None) -> Pending[Grant | None]:
-        """Like `pin`, once the sidecar has fetched from peers the leading keys that it lacks."""
+        """Like `lease_for_read`, once the sidecar has fetched from peers the leading keys that it lacks."""
         connection, lease = self.attachment.connection, lease or self.new_lease()
         call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True))
         return Pending(connection, call, lambda reply: _grant(lease, reply), lambda: self.abandon_read(lease))
@@ -206,7 +206,7 @@ class Session:
         """Wait until the sidecar has handled all earlier calls, and return whether it has."""
         return self._ask(messages.GetPoolInfo())[1] is not None
 
-    def flush(self) -> bool:
+    def sync_directory(self) -> bool:
         """Wait until the directory has all of this pool's changes, and the hints in its answer are applied."""
         connection = self.attachment.connection
         call = self._start_slow(connection, next(self._ids), messages.Flush())

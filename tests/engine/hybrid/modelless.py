@@ -134,7 +134,7 @@ class ModellessEngine:
             if name and self.requests[name].num_tokens >= until_tokens:
                 break
             self.step()
-        eventually(self.session.flush, seconds=60)
+        eventually(self.session.sync_directory, seconds=60)
 
     def hit(self, text):
         """Run a prompt, and return how many of its tokens were not computed."""
@@ -217,7 +217,7 @@ class ModellessEngine:
             for slot, (group, end) in zip(grant.slots, blocks, strict=True):
                 self._pool(grant)[slot] = np.frombuffer(content(numbers[group], text[:end]), np.uint8)
             self.session.commit(grant)
-        eventually(self.session.flush, seconds=60)
+        eventually(self.session.sync_directory, seconds=60)
 
     def slot_holds(self, slot, group, text):
         memory = self.rank.mapping.memory

@@ -57,7 +57,7 @@ def test_a_key_is_published_only_by_its_commit(sidecar, attach):
 def test_a_reset_clears_keys_at_once_but_frees_a_slot_only_when_its_last_lease_ends(sidecar, attach):
     engine, keys = attach(sidecar), keys_of("a", 2)
     engine.save(keys)
-    first, last = engine.pin(keys), engine.pin(keys)
+    first, last = engine.lease_for_read(keys), engine.lease_for_read(keys)
 
     sidecar.post("/v1/reset")
     engine.release(first, hit=False)
@@ -85,7 +85,7 @@ def test_a_read_lease_expires_and_an_older_write_lease_does_not(sidecar, attach)
     engine, read, written = attach(sidecar), keys_of("read", 3), keys_of("written", 2)
     engine.save(read)
     write = engine.begin(written)
-    engine.pin(read)
+    engine.lease_for_read(read)
     assert leased(sidecar) == 5
 
     eventually(lambda: leased(sidecar) < 5, 90)
@@ -128,7 +128,7 @@ def test_closing_a_pool_frees_no_slot_that_another_thread_still_copies_to(sideca
 def test_a_slots_generation_rises_before_a_writer_gets_it(sidecar, attach):
     engine, keys = attach(sidecar), keys_of("a", 1)
     engine.save(keys)
-    lapsed = engine.pin(keys)
+    lapsed = engine.lease_for_read(keys)
     engine.release(lapsed, hit=False)
     assert engine.attachment.mapping.blocks(lapsed) is not None
 
@@ -166,7 +166,7 @@ def test_a_new_carving_is_made_in_place_and_voids_every_grant(sidecar, attach):
         attach(sidecar, block_bytes=2 * BLOCK).close()
         with closing(attach(sidecar)) as engine:
             engine.save(keys_of(name, 1))
-            return engine.attachment.mapping, engine.pin(keys_of(name, 1))
+            return engine.attachment.mapping, engine.lease_for_read(keys_of(name, 1))
 
     file = (sidecar.pool_dir / "pool").stat()
     mapping, old = first_block_of_a_new_carving("old")

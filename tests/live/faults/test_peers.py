@@ -130,7 +130,7 @@ def test_another_owner_is_tried_within_the_same_load(pair, metaserver, engines):
 
     def loads_despite_the_relay(keys):
         source.save(keys)
-        eventually(source.flush)
+        eventually(source.sync_directory)
         unknown = lease(pair[0], keys)
         release(pair[0], unknown.lease)
         with relayed(metaserver, pair[0], unknown, keys) as relay:

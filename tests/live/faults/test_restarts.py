@@ -89,7 +89,7 @@ def test_a_generation_does_not_repeat_after_a_restart(sidecar, attach):
     attach(sidecar, block_bytes=2 * BLOCK).close()  # so that each slot is written for the first time below
     engine, keys = attach(sidecar), keys_of("a", SLOTS)
     engine.save(keys)
-    lapsed = engine.pin(keys)
+    lapsed = engine.lease_for_read(keys)
 
     restart_daemon(sidecar, engine)
 
@@ -134,7 +134,7 @@ def _leave_it_open_across_a_reboot(memory, table):
 def test_a_damaged_file_is_formatted_again_in_place_and_never_served(sidecar, attach, damage):
     engine, keys, path = attach(sidecar), keys_of("a", 4), sidecar.pool_dir / "pool"
     engine.save(keys)
-    grant, file, formats = engine.pin(keys), path.stat(), sidecar.log().count("Formatting")
+    grant, file, formats = engine.lease_for_read(keys), path.stat(), sidecar.log().count("Formatting")
     memory = np.memmap(path, np.uint8, "r+")
 
     damage(memory, Header.read(memory).table(memory))

@@ -27,7 +27,7 @@ def running():
 def saved(engine, name):
     keys = keys_of(name, 2)
     assert engine.save(keys) == 2
-    eventually(engine.flush)
+    eventually(engine.sync_directory)
     return keys
 
 
@@ -85,7 +85,7 @@ def test_gated_and_open_sidecars_share_among_themselves_and_take_no_notice_of_ea
     saved(engines[2], "both")
 
     assert engines[1].load(keys) == engines[3].load(keys) == 2
-    eventually(engines[0].flush)
+    eventually(engines[0].sync_directory)
     assert classes(sidecars[0]) == classes(sidecars[2]) == (2, 0)  # each group has a keeper of its own
     assert list(map(failed_fetches, sidecars)) == failed
 

@@ -121,12 +121,12 @@ class FakeSession:
     def fetch(self, keys):
         def arrive():
             self.store(key for key in _each(keys) if key in self.at_peers)
-            return self.pin(keys)
+            return self.lease_for_read(keys)
 
         self.fetched += _each(keys)
         return FakeCall(self, arrive)
 
-    def pin(self, keys):
+    def lease_for_read(self, keys):
         self.pinned = list(itertools.takewhile(self.slots.__contains__, _each(keys)))
         return self._grant(self.pinned, [self.slots[key] for key in self.pinned], new=[])
 

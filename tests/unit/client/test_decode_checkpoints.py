@@ -80,7 +80,10 @@ def test_the_last_steps_state_is_offered_unless_the_request_was_cut_off(answered
 def test_states_of_the_prompt_and_periodic_ones_are_no_checkpoints():
     decoding = Decoding(8, dataclasses.replace(HYBRID, retention_interval=16))
 
-    marks = [decoding.checkpoints.mark(key, decoding.request, "7") for key in decoding.request.keys_at(1, 8, 12, 16)]
+    marks = [
+        decoding.checkpoints.checkpoint_for(key, decoding.request, "7")
+        for key in decoding.request.keys_at(1, 8, 12, 16)
+    ]
 
     assert marks == [None, Checkpoint("7", group=1, position=12, keep=2), None]
 

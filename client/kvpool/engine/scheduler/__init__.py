@@ -1,13 +1,13 @@
 """What kvpool does in an engine's scheduler: decide what to load and to save, and hold the leases for it.
 
-`manager.PoolManager` is the way in. It tracks each request through a `view.RequestView`, and uses the rest:
+`manager.PoolManager` tracks each request through a `view.RequestView`. The adapter drives it and these parts:
 
 - `search` finds the prefix that the pool or a peer can supply. The manager then leases it for the ranks to load.
 - `saves` leases slots for computed blocks, orders their copies and commits them.
 - `checkpoints` picks the recurrent states that are saved while a hybrid model decodes.
 - `prefill_decode` says which side of a split saves a prompt, and `origin` keeps another model's blocks out.
 
-All of it runs on the scheduler's thread, where a wait delays every request. So a call to the sidecar has a short
-deadline, a step has a budget for such calls, and whatever involves other machines is polled from step to step.
-Time is read from a clock that the caller passes.
+All but `PoolManager.open` runs on the scheduler's thread, where a wait delays every request. So a call to the sidecar
+has a short deadline, a step has a budget for such calls, and whatever involves other machines is polled from step to
+step. Time is read from a clock that the caller passes.
 """

@@ -82,7 +82,7 @@ class DecodeCheckpoints:
         end = self._advance(decoding)
         return self._states_at(end, tables) if end else []
 
-    def mark(self, key: BlockKey, request: RequestView, claimant: str) -> Checkpoint | None:
+    def checkpoint_for(self, key: BlockKey, request: RequestView, claimant: str) -> Checkpoint | None:
         """Say whether a state that is to be saved is a decode checkpoint. Prompt states and periodic ones are not."""
         position, interval = request.position(key), self._cache.retention_interval
         if not self._keep or position <= request.num_prompt_tokens or (interval and position % interval == 0):

@@ -154,7 +154,7 @@ class PoolManager:
         assert pool is not None  # there was a hit
         ordered = head_first(keys, request.view)
         with self._budget.spending():
-            grant = pool.session.pin(pool.maker.derive_each(ordered))
+            grant = pool.session.lease_for_read(pool.maker.derive_each(ordered))
         if grant is None or grant.count < len(keys):  # too late to refuse: the engine has allocated for the hit
             if grant:
                 pool.session.release(grant, hit=False)

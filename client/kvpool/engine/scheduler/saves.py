@@ -63,7 +63,7 @@ class RequestSaves:
 class Save:
     """Blocks that were offered together. `sources` has the head of the prefix first."""
 
-    request: RequestSaves
+    request_saves: RequestSaves
     sources: dict[BlockKey, DeviceBlock]
     is_state: bool = False  # each request names a recurrent state itself, to claim it, even one that another writes
     checkpoint: Checkpoint | None = None
@@ -118,9 +118,9 @@ class SaveQueue:
             self._open(save)
             self._wait(save)
 
-    def finish(self, request: RequestSaves) -> None:
-        request.finished = True
-        self._settle(request)
+    def finish(self, request_saves: RequestSaves) -> None:
+        request_saves.finished = True
+        self._settle(request_saves)
 
     def step(self, handed_out: Set[int], offers: Iterable[Save], *, idle: bool) -> tuple[list[CopyOrder], set[int]]:
         """Return the copies to start, and the jobs that must end before this step writes to the device.
@@ -222,7 +222,7 @@ class SaveQueue:
             self._conclude(attempt, 0)
         else:
             self._committing.append((attempt, self.pool.session.start_commit(attempt.grant)))
-            attempt.save.request.on_saved(attempt.new_keys)
+            attempt.save.request_saves.on_saved(attempt.new_keys)
 
     def _confirm_commits(self) -> None:
         """A commit is lost with its connection, or with its daemon."""
@@ -304,23 +304,23 @@ class SaveQueue:
             self.pool.session.note_dropped(self.pool.maker.derive_each(keys))
 
     def _open(self, save: Save) -> None:
-        save.request.open_saves += 1
+        save.request_saves.open_saves += 1
         self._drop_lost(save)
 
     def _end(self, save: Save) -> None:
-        save.request.open_saves -= 1
-        self._settle(save.request)
+        save.request_saves.open_saves -= 1
+        self._settle(save.request_saves)
 
-    def _settle(self, request: RequestSaves) -> None:
-        if not request.finished or request.open_saves:
+    def _settle(self, request_saves: RequestSaves) -> None:
+        if not request_saves.finished or request_saves.open_saves:
             return
-        if self.pool and request.has_claims:
-            self.pool.session.end_claims(request.name)
-        if request.calls > 1 and (pool := self._reachable_pool()):
+        if self.pool and request_saves.has_claims:
+            self.pool.session.end_claims(request_saves.name)
+        if request_saves.calls > 1 and (pool := self._reachable_pool()):
             # Saves go from head to tail, so the head would be reclaimed first, leaving the rest useless. Reverse that.
-            keys = pool.maker.derive_each(sorted(request.positions, key=request.positions.__getitem__))
+            keys = pool.maker.derive_each(sorted(request_saves.positions, key=request_saves.positions.__getitem__))
             with self._budget.spending():
-                if grant := pool.session.pin(keys):
+                if grant := pool.session.lease_for_read(keys):
                     pool.session.release(grant, hit=False)
 
 
@@ -330,7 +330,7 @@ def _reads(attempt: _Attempt, blocks: Set[int]) -> bool:
 
 def _note_named(save: Save, keys: list[BlockKey]) -> None:
     if save.checkpoint:
-        save.request.has_claims = True
+        save.request_saves.has_claims = True
     else:
-        save.request.positions.update((key, save.sources[key].position) for key in keys)
-        save.request.calls += 1
+        save.request_saves.positions.update((key, save.sources[key].position) for key in keys)
+        save.request_saves.calls += 1

@@ -85,7 +85,7 @@ class SaveCollector:
         }
         save = request.make_save(blocks)
         save.is_state = True
-        save.checkpoint = self._checkpoints.mark(keys[0], request.view, request.saves.name)
+        save.checkpoint = self._checkpoints.checkpoint_for(keys[0], request.view, request.saves.name)
         self._saves.append(save)
 
     def _check_window(self, request_id: str, start: int) -> None:
