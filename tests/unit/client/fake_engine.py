@@ -54,6 +54,7 @@ class FakeRequest:
         self.request_id, self.cache, self._text = request_id, cache, text
         self.num_tokens = self.num_prompt_tokens = tokens
         self.num_settled_tokens = 0
+        self._keyed_tokens = 0
         self._positions = {}
         self.position = self._positions.__getitem__
 
@@ -63,11 +64,11 @@ class FakeRequest:
         return [self._hash(end) for end in range(step, hashed + 1, step)]
 
     def update_keys(self):
-        """`keys` makes them when it is asked."""
+        self._keyed_tokens = self.num_tokens
 
     def keys(self, group, first, end=None):
         size = self.cache.groups[group].block_tokens
-        return self.keys_at(group, *range(size, self.num_tokens + 1, size)[first:end])
+        return self.keys_at(group, *range(size, self._keyed_tokens + 1, size)[first:end])
 
     def partial_tail_key(self, group, end):
         return self.keys_at(group, end)[0]
@@ -103,6 +104,7 @@ class FakeSession:
         self.is_full, self.loses_commits, self.seconds_per_call = False, False, 0.0
         self.leases = {}  # the keys of each that is open
         self.counts = Counter()
+        self.reserves = []  # the checkpoint of each, and whether the engine will try it again
         self.fetched, self.pinned, self.demoted, self.dropped, self.ended_claims = [], [], [], [], []
         self._clock, self._numbers = clock, itertools.count(1)
 
@@ -134,9 +136,9 @@ class FakeSession:
         del self.leases[grant.lease]
         self.counts["hits"] += grant.count if hit else 0
 
-    def reserve(self, keys, checkpoint, *, retried):
+    def reserve(self, keys, checkpoint=None, *, retried=False):
         self._clock.now += self.seconds_per_call
-        self.counts["reserves"] += 1
+        self.reserves.append((checkpoint, retried))
         if self.is_full:
             return None
         new = [at for at, key in enumerate(_each(keys)) if key not in self.slots]

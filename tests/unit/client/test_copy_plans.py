@@ -88,4 +88,9 @@ def test_no_copy_crosses_the_end_of_a_pinned_piece():
 
 
 def test_a_job_with_no_pages_on_this_rank_copies_nothing():
-    assert list(host_copy.even_runs(Planner([[]]).save([]))) == []
+    planner = Planner([[Page(0, 8, saved_here=False)]])
+
+    plan = planner.save([GroupAddresses(0, np.array([[100]]), np.array([1000]))])
+
+    assert np.transpose(plan).tolist() == []
+    assert list(host_copy.even_runs(plan)) == []

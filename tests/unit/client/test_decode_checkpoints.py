@@ -55,17 +55,21 @@ def test_boundaries_that_are_prefilled_again_after_a_preemption_are_not_offered(
 
 
 def test_a_state_is_offered_only_where_a_block_of_every_group_ends():
-    decoding = Decoding(2, dataclasses.replace(HYBRID, groups=(CacheGroup(0, 8), STATE)))
+    decoding = Decoding(2, dataclasses.replace(HYBRID, groups=(CacheGroup(0, 6), STATE)))
 
-    assert (decoding.offered(4), decoding.offered(8)) == ([], [(1, 12, 8)])
+    assert [decoding.offered(settled) for settled in (4, 6, 8, 12)] == [[], [], [], [(1, 13, 12)]]
 
 
 def test_a_state_whose_block_is_gone_is_not_offered():
     assert Decoding(6).offered(8, tables=([1, 2], [11, NULL_BLOCK])) == []
 
 
-def test_nothing_is_offered_with_checkpoints_off():
-    assert Decoding(6, keep=0).offered(8) == []
+def test_nothing_is_offered_or_marked_with_checkpoints_off():
+    decoding = Decoding(6, keep=0)
+    (key,) = decoding.request.keys_at(1, 8)
+
+    assert decoding.offered(8) == []
+    assert decoding.checkpoints.checkpoint_for(key, decoding.request, "7") is None
 
 
 @pytest.mark.parametrize(("answered", "states"), [(True, [(1, 12, 8)]), (False, [])])
@@ -75,6 +79,13 @@ def test_the_last_steps_state_is_offered_unless_the_request_was_cut_off(answered
 
     assert decoding.checkpoints.last_states("request", TABLES, answered=answered) == states
     assert decoding.offered(12) == []
+
+
+def test_an_answer_that_ends_before_its_first_boundary_has_no_last_state():
+    decoding = Decoding(6)
+    decoding.reach(7)
+
+    assert decoding.checkpoints.last_states("request", TABLES, answered=True) == []
 
 
 def test_states_of_the_prompt_and_periodic_ones_are_no_checkpoints():

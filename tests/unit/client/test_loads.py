@@ -78,6 +78,10 @@ def test_a_load_that_has_lost_a_block_since_the_search_is_told_to_fail_and_holds
     assert (job.grant, len(job.slots)) == (None, 2)
     assert scheduler.session.leases == {}
 
+    request.view.load_failed = True
+    scheduler.manager.end_load(request, 2)
+    assert scheduler.session.counts["misses"] == 2
+
 
 def test_a_load_keeps_its_lease_past_its_request_and_apart_from_the_next_of_that_id(scheduler):
     aborted = loading(scheduler)

@@ -1,8 +1,12 @@
 """A request that pulls from an engine with other weights is set apart by a salt."""
 
+import runpy
+
 import pytest
 
+from kvpool.engine.scheduler import origin as origin_check
 from kvpool.engine.scheduler.origin import parameters_for_puller, salt_if_foreign
+from kvpool.engine.stand_down import logger
 
 
 def from_prefill(origin):
@@ -48,3 +52,23 @@ def test_decode_vouches_for_an_answer_only_if_its_prompt_came_from_the_same_mode
 @pytest.mark.parametrize(("still_to_pull", "bidirectional"), [(False, False), (True, True)])
 def test_decode_names_no_model_where_nixl_gives_no_parameters(still_to_pull, bidirectional):
     assert parameters_for_puller({"do_remote_prefill": still_to_pull}, "new", bidirectional=bidirectional) is None
+
+
+def test_an_answer_to_a_prompt_from_another_model_is_foreign_to_that_model_too():
+    pulled = from_prefill("old") | {"do_remote_prefill": False}
+
+    assert salt_if_foreign(parameters_for_puller(pulled, "new", bidirectional=True), "old", None)
+
+
+def test_one_warning_is_given_and_only_once_both_engines_have_named_their_weights(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logger, "warning", warnings.append)
+    check = runpy.run_path(origin_check.__file__)["salt_if_foreign"]  # a copy that has not warned yet
+
+    check(from_prefill(None), "new", None)
+    check(from_prefill("old"), None, None)
+    assert warnings == []
+
+    check(from_prefill("old"), "new", None)
+    check(from_prefill("older"), "new", None)
+    assert ["bypass the pool" in message for message in warnings] == [True]

@@ -6,6 +6,7 @@ import pytest
 
 from kvpool.engine.scheduler.manager import MAX_AWAITED_PULLS
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
+from kvpool.protocol.messages import PoolInfo
 from tests.unit.client.fake_engine import DENSE, HYBRID, FakeRequest, FakeScheduler, offer, pool_keys
 
 PREFILL, DECODE = {"do_remote_decode": True}, {"do_remote_prefill": True}
@@ -39,6 +40,32 @@ def test_the_side_that_leaves_the_prompt_still_saves_its_states_and_its_answer()
     prompt, others = request.keys_at(0, 4, 8), request.keys_at(1, 8) + request.keys_at(0, 12)
 
     assert PrefillDecodeSide(PREFILL).own_part(prompt + others, request, 1.0) == others
+
+
+@pytest.mark.parametrize(("params", "saved"), [(PREFILL, False), (DECODE, True)])
+def test_where_decode_nodes_have_all_the_capacity_only_decode_saves_the_prompt(params, saved):
+    scheduler = FakeScheduler()
+    scheduler.session.pool_info = PoolInfo("keeper", decode_share=1.0)
+    request = scheduler.track(FakeRequest(8), params)
+
+    assert bool(scheduler.manager.keys_to_save(request, request.view.keys_at(0, 4, 8))) == saved
+
+
+@pytest.mark.parametrize(("prompt", "prefilled"), [(8, 7), (7, 100)])
+def test_decode_saves_each_block_past_the_prompt_that_both_sides_have(prompt, prefilled):
+    side, request = PrefillDecodeSide(DECODE | {"remote_num_tokens": prefilled}), FakeRequest(prompt)
+    almost_no_share = 1e-9
+
+    assert side.own_part(request.keys_at(0, 4, 8), request, almost_no_share) == request.keys_at(0, 8)
+
+
+@pytest.mark.parametrize("prompt", [3, 8])
+def test_a_request_that_has_no_hash_yet_still_saves_its_answer(prompt):
+    request = FakeRequest(3)
+    request.num_prompt_tokens = prompt
+    answer = request.keys_at(0, 12)
+
+    assert PrefillDecodeSide(PREFILL).own_part(answer, request, 1.0) == answer
 
 
 def test_a_side_keeps_to_its_first_decision():
@@ -86,6 +113,17 @@ def test_the_pull_demotes_each_newly_saved_block_once_whether_its_save_ends_befo
     scheduler.manager.note_pulled("request")
 
     assert scheduler.session.demoted == [early, late]
+
+
+def test_what_decode_saved_is_no_spare_when_its_answer_is_pulled_back():
+    scheduler = FakeScheduler()
+    request = scheduler.track(FakeRequest(12), DECODE)
+    scheduler.manager.await_pull(request)
+    scheduler.save(offer(request, 4))
+
+    scheduler.manager.note_pulled("request")
+
+    assert scheduler.session.demoted == []
 
 
 def test_the_oldest_request_that_is_never_pulled_is_forgotten():

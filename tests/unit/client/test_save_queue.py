@@ -35,6 +35,39 @@ def test_only_absent_blocks_are_copied_and_they_are_stored_once_every_rank_has_r
     assert list(scheduler.session.slots) == keys_of(chat, 4, 8, 12)
 
 
+def test_an_offer_of_present_blocks_copies_nothing_and_leaves_no_lease(scheduler, chat):
+    scheduler.session.store(keys_of(chat, 4))
+
+    assert scheduler.step(offer(chat, 4)) == ([], set())
+    assert (scheduler.session.leases, scheduler.saves.need_steps()) == ({}, False)
+
+
+def test_blocks_that_are_offered_between_two_steps_are_stored(scheduler, chat):
+    scheduler.saves.offer_late([offer(chat, 4)])
+
+    scheduler.save()
+
+    assert list(scheduler.session.slots) == keys_of(chat, 4)
+
+
+def test_the_sidecar_learns_which_save_is_a_checkpoint_and_that_each_is_tried_again(scheduler, chat):
+    state = offer(chat, 16, group=1)
+    state.checkpoint = Checkpoint(chat.saves.name, 1, 16, 2)
+
+    scheduler.step(offer(chat, 4), state)
+
+    assert scheduler.session.reserves == [(None, True), (state.checkpoint, True)]
+
+
+def test_a_copy_that_fails_on_one_rank_is_not_stored_when_the_other_then_succeeds(scheduler, chat):
+    copies, _ = scheduler.step(offer(chat, 4))
+
+    scheduler.report(copies, ranks=1, failed=True)
+    scheduler.report(copies, ranks=1)
+
+    assert (scheduler.session.slots, scheduler.session.leases) == ({}, {})
+
+
 def test_reports_on_other_jobs_are_given_back(scheduler, chat):
     (copy,), _ = scheduler.step(offer(chat, 4))
 
@@ -48,6 +81,14 @@ def test_a_step_waits_for_exactly_the_copies_whose_blocks_it_may_overwrite(sched
     assert scheduler.step(handed_out=[4, 99]) == ([], {first.job})
 
 
+def test_a_waiting_save_whose_block_is_handed_out_is_copied_before_the_step_writes(scheduler, chat):
+    scheduler.saves.offer_late([offer(chat, 4)])
+
+    (copy,), flush = scheduler.step(handed_out=[4])
+
+    assert (copy.blocks, flush) == ([4], {copy.job})
+
+
 def test_a_block_that_is_being_copied_is_not_reserved_again_unless_it_is_a_state(scheduler, chat):
     scheduler.step(offer(chat, 4), offer(chat, 4, group=1))
     other = scheduler.track(FakeRequest(16, HYBRID, request_id="other"))
@@ -55,9 +96,9 @@ def test_a_block_that_is_being_copied_is_not_reserved_again_unless_it_is_a_state
     state.is_state = True
 
     scheduler.step(offer(other, 4))
-    assert scheduler.session.counts["reserves"] == 2
+    assert len(scheduler.session.reserves) == 2
     scheduler.step(state)
-    assert scheduler.session.counts["reserves"] == 3
+    assert len(scheduler.session.reserves) == 3
 
 
 def test_a_key_with_no_device_block_is_dropped_and_never_copied(scheduler, chat):
@@ -96,6 +137,17 @@ def test_a_failed_save_is_made_again_after_a_pause_without_the_blocks_that_were_
     assert (scheduler.session.leases, scheduler.saves.need_steps()) == ({}, False)
 
 
+def test_a_copy_that_fails_after_the_cache_was_cleared_is_dropped_and_not_made_again(scheduler, chat):
+    copies, _ = scheduler.step(offer(chat, 4))
+    scheduler.saves.forget_device()
+
+    scheduler.report(copies, failed=True)
+    scheduler.clock.now += 1
+
+    assert scheduler.step() == ([], set())
+    assert scheduler.session.dropped == keys_of(chat, 4)
+
+
 def test_a_save_that_gets_no_slot_is_dropped_after_its_last_attempt_and_no_sooner_than_in_1_5_seconds(scheduler, chat):
     scheduler.session.is_full = True
     scheduler.step(offer(chat, 4))
@@ -105,7 +157,7 @@ def test_a_save_that_gets_no_slot_is_dropped_after_its_last_attempt_and_no_soone
             scheduler.clock.now += 1 / 16
             scheduler.step()
 
-    assert scheduler.session.counts["reserves"] == MAX_ATTEMPTS
+    assert len(scheduler.session.reserves) == MAX_ATTEMPTS
     assert scheduler.session.dropped == keys_of(chat, 4)
     assert 1.5 <= scheduler.clock.now < 2
 
@@ -164,6 +216,15 @@ def test_a_reset_stores_and_counts_nothing_and_a_copy_keeps_its_slots_until_it_e
     scheduler.save()
 
     assert (scheduler.session.leases, scheduler.session.slots, scheduler.session.dropped) == ({}, {}, [])
+
+
+def test_a_block_whose_copy_a_reset_discarded_is_saved_when_it_is_offered_again(scheduler, chat):
+    scheduler.step(offer(chat, 4))
+    scheduler.manager.reset()
+
+    scheduler.save(offer(chat, 4))
+
+    assert list(scheduler.session.slots) == keys_of(chat, 4)
 
 
 def test_a_prefix_that_was_saved_in_parts_is_refreshed_as_a_whole_when_its_request_ends(scheduler, chat):

@@ -5,9 +5,10 @@ import dataclasses
 import pytest
 
 from kvpool.engine.scheduler.search import Search
+from kvpool.engine.scheduler.view import CacheGroup
 from kvpool.protocol import deadlines
 from kvpool.protocol.messages import PoolInfo
-from tests.unit.client.fake_engine import DENSE, HYBRID, WINDOWED, FakeRequest, FakeScheduler, pool_keys
+from tests.unit.client.fake_engine import DENSE, HYBRID, STATE, WINDOWED, FakeRequest, FakeScheduler, pool_keys
 
 
 class Searching:
@@ -49,12 +50,32 @@ def test_a_prompt_shorter_than_a_block_asks_nobody():
     assert Searching(3).advance() == [True]
 
 
-def test_blocks_that_the_device_has_are_neither_found_nor_missed():
-    engine = Searching(13)
-    engine.place(here=engine.keys(0, 12))
+@pytest.mark.parametrize("has_partial_tails", [False, True])
+def test_blocks_that_the_device_has_are_neither_found_nor_missed(has_partial_tails):
+    engine = Searching(13, dataclasses.replace(DENSE, has_partial_tails=has_partial_tails))
+    engine.place(here=engine.keys(0, 4, 12))
 
     assert engine.advance(start=8) == [True]
     assert engine.search.present == set(engine.keys(0, 12))
+
+
+def test_blocks_that_the_device_loses_while_a_request_waits_are_looked_for():
+    engine = Searching(13)
+    engine.place(here=engine.keys(0, 4, 8, 12))
+    engine.advance(start=8)
+
+    engine.advance(start=4)
+
+    assert engine.search.present == set(engine.keys(0, 8, 12))
+
+
+def test_a_fetch_begins_where_the_devices_blocks_end():
+    engine = Searching(13)
+    engine.place(at_peers=engine.keys(0, 4, 8, 12))
+
+    engine.advance(2, start=4, match=8)
+
+    assert engine.session.fetched == pool_keys(engine.keys(0, 8, 12))
 
 
 def test_blocks_at_peers_are_fetched_and_held_until_the_search_is_closed():
@@ -66,6 +87,7 @@ def test_blocks_at_peers_are_fetched_and_held_until_the_search_is_closed():
     assert list(engine.session.leases.values()) == [pool_keys(engine.keys(0, 4, 8, 12))]
 
     engine.search.close()
+    engine.search.close()  # releases nothing twice
     assert (engine.session.leases, engine.session.counts["hits"]) == ({}, 0)
 
 
@@ -145,6 +167,19 @@ def test_only_the_last_window_or_state_is_fetched_and_the_head_comes_first(cache
 
 def test_a_hybrid_hit_is_whole_with_the_last_state_before_the_last_token():
     engine = Searching(12, HYBRID)
+    engine.place(here=engine.keys(0, 4, 8) + engine.keys(1, 8))
+
+    assert engine.advance() == [True]
+    assert engine.search.missing_after(8) == 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"hash_lookahead_tokens": 2}, {"groups": (CacheGroup(0, 8), STATE)}],
+    ids=["the next hash lags behind", "the larger block is not full"],
+)
+def test_a_hit_is_whole_at_the_last_hash_where_a_block_of_every_group_ends(changes):
+    engine = Searching(13, dataclasses.replace(HYBRID, **changes))
     engine.place(here=engine.keys(0, 4, 8) + engine.keys(1, 8))
 
     assert engine.advance() == [True]

@@ -28,6 +28,25 @@ def test_a_folder_is_named_by_its_weights_and_not_by_its_path_or_its_tokenizer(t
     assert name_of(folder(tmp_path / "tuned", b"weightz")) != original
 
 
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"commit": "abc"}, {"commit": "def"}),
+        ({"load_format": "dummy", "random_inputs": (1,)}, {"load_format": "dummy", "random_inputs": (2,)}),
+    ],
+    ids=["commits", "seeds"],
+)
+def test_two_commits_or_two_seeds_of_one_model_have_different_names(tmp_path, one, other):
+    assert name_of(source(tmp_path, **one)) != name_of(source(tmp_path, **other))
+
+
+def test_files_newer_than_the_process_are_refused_if_nothing_looked_at_them_before_loading(tmp_path):
+    model = folder(tmp_path)
+
+    with pytest.raises(Unsupported, match="changed while the engine started"):
+        naming.identify([model], earlier_stamp=naming.stamp([model]), stamped_before_loading=False)
+
+
 def test_files_that_change_while_the_engine_starts_are_refused(tmp_path):
     before = naming.stamp([folder(tmp_path)])
 
