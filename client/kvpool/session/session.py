@@ -86,7 +86,8 @@ class Session:
         self._open_writes: dict[int, Grant] = {}
         self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
         self._writes_lock = threading.Lock()
-        self._dropped, self._owes_reset = DroppedSaves(), False
+        self._dropped = DroppedSaves()
+        self._resets_put_off = self._resets_made_up = 0  # a reset is owed while they differ. Each has one writer.
         self.attachment = Attachment(socket_path, introduce=self._introduce, probe=self._probe, on_mapping=on_mapping)
         self.attachment.start()
 
@@ -99,19 +100,22 @@ class Session:
         """Say which keys are in the local pool. Makes no call, so it may not show the last commit yet."""
         self._lookups += 1
         present, index = np.zeros(len(keys), bool), self.attachment.index
-        if index and self.attachment.connection:
+        if index and self._connection_for_reads():
             present[:MAX_KEYS] = index.find(keys[:MAX_KEYS]) >= 0
         return present
 
     def locate(self, keys: Keys) -> Pending[Mask]:
         """Say which keys are in the local pool or listed at a peer. Changes nothing."""
-        connection = self.attachment.connection
+        connection = self._connection_for_reads()
         call = self._start_slow(connection, next(self._ids), messages.Locate(_pack(keys)))
         return Pending(connection, call, lambda reply: _found(reply, len(keys)))
 
     def lease_for_read(self, keys: Keys) -> Grant | None:
         """Lease the leading keys that are in the local pool, to read them."""
-        return _grant(*self._ask(messages.Load(_pack(keys), fetch=False)))
+        connection, lease = self._connection_for_reads(), self.new_lease()
+        if connection is None:
+            return None
+        return _grant(lease, self._call(connection, lease, messages.Load(_pack(keys), fetch=False), self._deadline))
 
     def new_lease(self) -> int:
         """Name a lease before asking for it, so that it can be ended even if the call that asks is interrupted."""
@@ -119,7 +123,7 @@ class Session:
 
     def fetch(self, keys: Keys, *, lease: int | None = None) -> Pending[Grant | None]:
         """Like `lease_for_read`, once the sidecar has fetched from peers the leading keys that it lacks."""
-        connection, lease = self.attachment.connection, lease or self.new_lease()
+        connection, lease = self._connection_for_reads(), lease or self.new_lease()
         call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True))
         return Pending(connection, call, lambda reply: _grant(lease, reply), lambda: self.abandon_read(lease))
 
@@ -157,7 +161,7 @@ class Session:
     def commit(self, grant: Grant) -> int:
         """Publish the written blocks. Return how many leading keys are now in the pool."""
         self._close_write(grant.lease)
-        reply = self._ask(messages.Commit(grant.lease))[1]
+        reply = self._ask(messages.Commit(grant.lease))
         return reply.count if isinstance(reply, messages.Counted) else 0
 
     def start_commit(self, grant: Grant) -> Pending[int]:
@@ -197,14 +201,18 @@ class Session:
         self._dropped.add(keys)
 
     def reset(self) -> None:
-        """Empty the pool: now, or before the next connection is used."""
-        self._tell(messages.Reset())
-        if not self.barrier():  # without which the next lookup could still find the blocks
-            self._owes_reset = True
+        """Empty the pool: now, or as soon as a sidecar answers. Until then, nothing is found in it."""
+        connection = self.attachment.connection
+        if connection:
+            connection.send(0, messages.Reset(), self._deadline)
+            # Only a later answer on the same connection shows that the reset was handled.
+            if self._call(connection, next(self._ids), messages.GetPoolInfo(), self._deadline) is not None:
+                return
+        self._resets_put_off += 1
 
     def barrier(self) -> bool:
         """Wait until the sidecar has handled all earlier calls, and return whether it has."""
-        return self._ask(messages.GetPoolInfo())[1] is not None
+        return self._ask(messages.GetPoolInfo()) is not None
 
     def sync_directory(self) -> bool:
         """Wait until the directory has all of this pool's changes, and the hints in its answer are applied."""
@@ -228,16 +236,19 @@ class Session:
             self._listed_writes -= ended
         for lease in ended:
             connection.send(0, messages.Abort(lease), deadlines.PROBE)
-        if resetting := self._owes_reset:
+        resets_put_off = self._resets_put_off
+        if resets_put_off != self._resets_made_up:
             connection.send(0, messages.Reset(), deadlines.PROBE)
         reply = self._call(connection, next(self._ids), messages.GetPoolInfo(), deadlines.PROBE)
         if not isinstance(reply, messages.PoolInfo):
             return
-        self._pool_info = reply
-        if resetting:
-            self._owes_reset = False
+        self._pool_info, self._resets_made_up = reply, resets_put_off
         if (index := self.attachment.index) and (dropped := self._dropped.take(index)):
             connection.send(0, messages.AddStats(0, 0, dropped), deadlines.PROBE)
+
+    def _connection_for_reads(self) -> Connection | None:
+        """A connection can come up just after a reset was put off. The pool then still has the blocks."""
+        return self.attachment.connection if self._resets_put_off == self._resets_made_up else None
 
     def _close_write(self, lease: int) -> None:
         with self._writes_lock:
@@ -247,9 +258,9 @@ class Session:
         if connection := self.attachment.connection:
             connection.send(0, request, self._deadline)
 
-    def _ask(self, request: messages.Request) -> tuple[int, messages.Reply | None]:
-        connection, call_id = self.attachment.connection, next(self._ids)
-        return call_id, self._call(connection, call_id, request, self._deadline) if connection else None
+    def _ask(self, request: messages.Request) -> messages.Reply | None:
+        connection = self.attachment.connection
+        return self._call(connection, next(self._ids), request, self._deadline) if connection else None
 
     def _call(
         self, connection: Connection, call_id: int, request: messages.Request, deadline: float

@@ -155,6 +155,19 @@ def test_a_reset_is_sent_to_each_new_sidecar_until_one_confirms_it(session):
     assert session.attachment.attach() == []
 
 
+def test_a_connection_that_comes_up_during_a_reset_serves_no_block_until_it_has_made_the_reset(session, monkeypatch):
+    connection, looks = session.attachment.connection, iter([None])
+    monkeypatch.setattr(ManualAttachment, "connection", property(lambda self: next(looks, connection)))
+
+    session.reset()
+
+    assert session.lookup(KEYS).tolist() == session.locate(KEYS).result().tolist() == [False] * 3
+    assert (session.lease_for_read(KEYS), session.fetch(KEYS).result()) == (None, None)
+    session.attachment.probe(connection)
+    assert connection.received[-2:] == [messages.Reset(), messages.GetPoolInfo()]
+    assert session.lease_for_read(KEYS) is not None
+
+
 def test_the_next_sidecar_is_told_once_of_each_dropped_block_that_its_pool_lacks(session):
     session.attachment.close()
 
