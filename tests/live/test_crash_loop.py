@@ -58,10 +58,10 @@ def test_a_daemon_that_keeps_crashing_as_it_serves_is_logged_once_and_serves_whe
     assert sidecar.stop() == 0
 
 
-def test_the_supervisor_keeps_the_pause_that_the_streak_asks_for(fleet, tmp_path, sabotage):
+def test_the_supervisor_keeps_the_pause_that_the_crash_loop_asks_for(fleet, tmp_path, sabotage):
     sabotage("os._exit(3)")
     with (tmp_path / "sitecustomize.py").open("a") as module:
-        module.write("from kvpool_sidecar.crashes import CrashLoop\nStreak.crashed = lambda *_, **__: 3600\n")
+        module.write("from kvpool_sidecar.crashes import CrashLoop\nCrashLoop.crashed = lambda *_, **__: 3600\n")
     sidecar = fleet.sidecar()
     eventually(lambda: (tmp_path / "starts").exists() and not psutil.Process(sidecar.pid).children())
 
