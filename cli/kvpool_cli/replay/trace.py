@@ -29,13 +29,13 @@ class BadTrace(Exception):
     """The message names the line, if there is one, and the cause."""
 
 
-class _Entry(msgspec.Struct):
+class _TraceLine(msgspec.Struct):
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e19)]
     input_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_KEYS * BLOCK_TOKENS)]
     hash_ids: list[int]
 
 
-_decode = msgspec.json.Decoder(_Entry, strict=False).decode
+_decode = msgspec.json.Decoder(_TraceLine, strict=False).decode
 
 
 def read_trace(path: Path) -> Workload:
@@ -71,7 +71,7 @@ def timestamp_warning(workload: Workload) -> str | None:
     )
 
 
-def _entries(path: Path) -> Iterator[tuple[int, _Entry]]:
+def _entries(path: Path) -> Iterator[tuple[int, _TraceLine]]:
     line = 1
     with path.open("rb") as file:
         try:
@@ -87,7 +87,7 @@ def _entries(path: Path) -> Iterator[tuple[int, _Entry]]:
             raise BadTrace(f"line {line}: {error}") from error
 
 
-def _parse(content: str) -> _Entry:
+def _parse(content: str) -> _TraceLine:
     if len(content) > MAX_LINE_CHARACTERS:
         raise ValueError(f"it has more than {MAX_LINE_CHARACTERS:,} characters. Give each request its own line.")
     try:

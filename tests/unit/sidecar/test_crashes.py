@@ -25,7 +25,7 @@ def test_one_crash_is_mended_at_once_and_further_ones_ever_later_up_to_a_limit()
     assert [crash_loop.crashed(KILLED, served_seconds=served) for served in (3, 30)] == [7, 0]
 
 
-def test_a_streak_is_logged_once_and_so_is_each_new_ending_and_the_recovery(caplog):
+def test_a_crash_loop_is_logged_once_and_so_is_each_new_ending_and_the_recovery(caplog):
     caplog.set_level(logging.INFO)
     crash_loop = CrashLoop()
 
@@ -65,7 +65,7 @@ def test_a_traceback_is_shown_once_whatever_its_numbers_and_a_new_one_is_shown_w
     assert log == traceback("OSError: at 0xaa") + traceback("KeyError: 1")
 
 
-def test_the_log_shows_the_recovery_from_one_crash_but_not_every_start_of_a_streak():
+def test_the_log_shows_the_recovery_from_one_crash_but_not_every_start_of_a_crash_loop():
     crash_loop, runs = CrashLoop(), []
 
     for second in range(4):

@@ -33,7 +33,7 @@ from kvpool.protocol import deadlines
 _WRAPPED = ("add_request", "finish_requests", "reset_prefix_cache", "_next_waiting_queue", "_preempt_request")
 
 
-class _Load(NamedTuple):
+class _RunningLoad(NamedTuple):
     request: Request
     jobs: set[int]
 
@@ -44,7 +44,7 @@ class SchedulerHooks:
     def __init__(self, cache: KVCacheManager, *, on_cleared: Callable[[], None]) -> None:
         self.scheduler: Scheduler | None = None  # known from the first request on, if it is of vLLM's class
         self._on_cleared = on_cleared
-        self._loads: dict[str, _Load] = {}  # from the load's start until its request runs
+        self._loads: dict[str, _RunningLoad] = {}  # from the load's start until its request runs
         self._abandoned: set[str] = set()  # aborted requests whose loads the ranks have yet to report
         self._places_kept = 0
         self._handed_out: set[int] = set()
@@ -76,7 +76,7 @@ class SchedulerHooks:
 
     def admit(self, request: Request, load_jobs: set[int]) -> None:
         if load_jobs:
-            self._loads[request.request_id] = _Load(request, set(load_jobs))
+            self._loads[request.request_id] = _RunningLoad(request, set(load_jobs))
         else:
             self._loads.pop(request.request_id, None)
 
@@ -154,7 +154,7 @@ class SchedulerHooks:
             if load.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 scheduler.failed_recving_kv_req_ids.add(name)
 
-    def _give_up(self, load: _Load) -> None:
+    def _give_up(self, load: _RunningLoad) -> None:
         load.request.num_computed_tokens = 0  # or vLLM would cache its last state as it frees the blocks
         self._flush |= load.jobs
 
