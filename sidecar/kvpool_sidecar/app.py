@@ -35,7 +35,8 @@ class Sidecar:
     def __init__(self, settings: Settings, token: Token) -> None:
         self.settings, self.token = settings, token
         file = PoolFile(Path(settings.pool_dir), settings.size, settings.memory_file)
-        self._pool, self._counters = pool, counters = LocalPool(), StatCounters()
+        pool, counters = LocalPool(), StatCounters()
+        self._pool, self._counters = pool, counters
         self._lifecycle = PoolLifecycle(file, pool, settings.socket)
         self._engines = EngineRegistry(self._lifecycle)
         self._transport = NixlTransport(settings, file, token)
@@ -87,17 +88,18 @@ class Sidecar:
         return None if self._has_served else "Starting to share."
 
     def readings(self) -> metrics.Readings:
+        agent = self._transport.agent
         return metrics.Readings(
             self._pool.usage(),
             self._counters,
             engines=self._engines.count,
             allocated=self._lifecycle.allocated,
             joined=self._directory.joined,
-            transport_up=self._transport.agent is not None,
+            network=agent.network if agent else None,
         )
 
     def status(self) -> MemberStatus:
-        readings, agent, identity = self.readings(), self._transport.agent, self._engines.identity
+        readings, identity = self.readings(), self._engines.identity
         troubles = {
             "memory": self._lifecycle.memory_trouble,
             "transport": self._transport.trouble,
@@ -113,7 +115,7 @@ class Sidecar:
             fingerprint=identity.fingerprint if identity else "",
             fingerprint_parts=identity.parts if identity else {},
             engines=readings.engines,
-            transport=agent.network if agent else "none",
+            transport=readings.network or "none",
             unreachable_peers=self._peers.unreachable(),
             notices=read_notices(self.settings.socket) | {kind: text for kind, text in troubles.items() if text},
         )

@@ -19,7 +19,7 @@ class Readings(NamedTuple):
     engines: int
     allocated: bool
     joined: bool
-    transport_up: bool
+    network: str | None  # that the NIXL agent uses, while it runs
 
 
 def occupancy(usage: Usage) -> Occupancy:
@@ -64,7 +64,7 @@ def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
     yield gauge("engines", "Attached engines.", readings.engines)
     yield gauge("pool_allocated", "1 once the pool has its memory.", readings.allocated)
     yield gauge("metaserver_connected", "1 while the metaserver answers.", readings.joined)
-    yield gauge("transport_up", "1 while the NIXL agent runs.", readings.transport_up)
+    yield gauge("transport_up", "1 while the NIXL agent runs.", readings.network is not None)
     yield counter("evictions", "Evicted blocks.", {name: c.evicted for name, c in classes.items()}, by="class")
     demotions = {cause.value: usage.counts.demoted[cause] for cause in DemotionCause}
     yield counter("demotions", "Blocks made reclaimable.", demotions, by="cause")

@@ -95,7 +95,7 @@ class Reporter:
         self._wake()
 
     def _stay_joined(self, address: str) -> None:
-        """Return when the pool must be listed anew."""
+        """Return when the pool must be listed anew, or the sidecar is leaving."""
         group = self._group()
         self._directory.join(address, self, group=group, status=self._status())
         self.has_tried = True
@@ -132,7 +132,6 @@ class Reporter:
             if report and len(report.saved) + len(report.spare) < REPORT_KEYS:
                 self._hurry.wait(MERGE_SECONDS)
             self._pool.changed.wait(deadlines.MEMBER_HEARTBEAT if status else _STATUS_SECONDS)
-        raise StreamEnded("this sidecar has left")
 
     def _apply_counts(self, report: Report, packed: bytes) -> None:
         assert self._pool_id is not None, "a report is about a carving"
