@@ -109,6 +109,8 @@ def saving():
 
 
 def attached():
+    if connector() is None or connector()._manager.retired:
+        raise RuntimeError("kvpool is off.")
     pool = connector()._manager.pool
     return bool(pool and pool.session.attachment.connection)
 
@@ -121,7 +123,7 @@ def settle():
     """Wait until the sidecar has handled this engine's calls, and the directory its changes."""
     if (pool := connector()) and pool._manager.pool:
         pool._manager.pool.session.barrier()
-        if sharing():
+        if not pool._manager.retired and sharing():
             pool._manager.pool.session.sync_directory()
 
 

@@ -127,7 +127,8 @@ class Process:
         except EOFError:
             result, error = None, "It died."
         if error:
-            raise EngineError(f"{self.log()[-3000:]}\n{error}")
+            warnings = "".join(line for line in self.log().splitlines(keepends=True) if "kvpool is off" in line)
+            raise EngineError(f"{self.log()[-3000:]}\n{warnings}{error}")
         return result
 
     def log(self):

@@ -15,7 +15,7 @@ from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 from kvpool.engine.job_slots import JobSlots
 from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
-from kvpool.vllm.adapter.worker import PoolWorker
+from kvpool.vllm.connector import KVPoolConnector
 
 TOKENS, HEAD_SIZE = 16, 128
 
@@ -87,7 +87,7 @@ class Rank:
     def attach(self, pool):
         """No sidecar listens, so the worker is given its mapping."""
         with tempfile.TemporaryDirectory() as folder:
-            self.worker = PoolWorker(f"{folder}/socket", self._report, self._ranks, self.caches)
+            self.worker = KVPoolConnector.worker_class(f"{folder}/socket", self._report, self._ranks, self.caches)
         self.pool, self.worker.jobs._attachment.mapping = pool, pool.mapping
         return self
 

@@ -11,13 +11,12 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any
 
-from kvpool.engine.stand_down import Unsupported, stand_down
+from kvpool.engine.stand_down import stand_down
 from kvpool.protocol import notices
+from kvpool.vllm.releases import adapter_for
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-SUPPORTED_VLLM = "0.35"
 
 
 def register() -> None:
@@ -28,8 +27,7 @@ def register() -> None:
     try:
         import vllm
 
-        if vllm.__version__.split(".")[:2] != SUPPORTED_VLLM.split("."):
-            raise Unsupported(f"This is vLLM {vllm.__version__}. Use an image with vLLM {SUPPORTED_VLLM}.")
+        adapter_for(vllm.__version__)
         from vllm.engine.arg_utils import EngineArgs
 
         EngineArgs.create_engine_config = _with_pool(EngineArgs.create_engine_config, socket_path)
@@ -44,10 +42,9 @@ def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., An
     def create_engine_config(args: Any, *more: Any, **named: Any) -> Any:
         given = dict(vars(args))
         try:
-            from kvpool.vllm.adapter.injection import build_config
             from kvpool.vllm.connector import KVPoolConnector
 
-            config = build_config(args, lambda: create(args, *more, **named), KVPoolConnector)
+            config = KVPoolConnector.build_config(args, lambda: create(args, *more, **named))
         except Exception as error:
             vars(args).update(given)  # vLLM writes there what it resolves, which may differ without a connector
             config = create(args, *more, **named)  # if this raises too, the fault is not kvpool's

@@ -40,9 +40,11 @@ from vllm.v1.structured_output import StructuredOutputManager
 from harness.engine.tweaks import be_patient
 from harness.support import eventually
 from kvpool.engine.copies.slot_layout import SlotPart
+from kvpool.engine.rank_news import RankNews
 from kvpool.protocol.layout import Header
 from kvpool.session.session import attach_rank
 from kvpool.vllm.adapter.pages import RankReport
+from kvpool.vllm.adapter.rank_metadata import RankMetadata
 from tests.engine.hybrid.crowd import crowd
 
 BLOCK = 4
@@ -263,7 +265,7 @@ class ModellessEngine:
         transfers = KVConnectorOutput(
             finished_recving={name for name, _ in loaded},
             failed_recving={name for name, failed in loaded if failed},
-            kv_connector_worker_meta=done,
+            kv_connector_worker_meta=RankMetadata(done, RankNews()),
         )
         return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, kv_connector_output=transfers)
 

@@ -1,4 +1,7 @@
-"""The adapter for vLLM 0.35: the only code that knows vLLM's internals. It translates them for `kvpool.engine`.
+"""The code that all adapters share. It translates vLLM's internals for `kvpool.engine`.
+
+It is written for what the newest releases have in common, and imports only what every release has. The adapters in
+`kvpool.vllm.releases` override it where theirs differ.
 
 kvpool builds on vLLM's offloading connector, which knows the cache groups, matches prefixes and reaches the ranks.
 `connector` subclasses it, and uses the rest:
@@ -11,6 +14,4 @@ kvpool builds on vLLM's offloading connector, which knows the cache groups, matc
   pulled from another model.
 - In each rank, `pages` and `kv_heads` describe the cache, `worker` and `kernels` copy, `early_flush` ends copies in
   time, and `weight_changes` watches the model.
-
-Two names are used from outside: `connector` by `kvpool.vllm.connector`, and `injection` by the plugin.
 """

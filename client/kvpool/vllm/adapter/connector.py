@@ -12,13 +12,14 @@ import dataclasses
 import threading
 import time
 import uuid
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
@@ -34,22 +35,22 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import CanonicalKVCaches, GPULoadStoreSpec, OffloadingSpec, get_offload_group_idx
 from vllm.v1.kv_offload.factory import OffloadingSpecFactory
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvpool.engine.job_slots import JobSlots
 from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints
-from kvpool.engine.scheduler.manager import PoolManager
+from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
 from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
 from kvpool.engine.stand_down import Unsupported, describe, logger, stand_down
 from kvpool.protocol import deadlines
 from kvpool.session.session import Session
-from kvpool.vllm.adapter import early_flush, fingerprint, nixl, rank_facts
+from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_facts
 from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
 from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
+from kvpool.vllm.adapter.rank_metadata import RankMetadata
 from kvpool.vllm.adapter.refusals import check_engine
 from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
@@ -59,14 +60,23 @@ from kvpool.vllm.settings import FROM_PLUGIN, ConnectorSettings, checkpoints_to_
 
 _START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
 _REST_SECONDS = 0.001
-_RETIRED = -1  # among `ready_ranks`, the one field of the ranks' reports that vLLM merges and then ignores
+
+
+class _Load(NamedTuple):
+    request: TrackedRequest  # which may have finished by the load's end, and another have its id
+    blocks: int
 
 
 class PoolSpec(OffloadingSpec):
     caches: CanonicalKVCaches
 
+    @classmethod
+    def get_extra_config_keys(cls, extra_config: dict[str, Any]) -> frozenset[str]:
+        return frozenset(extra_config)  # which are the connector's own
+
     def get_manager(self) -> ManagerAdapter:
-        return ManagerAdapter()
+        manager: ManagerAdapter = self.extra_config["manager_class"]()
+        return manager
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> IdleWorker:
         """The connector puts the real one in its place, if these caches can use the pool."""
@@ -75,6 +85,15 @@ class PoolSpec(OffloadingSpec):
 
 
 class ConnectorAdapter(OffloadingConnector):
+    """A release's adapter subclasses this, and names the parts that differ there."""
+
+    view_class: type[VllmRequestView]
+    manager_class: type[ManagerAdapter] = ManagerAdapter
+    worker_class: type[PoolWorker] = PoolWorker
+    hooks_class: type[SchedulerHooks] = SchedulerHooks
+    collector_class: type[SaveCollector] = SaveCollector
+    describe_cache = staticmethod(cache_view)
+
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         transfer = vllm_config.kv_transfer_config
         self._settings = ConnectorSettings.read(transfer.kv_connector_extra_config)
@@ -82,7 +101,7 @@ class ConnectorAdapter(OffloadingConnector):
             check_engine(vllm_config)
             if self._settings.loads:
                 transfer.kv_load_failure_policy = "recompute"  # the default turns a lost block into a failed request
-        super().__init__(_as_offloading(vllm_config), role, kv_cache_config)
+        super().__init__(self._as_offloading(vllm_config), role, kv_cache_config)
         self._offloading = build_offloading_config(self._vllm_config, kv_cache_config)
         if role is KVConnectorRole.WORKER:
             # Not the engine id, which a user may fix: the name must be new at each start.
@@ -91,13 +110,14 @@ class ConnectorAdapter(OffloadingConnector):
             early_flush.install(ConnectorAdapter)
             return
         scheduler = self.scheduler
-        self._cache_view = cache_view(scheduler.config)
+        self._cache_view = self.describe_cache(scheduler.config)
         self._saves = SaveQueue(
             ranks=scheduler.config.num_workers, next_job=scheduler._generate_job_id, clock=time.monotonic
         )
         self._manager = scheduler.manager.target = PoolManager(self._saves, time.monotonic)
         keep = checkpoints_to_keep(self._settings, self._cache_view)
         self._checkpoints = DecodeCheckpoints(self._cache_view, keep=keep)
+        self._loads: dict[int, _Load] = {}  # by job
         self._has_met_ranks = False
         # An engine core in a process of its own sleeps after an empty step. One in its caller's process spins, and a
         # copying thread then waits 5 ms for the interpreter's lock after each piece.
@@ -105,8 +125,26 @@ class ConnectorAdapter(OffloadingConnector):
         self._snapshot = transfer.get_from_extra_config(FROM_PLUGIN, None) or fingerprint.snapshot(vllm_config)
 
     @classmethod
+    def build_config(cls, args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
+        """Return what `create` makes of `args` once this connector is among their connectors."""
+        return injection.build_config(args, create, cls)
+
+    @classmethod
     def build_prom_metrics(cls, vllm_config: VllmConfig, *more: Any) -> Any:
-        return super().build_prom_metrics(_as_offloading(vllm_config), *more)
+        return super().build_prom_metrics(cls._as_offloading(vllm_config), *more)
+
+    @classmethod
+    def _as_offloading(cls, config: VllmConfig) -> VllmConfig:
+        """Return `config` with the settings that the parent class reads, in place of the user's."""
+        extra = {
+            "spec_name": PoolSpec.__name__,
+            "manager_class": cls.manager_class,
+            "offload_prompt_only": False,
+            "access_mode": "read",  # `SaveQueue` makes the store jobs, since vLLM's own can read a reused block
+        }
+        config = copy.copy(config)
+        config.kv_transfer_config = dataclasses.replace(config.kv_transfer_config, kv_connector_extra_config=extra)
+        return config
 
     # In each rank
 
@@ -131,11 +169,9 @@ class ConnectorAdapter(OffloadingConnector):
         self.handle_preemptions(OffloadingConnectorMetadata({}, {}))  # starts those that wait for the next step
         self.connector_worker.worker.drain()
 
-    def build_connector_worker_meta(self) -> OffloadingWorkerMetadata | None:
-        meta = super().build_connector_worker_meta()
-        if meta and self.connector_worker.worker.retired:
-            meta.ready_ranks.add(_RETIRED)
-        return meta
+    def build_connector_worker_meta(self) -> RankMetadata | None:
+        jobs, news = super().build_connector_worker_meta(), self.connector_worker.worker.take_news()
+        return RankMetadata(jobs or OffloadingWorkerMetadata(), news) if jobs or news else None
 
     def _make_worker(self, caches: CanonicalKVCaches, tensors: dict[str, torch.Tensor]) -> PoolWorker:
         config, layers = self._offloading, map_layers(self._vllm_config, self._kv_cache_config, tensors)
@@ -143,7 +179,7 @@ class ConnectorAdapter(OffloadingConnector):
         self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
         self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
         self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config)
-        return PoolWorker(self._settings.socket, self._report, config.parallel.world_size, caches)
+        return self.worker_class(self._settings.socket, self._report, config.parallel.world_size, caches)
 
     # In the scheduler
 
@@ -158,8 +194,8 @@ class ConnectorAdapter(OffloadingConnector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._hooks = SchedulerHooks(kv_cache_manager, on_cleared=self._saves.forget_device)
-        self._collector = SaveCollector(self.scheduler, kv_cache_manager, self._manager, self._checkpoints)
+        self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._saves.forget_device)
+        self._collector = self.collector_class(self.scheduler, kv_cache_manager, self._manager, self._checkpoints)
 
     def on_new_request(self, request: Request) -> None:
         may_pull = self._is_beside_nixl() and not self._manager.retired
@@ -175,7 +211,7 @@ class ConnectorAdapter(OffloadingConnector):
             self._retire("The engine's scheduler does not build on vLLM's. Remove --scheduler-cls to use the pool.")
             return
         side = PrefillDecodeSide(request.kv_transfer_params if self._is_beside_nixl() else None)
-        tracked = self._manager.track(VllmRequestView(status, self._cache_view), side, save_limit)
+        tracked = self._manager.track(self.view_class(status, self._cache_view), side, save_limit)
         if side.is_prefill and self._settings.loads:
             self._manager.await_pull(tracked)
 
@@ -186,30 +222,42 @@ class ConnectorAdapter(OffloadingConnector):
             """vLLM would put off its answer while another request loads a part of the same prefix."""
             scheduler, status.num_locally_computed_tokens = self.scheduler, num_computed_tokens
             loading, scheduler._chunks_being_loaded = scheduler._chunks_being_loaded, None
-            hit: int = scheduler._lookup(status, self._max_loadable_tokens(request, num_computed_tokens))
+            hit = self.match(status, self._max_loadable_tokens(request, num_computed_tokens))
             scheduler._chunks_being_loaded = loading
             return hit
 
         tracked = self._manager.requests.get(request.request_id)
         pulls = bool(tracked and tracked.side.will_pull) or not self._settings.loads
-        status.load_failed |= self._hooks.has_loaded(request)
+        may_load = self.may_load(request, status) and not pulls
         if self._hooks.must_wait(request):
             return None, False
-        may_load = not (pulls or request.skip_reading_external_kv or status.load_failed)
         if may_load and not self._manager.search(request.request_id, num_computed_tokens, match):
             self._hooks.keep_place(self._manager.search_age(request.request_id))
             return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)  # type: ignore[no-any-return]
 
+    @abstractmethod
+    def match(self, status: Any, most_tokens: int | None) -> int:
+        """Return how many more tokens vLLM's own matching finds for a request."""
+
+    def may_load(self, request: Request, status: Any) -> bool:
+        """A request whose load has failed, or was given up, loads no more."""
+        status.load_failed |= self._hooks.has_loaded(request)
+        return not (request.skip_reading_external_kv or status.load_failed)
+
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         super().update_state_after_alloc(request, blocks, num_external_tokens)
-        self._hooks.admit(request, self.scheduler._req_status[request.request_id].transfer_jobs)
+        jobs = self.scheduler._req_status[request.request_id].transfer_jobs
+        self._hooks.admit(request, jobs)
         self._manager.end_search(request.request_id, num_external_tokens)
         if tracked := self._manager.requests.get(request.request_id):
             self._checkpoints.admit(tracked.view)
+            self._loads |= {job: _Load(tracked, len(self.scheduler._job_statuses[job].keys)) for job in jobs}
 
-    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[Any, int]:
         """Every load is from host memory. vLLM would ask key by key, which costs as much as the lookup."""
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource  # late, since a release without it never asks
+
         return {CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
@@ -227,15 +275,24 @@ class ConnectorAdapter(OffloadingConnector):
         meta.jobs_to_flush |= loads_to_flush | saves_to_flush
         return meta
 
+    def has_pending_push_work(self) -> bool:
+        return super().has_pending_push_work() or self._saves.need_steps()
+
+    def reset_cache(self) -> bool | None:
+        self._loads.clear()  # the manager releases their leases
+        return super().reset_cache()  # type: ignore[no-any-return]
+
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._hooks.hide_abandoned_loads(connector_output)
         loads = copy.copy(connector_output)
         if meta := connector_output.kv_connector_worker_meta:
-            if _RETIRED in meta.ready_ranks:
+            if meta.news.retired:
                 self._retire("The weights were replaced in the running engine. Restart it.")
-            others = self._saves.take_reports(meta.completed_jobs, meta.failed_jobs)
-            loads.kv_connector_worker_meta = dataclasses.replace(meta, completed_jobs=others)
+            others = self._saves.take_reports(meta.jobs.completed_jobs, meta.jobs.failed_jobs)
+            loads.kv_connector_worker_meta = dataclasses.replace(meta.jobs, completed_jobs=others)
         super().update_connector_output(loads)
+        for job in self._loads.keys() - self.scheduler._job_statuses.keys():
+            self._manager.end_load(*self._loads.pop(job))
         for request_id in connector_output.finished_sending or ():  # NIXL's: this connector reports none
             self._manager.note_pulled(request_id)
 
@@ -260,10 +317,13 @@ class ConnectorAdapter(OffloadingConnector):
             return
         status.finished_signaled = True
         self._manager.finish(request.request_id)
-        scheduler._remove_request(request.request_id)
+        self.remove_request(request.request_id)
         for job in status.transfer_jobs:  # its load, which goes on under a name that no client can choose
             name = scheduler._job_statuses[job].req_id = uuid.uuid4().hex
             scheduler._req_status[name] = status
+
+    def remove_request(self, request_id: str) -> None:
+        self.scheduler._remove_request(request_id)
 
     def _store_job(self, order: CopyOrder) -> TransferJob:
         """The ranks take a job's blocks by cache group."""
@@ -306,19 +366,4 @@ class ConnectorAdapter(OffloadingConnector):
         logger.info("kvpool: blocks have %d bytes and the fingerprint %s.", identity.block_bytes, identity.fingerprint)
 
 
-def _as_offloading(config: VllmConfig) -> VllmConfig:
-    """Return `config` with the settings that the parent class reads, in place of the user's."""
-    extra = {
-        "spec_name": PoolSpec.__name__,
-        "offload_prompt_only": False,
-        "access_mode": "read",  # `SaveQueue` makes the store jobs, since vLLM's own can read a block that was reused
-    }
-    config = copy.copy(config)
-    config.kv_transfer_config = dataclasses.replace(config.kv_transfer_config, kv_connector_extra_config=extra)
-    return config
-
-
-def register_connector(connector: type[ConnectorAdapter]) -> None:
-    # MultiConnector finds the class of a child's statistics by its registered name only.
-    KVConnectorFactory.register_connector(connector.__name__, connector.__module__, connector.__name__)
-    OffloadingSpecFactory.register_spec(PoolSpec.__name__, __name__, PoolSpec.__name__)
+OffloadingSpecFactory.register_spec(PoolSpec.__name__, __name__, PoolSpec.__name__)

@@ -1,6 +1,8 @@
-"""Pass the calls of vLLM's offloading scheduler on to the `PoolManager`. Saves go another way: `save_collector`."""
+"""Pass the calls of vLLM's offloading scheduler on to the `PoolManager`. The connector itself ends loads and
+requests, and saves go another way: `save_collector`.
+"""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.v1.kv_offload.base import (
@@ -14,7 +16,7 @@ from vllm.v1.kv_offload.base import (
 )
 
 from kvpool.engine.job_slots import JobSlots
-from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
+from kvpool.engine.scheduler.manager import PoolManager
 
 
 class ManagerAdapter(OffloadingManager):
@@ -31,24 +33,14 @@ class ManagerAdapter(OffloadingManager):
 
     def prepare_load(self, keys: Sequence[OffloadKey], req_context: ReqContext) -> JobSlots:
         """vLLM hands the result to the ranks' workers, and does not look into it."""
-        request = self.target.requests[req_context.req_id]
-        req_context.set_state(request)  # when the load ends, the request may have finished and another have its id
-        return self.target.start_load(request, keys)
-
-    def complete_load(self, keys: Collection[OffloadKey], req_context: ReqContext) -> None:
-        self.target.end_load(req_context.get_state(TrackedRequest), len(keys))
+        return self.target.start_load(self.target.requests[req_context.req_id], keys)
 
     def prepare_store(self, *offer: Any, **named: Any) -> None:
         raise AssertionError("vLLM is told that this manager only reads.")
 
-    def on_request_finished(self, req_context: ReqContext) -> None:
-        self.target.finish(req_context.req_id)
-
-    def on_schedule_end(self, context: ScheduleEndContext) -> None:
+    def on_schedule_end(self, context: ScheduleEndContext) -> bool:
         self.target.end_step()
-
-    def has_pending_work(self) -> bool:
-        return self.target.saves.need_steps()
+        return False  # the connector says itself whether work is pending
 
     def reset_cache(self) -> None:
         self.target.reset()

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadKey, PrepareStoreOutput, ReqContext, StoreTrigger
+from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadKey, PrepareStoreOutput, ReqContext
 from vllm.v1.request import Request, RequestStatus
 
 from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints, RecurrentState
@@ -64,7 +64,7 @@ class SaveCollector:
         states = self._checkpoints.last_states(name, tables, answered=request.status in _ANSWERED)
         return self._ask({}, {name}, {name: states})
 
-    def prepare_store(self, keys: Sequence[OffloadKey], context: ReqContext) -> PrepareStoreOutput:
+    def prepare_store(self, keys: Sequence[OffloadKey], context: ReqContext, **_: object) -> PrepareStoreOutput:
         request = self._manager.requests.get(context.req_id)
         wanted = self._manager.keys_to_save(request, keys) if request else []
         if self._asking_for_states:  # only `add_job` says which blocks the handler means
@@ -114,7 +114,7 @@ class SaveCollector:
             kv_connector_block_state=SimpleNamespace(boundary_state_offloads=live_states),
         )
         for trigger, handler in self._scheduler._store_handlers.items():
-            self._asking_for_states = trigger is StoreTrigger.ON_HANDOFF
+            self._asking_for_states = trigger.name == "ON_HANDOFF"
             handler.build_store_jobs(step, self._scheduler._req_status, self)
         saves, self._saves = self._saves, []
         return saves

@@ -3,20 +3,17 @@
 vLLM's offload keys are that package's block keys, byte for byte, so they pass either way as they are.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import (
-    GroupOffloadConfig,
-    RequestOffloadState,
-    SchedulerOffloadConfig,
-)
 from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 
 from kvpool.engine.scheduler.view import BlockKey, CacheGroup, CacheView
 
 
-def cache_view(config: SchedulerOffloadConfig) -> CacheView:
+def cache_view(config: Any) -> CacheView:
+    """`config` is the offloading scheduler's."""
     assert config.blocks_per_chunk == 1, "A slot holds one block, so vLLM's chunks must be blocks."
     return CacheView(
         groups=tuple(map(_cache_group, config.kv_group_configs)),
@@ -27,7 +24,7 @@ def cache_view(config: SchedulerOffloadConfig) -> CacheView:
     )
 
 
-def _cache_group(group: GroupOffloadConfig) -> CacheGroup:
+def _cache_group(group: Any) -> CacheGroup:
     return CacheGroup(
         number=group.group_idx,
         block_tokens=group.tokens_per_block,
@@ -38,13 +35,12 @@ def _cache_group(group: GroupOffloadConfig) -> CacheGroup:
     )
 
 
-class VllmRequestView:
+class VllmRequestView(ABC):
     """A `RequestView` of what the offloading connector keeps for a request."""
 
-    def __init__(self, status: RequestOffloadState, cache: CacheView) -> None:
+    def __init__(self, status: Any, cache: CacheView) -> None:
         self.request_id: str = status.req.request_id
         self.cache = cache
-        self.position: Callable[[BlockKey], int] = status.req_context.get_offload_key_position
         self._status, self._request = status, status.req
         self._group_states: dict[int, Any] = {
             group.number: state for group, state in zip(cache.groups, status.group_states, strict=True)
@@ -74,11 +70,15 @@ class VllmRequestView:
     def partial_tail_end(self) -> int | None:
         return cast("int | None", self._status.partial_tail_boundary)
 
-    def update_keys(self) -> None:
-        self._status.update_offload_keys()
+    @property
+    @abstractmethod
+    def position(self) -> Callable[[BlockKey], int]: ...
+
+    @abstractmethod
+    def update_keys(self) -> None: ...
 
     def keys(self, group: int, first: int, end: int | None = None) -> list[BlockKey]:
-        return cast("list[BlockKey]", self._group_states[group].offload_keys[first:end])
+        return list(self._group_states[group].offload_keys[first:end])
 
     def partial_tail_key(self, group: int, end: int) -> BlockKey:
         return cast("BlockKey", self._status.register_boundary_key(group, end))

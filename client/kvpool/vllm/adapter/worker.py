@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, OffloadingWorker, TransferResult
+from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingWorker, TransferResult
 
 from kvpool.engine.copies import device
 from kvpool.engine.copies.jobs import CopyJobs, JobPages, RankCache
 from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.rank_news import RankNews
 from kvpool.vllm.adapter import weight_changes
 from kvpool.vllm.adapter.pages import RankReport
 
@@ -16,18 +17,16 @@ from kvpool.vllm.adapter.pages import RankReport
 class IdleWorker(OffloadingWorker):
     """For a rank that cannot use the pool. The scheduler knows that, and sends it no job."""
 
-    retired = False
-
     def submit_store(self, *job: Any) -> bool:
-        return False
+        raise AssertionError("A rank that cannot use the pool got a job.")
 
-    submit_load = submit_store
+    submit_load = wait = make_compute_wait = submit_store
 
     def get_finished(self) -> list[TransferResult]:
         return []
 
-    def wait(self, job_ids: set[int]) -> None:
-        pass
+    def take_news(self) -> RankNews:
+        return RankNews()
 
     def allow_pinning(self) -> None:
         pass
@@ -39,6 +38,7 @@ class IdleWorker(OffloadingWorker):
 class PoolWorker(OffloadingWorker):
     def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches) -> None:
         self.retired = False  # set before the weights change
+        self._has_told_retirement = False
         weight_changes.watch(self)
         layers = [
             [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
@@ -53,20 +53,27 @@ class PoolWorker(OffloadingWorker):
             is_retired=lambda: self.retired,
         )
 
-    def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: JobSlots) -> bool:
-        self.jobs.start_save(job_id, _job_pages(device_ptrs), dst_spec)
+    def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: JobSlots) -> bool:
+        self.jobs.start_save(job_id, self.job_pages(device_ptrs), dst_spec)
         return True
 
-    def submit_load(
-        self, job_id: int, src_spec: JobSlots, device_ptrs: DevicePointers, expedited: bool = False
-    ) -> bool:
-        self.jobs.start_load(job_id, _job_pages(device_ptrs), src_spec)
+    def submit_load(self, job_id: int, src_spec: JobSlots, device_ptrs: Any, expedited: bool = False) -> bool:
+        self.jobs.start_load(job_id, self.job_pages(device_ptrs), src_spec)
         return True
 
     def get_finished(self) -> list[TransferResult]:
         return [
             TransferResult(job, moved is not None, moved, seconds) for job, moved, seconds in self.jobs.take_results()
         ]
+
+    def job_pages(self, pointers: Any) -> JobPages:
+        """`pointers` is how vLLM names the device's end of a job."""
+        return JobPages(pointers.ptrs.view(np.int64), pointers.group_block_counts)
+
+    def take_news(self) -> RankNews:
+        news = RankNews(retired=self.retired and not self._has_told_retirement)
+        self._has_told_retirement = self.retired
+        return news
 
     def wait(self, job_ids: set[int]) -> None:
         self.jobs.wait(job_ids)
@@ -88,7 +95,3 @@ def make_copier(torch_device: torch.device, largest_page: int) -> device.Copier:
         return VllmKernels(largest_page)
 
     return device.copier_for(torch_device, make_kernels)
-
-
-def _job_pages(pointers: DevicePointers) -> JobPages:
-    return JobPages(pointers.ptrs.view(np.int64), pointers.group_block_counts)

@@ -1,0 +1,16 @@
+"""What the ranks tell their scheduler after a step, beside the ends of their jobs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RankNews:
+    """The engine carries this to the scheduler, pickled, and merges that of all ranks on the way."""
+
+    retired: bool = False  # a rank's weights have changed
+
+    def __bool__(self) -> bool:
+        return self != RankNews()
+
+    def merged(self, other: "RankNews") -> "RankNews":
+        return RankNews(retired=self.retired or other.retired)

@@ -1,0 +1,52 @@
+"""The names of vLLM's that the shared code overrides, wraps or reads. `releases.name_check` says why they are listed.
+
+This module imports nothing, since it is read before anything else is known to work.
+"""
+
+CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
+OFFLOADING = f"{CONNECTORS}.offloading"
+CONNECTOR = f"{CONNECTORS}.offloading_connector:OffloadingConnector"
+OFFLOADING_SCHEDULER = f"{OFFLOADING}.scheduler:OffloadingConnectorScheduler"
+REQUEST_STATUS = f"{OFFLOADING}.scheduler:RequestOffloadState"
+SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+MANAGER = "vllm.v1.kv_offload.base:OffloadingManager"
+
+IN_ALL_RELEASES = (
+    (
+        CONNECTOR,
+        """_max_loadable_tokens bind_kv_cache_manager build_connector_meta build_connector_worker_meta
+        build_prom_metrics get_handshake_metadata get_num_new_matched_tokens handle_preemptions has_pending_push_work
+        on_new_request register_kv_caches request_finished_all_groups reset_cache set_xfer_handshake_metadata_pp_aware
+        update_connector_output update_state_after_alloc""",
+    ),
+    (f"{CONNECTORS}.multi_connector:MultiConnector", "_connectors sub_connectors"),
+    (OFFLOADING_SCHEDULER, "_chunks_being_loaded _generate_job_id _job_statuses _lookup _req_status"),
+    (
+        REQUEST_STATUS,
+        "finished_signaled max_offload_tokens num_locally_computed_tokens partial_tail_boundary transfer_jobs",
+    ),
+    (MANAGER, "lookup on_new_request on_schedule_end prepare_load reset_cache shutdown"),
+    (
+        SCHEDULER,
+        """_free_blocks _holds_kv_blocks _preempt_request add_request defer_block_free deferred_frees
+        failed_recving_kv_req_ids finish_requests kv_holding_waiting max_num_active_reqs
+        num_waiting_for_streaming_input reset_prefix_cache""",
+    ),
+    ("vllm.v1.core.block_pool:BlockPool", "cached_block_hash_to_block get_new_blocks"),
+    ("vllm.v1.core.sched.output:SchedulerOutput", "kv_connector_block_state new_block_ids_to_zero"),
+    ("vllm.v1.request:Request", "num_in_flight_tokens replay_start update_block_hashes"),
+    ("vllm.v1.worker.worker_base:WorkerWrapperBase", "execute_model"),
+    ("vllm.v1.executor.multiproc_executor:WorkerProc", "_execute_worker_rpc"),
+    ("vllm.v1.executor.uniproc_executor", "run_method"),
+)
+
+# Where the adapters of older releases override the shared code, they do without these.
+SINCE_0_35 = (
+    (CONNECTOR, "get_external_cache_hit_sources on_kv_cache_ready unregister_kv_caches"),
+    (OFFLOADING_SCHEDULER, "_remove_request _store_handlers access_mode"),
+    (REQUEST_STATUS, "load_failed register_boundary_key"),
+    (f"{OFFLOADING}.common:OffloadingWorkerMetadata", "failed_jobs"),
+    ("vllm.v1.kv_offload.base:StoreTrigger", "ON_HANDOFF"),
+    (SCHEDULER, "_aborted_kv_loads _next_waiting_queue _refresh_queued_workload _unreserve_parked"),
+    ("vllm.v1.request:Request", "skip_reading_external_kv"),
+)
