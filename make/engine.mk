@@ -1,6 +1,8 @@
 ENGINE := tests/rigs/engine/engine
 
-.PHONY: engine-rig test-engine bench-prefill-decode
+RELEASES = $(shell $(ENGINE) releases)
+
+.PHONY: engine-rig test-engine test-releases test-conformance bench-prefill-decode
 
 engine-rig:
 	$(ENGINE) install
@@ -10,6 +12,17 @@ engine-rig:
 test-engine: $(VENV)/installed-dev engine-rig
 	PYTHONPATH=client $(ENGINE) exec pytest --noconftest -p no:cacheprovider tests/gpu tests/ranks
 	$(BIN)/pytest --timeout 900 tests/engine
+
+# Choose some with RELEASES='0.31.0 0.35.0'. A release that fails does not stop the others.
+test-releases:
+	failed=; for release in $(RELEASES); do \
+		KVPOOL_ENGINE_VLLM=$$release $(MAKE) test-conformance || failed="$$failed $$release"; \
+	done; [ -z "$$failed" ] || { echo "Failed on vLLM$$failed" >&2; exit 1; }
+
+# On the release that KVPOOL_ENGINE_VLLM names. The storm has the window model, and the dense one in prefill and decode.
+test-conformance: $(VENV)/installed-dev engine-rig
+	$(BIN)/pytest --timeout 900 -m conformance tests/engine
+	$(BIN)/python -m tests.storm --seed 1 --seed 2 --answers 300
 
 bench-prefill-decode: $(VENV)/installed-dev engine-rig
 	$(BIN)/python -m bench.prefill_decode

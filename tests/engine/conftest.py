@@ -1,6 +1,18 @@
 import pytest
+from harness.engine.releases import RELEASE, runs
+from packaging.specifiers import SpecifierSet
 
 from harness.engine.nursery import Nursery
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])
+    items[:] = filter(_applies, items)
+
+
+def _applies(item):
+    runnable = all(runs(*mark.args) for mark in item.iter_markers("model"))
+    return runnable and all(RELEASE in SpecifierSet(*mark.args) for mark in item.iter_markers("vllm"))
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from harness.engine.nursery import prompt
 from harness.support import eventually, hashes_of
 from kvpool_cli.local.fleet import Fleet
 
+pytestmark = pytest.mark.conformance
+
 SEEDS = itertools.count()
 COUNT = 26  # tokens of an answer
 
@@ -96,7 +98,9 @@ def test_a_load_whose_slots_are_given_away_meanwhile_is_recomputed_and_leaves_no
     pod.do("go_on")
 
     assert pod.engine.collect(request).matches(right)
-    assert "load job" in pod.engine.log()
+    eventually(
+        lambda: pod.sidecar.get("/v1/stats")["misses"] == 6 + 2
+    )  # the blocks of the failed load
     for text, right in (pod.new_prompt() for _ in range(3)):
         assert pod.engine.generate(text, COUNT, transfer={"max_load_tokens": 0}).matches(right)
 

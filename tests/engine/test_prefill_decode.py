@@ -111,6 +111,7 @@ class Pair:
         return {member["fingerprint"]: member["fingerprintParts"]["shards"] for member in members}
 
 
+@pytest.mark.conformance
 @pytest.mark.parametrize(
     ("ranks", "roles"), [((2, 2), ("kv_both", "kv_both")), ((1, 2), ("kv_producer", "kv_consumer"))]
 )
@@ -129,6 +130,7 @@ def test_prefill_hits_what_decode_saved_under_any_tensor_parallel_sizes(fleet, e
     assert pair.sidecars[1].get("/v1/stats")["lookups"] == 0
 
 
+@pytest.mark.conformance
 def test_a_save_that_ends_after_the_pull_is_demoted_too_but_not_the_blocks_that_were_there(fleet, engines):
     pair, chat = Pair(fleet, engines, "dense", (1, 1), enable_prefix_caching=False), prompt(200, seed=1)
     pair.prefill.generate(chat[:70], 1)
@@ -157,6 +159,7 @@ def test_pages_that_are_not_portable_miss_across_tensor_parallel_sizes(fleet, en
     assert sorted(pair.fingerprints().values()) == ["tensor 1, pipeline 1", "tensor 2, pipeline 1"]
 
 
+@pytest.mark.conformance
 def test_what_vllm_computes_without_a_block_of_its_window_reaches_no_pool(fleet, engines):
     """After a pull of 95 tokens, decode computes the last one again, whose window of 64 starts in the first block."""
     question = prompt(95, seed=1)
@@ -179,6 +182,7 @@ def test_what_vllm_computes_without_a_block_of_its_window_reaches_no_pool(fleet,
     assert hits == [64, 96]
 
 
+@pytest.mark.conformance
 def test_what_decode_pulls_from_other_weights_reaches_no_pool(fleet, engines, tmp_path):
     """As in a rolling update: the path is the same, so NIXL takes the two for one model."""
     folder, text, sidecars = tmp_path / "model", prompt(200, seed=1), (fleet.sidecar(), fleet.sidecar())

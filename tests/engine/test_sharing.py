@@ -4,6 +4,8 @@ import pytest
 
 from harness.engine.nursery import BLOCK, Answer, prompt
 
+pytestmark = pytest.mark.conformance
+
 TEXT = prompt(200, seed=1)
 MLA_BLOCK = 16
 MLA_PAGE_BYTES = MLA_BLOCK * (512 + 64) * 2  # the latent vector and its positional part, in bfloat16
@@ -62,6 +64,7 @@ def test_only_what_the_engines_own_cache_lacks_is_fetched_and_only_once(fleet, e
     assert there.get("/v1/stats")["fetchedBytes"] == 4 * there.get("/v1/classes")["blockBytes"]
 
 
+@pytest.mark.model("mamba2")
 def test_a_hit_may_end_inside_a_block(fleet, engines):
     _, (first, second) = two_pods(fleet, engines, "mamba2", enable_prefix_caching=True, prefix_match_unit=8)
 
@@ -73,6 +76,7 @@ def test_a_hit_may_end_inside_a_block(fleet, engines):
     assert from_peer.matches(cold)
 
 
+@pytest.mark.model("mla")
 def test_mla_is_stored_once_for_all_ranks(fleet, engines):
     (here, _), (first, second) = two_pods(fleet, engines, "mla", tensor_parallel_size=2, block_size=MLA_BLOCK)
     whole = first.generate(TEXT[:80], 17)

@@ -13,7 +13,6 @@ import uuid
 from unittest import mock
 
 import numpy as np
-import torch
 from vllm import SamplingParams
 from vllm.config import (
     CacheConfig,
@@ -30,8 +29,6 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
 from vllm.v1.kv_offload.base import make_offload_key
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -45,6 +42,7 @@ from kvpool.protocol.layout import Header
 from kvpool.session.session import attach_rank
 from kvpool.vllm.adapter.pages import RankReport
 from kvpool.vllm.adapter.rank_metadata import RankMetadata
+from tests.engine.hybrid import by_release
 from tests.engine.hybrid.crowd import crowd
 
 BLOCK = 4
@@ -91,8 +89,7 @@ class ModellessEngine:
 
     def __init__(self, model, connector, *, groups, retention=0, overlap=False, drafts=0, device_blocks=400, **limits):
         config = _config(model, connector, retention, overlap, drafts, limits)
-        layers = [KVCacheGroup.from_layers({name: _layer(name, size, drafts)}) for name, size in groups.items()]
-        cache = KVCacheConfig(device_blocks, [], layers, prefix_cache_retention_interval=retention)
+        cache = by_release.cache_config(groups, blocks=device_blocks, drafts=drafts, retention=retention)
         config.cache_config.num_gpu_blocks = device_blocks
         scheduler_class = AsyncScheduler if overlap else Scheduler
         self.scheduler = scheduler_class(config, cache, StructuredOutputManager(config), max(groups.values()), BLOCK)
@@ -338,16 +335,6 @@ def _request(name, prompt, answer_tokens, stop, priority=0):
     sampling = SamplingParams(max_tokens=answer_tokens, stop_token_ids=stop and [stop])
     hasher = get_request_block_hasher(BLOCK, sha256)
     return Request(name, prompt, sampling, None, priority=priority, block_hasher=hasher)
-
-
-def _layer(name, size, drafts):
-    attention = AttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    if name == "attention":
-        return FullAttentionManager.layer_config(attention)
-    if name == "window":
-        return SlidingWindowManager.layer_config(attention, sliding_window=2 * size)
-    state = MambaSpec(block_size=size, shapes=((1, 1),), dtypes=(torch.float32,))
-    return MambaManager.layer_config(state, enable_prefix_caching=True, num_speculative_blocks=drafts)
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from harness.support import eventually
 from tests.engine.hybrid.modelless_proxy import HYBRID
 from tests.engine.hybrid.test_scheduler import MODES, TEXT, each_mode, leaving_at
 
+pytestmark = pytest.mark.conformance
+
 DENSE = {"attention": 4}
 KINDS = {
     "dense": {"groups": DENSE, "keep": 0, "device_blocks": 36},

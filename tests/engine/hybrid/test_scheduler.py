@@ -14,6 +14,8 @@ from harness.support import metric
 from kvpool_common.api.proto.peer_pb2 import LeaseRequest, ReleaseRequest
 from kvpool_common.api.proto.peer_pb2_grpc import PeerStub
 
+pytestmark = pytest.mark.conformance
+
 TEXT = list(range(100, 600))
 SLOT_BYTES = 64
 MODES = {
@@ -22,6 +24,7 @@ MODES = {
     "drafts": {"drafts": 3},
     "async-drafts": {"overlap": True, "drafts": 3},
 }
+PERIODIC_STATES = pytest.mark.vllm("<0.36")  # later releases refuse a positive interval for Mamba
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
 
@@ -134,7 +137,12 @@ def test_checkpoints_lie_where_a_block_of_every_group_ends(pods, modelless):
 
 
 @pytest.mark.parametrize(
-    ("retention", "kept"), [(0, [4, 32, 36]), (4, list(range(4, 37, 4))), (12, [4, 12, 24, 28, 32, 36])]
+    ("retention", "kept"),
+    [
+        (0, [4, 32, 36]),
+        pytest.param(4, list(range(4, 37, 4)), marks=PERIODIC_STATES),
+        pytest.param(12, [4, 12, 24, 28, 32, 36], marks=PERIODIC_STATES),
+    ],
 )
 @each_mode
 def test_prompt_states_and_periodic_ones_are_kept_beside_the_checkpoints(pods, modelless, mode, retention, kept):

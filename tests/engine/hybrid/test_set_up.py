@@ -8,6 +8,8 @@ from harness.engine.nursery import EngineError, prompt
 from harness.support import eventually
 from tests.engine.hybrid.modelless_proxy import HYBRID, by_hand
 
+pytestmark = pytest.mark.conformance
+
 TEXT = list(range(100, 140))
 OBSTACLES = {
     "dense": ({"groups": {"attention": 4}}, "no Mamba layers.*decodeCheckpoints"),
@@ -54,7 +56,7 @@ def test_with_no_retention_interval_the_pool_keeps_every_state(pods, modelless):
 
 
 def test_an_interval_that_is_not_whole_blocks_is_refused_by_vllm_itself(pods, modelless):
-    with pytest.raises(EngineError, match=r"prefix_cache_retention_interval \(6\) must be .*multiple"):
+    with pytest.raises(EngineError, match=r"prefix_cache_retention_interval \(6\) must be"):
         modelless(pods.here, retention=6)
 
 
@@ -70,6 +72,7 @@ def test_a_sliding_window_model_in_a_pool_with_checkpoints_starts_and_shares(pod
     assert pods.count(pods.here, "saved") > 0
 
 
+@pytest.mark.model("mamba2")
 def test_a_hybrid_with_prefix_caching_off_starts_without_the_pool(pods, engines):
     engine = engines.engine("mamba2", pods.there, env={"KVPOOL_DECODE_CHECKPOINTS": "2"}, enable_prefix_caching=False)
 

@@ -11,6 +11,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from kvpool.engine.scheduler.view import BlockKey
 from kvpool.vllm.adapter.connector import ConnectorAdapter
 from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
+from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.views import VllmRequestView
 from kvpool.vllm.adapter.worker import PoolWorker
 
@@ -35,6 +36,11 @@ class Manager(ManagerAdapter):
         return StepResult()
 
 
+class Collector(SaveCollector):
+    def record_dropped_chunks(self, num_chunks: int) -> None:
+        """vLLM judges that by the block numbers that it has kept. `SaveQueue` counts what is really dropped."""
+
+
 class Worker(PoolWorker):
     def make_compute_wait(self, job_ids: set[int]) -> None:
         """The copies are queued by threads of their own, so the device cannot wait in the host's place."""
@@ -45,6 +51,7 @@ class Connector(ConnectorAdapter):
     view_class = RequestView
     manager_class = Manager
     worker_class = Worker
+    collector_class = Collector
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
