@@ -21,7 +21,9 @@ from kvpool.engine.stand_down import Unsupported
 from kvpool.engine.weights import buckets, naming
 from kvpool.vllm.adapter import fingerprint, rank_facts, refusals, weight_changes
 from kvpool.vllm.adapter.weight_sources import weight_sources
+from kvpool.vllm.connector import KVPoolConnector
 
+READER = KVPoolConnector.config_reader
 _config = None
 
 
@@ -45,7 +47,7 @@ def _changed(changes):
 
 def snapshot(changes=None, env=None):
     with mock.patch.dict(os.environ, env or {}):
-        return fingerprint.snapshot(_changed(changes or {}))
+        return fingerprint.snapshot(_changed(changes or {}), READER)
 
 
 def snapshot_with_a_new_field(value):
@@ -53,7 +55,7 @@ def snapshot_with_a_new_field(value):
     later = dataclasses.make_dataclass("CacheConfig", [("novelty", str, "off")], bases=(CacheConfig,))
     config = _changed({})
     config.cache_config.__class__, config.cache_config.novelty = later, value
-    return fingerprint.snapshot(config)
+    return fingerprint.snapshot(config, READER)
 
 
 def refusal(changes, architecture=None, rocm=False):
@@ -63,7 +65,7 @@ def refusal(changes, architecture=None, rocm=False):
     rocm_platform = SimpleNamespace(is_cuda=lambda: False, is_cpu=lambda: False, device_name="rocm")
     try:
         with mock.patch.object(refusals, "current_platform", rocm_platform if rocm else refusals.current_platform):
-            refusals.check_engine(config)
+            READER.check_engine(config)
     except Unsupported as error:
         return str(error)
     return None
@@ -85,9 +87,10 @@ def parts_as_if(*, capability=None, layer_dtype="auto", quantization=None, heads
         mock.patch.object(config.model_config, "quantization", quantization),
     ):
         report = copy.copy(rank._report)
-        report.facts = rank_facts.gather(config, caches)
+        report.facts = rank_facts.gather(config, caches, READER)
         report.slot_parts = [dataclasses.replace(part, portable=portable) for part in report.slot_parts]
-        return fingerprint.identify(config, rank._offloading, [report], scheduler._settings, scheduler._snapshot).parts
+        view = scheduler._cache_view
+        return fingerprint.identify(config, view, [report], scheduler._settings, scheduler._snapshot).parts
 
 
 def refusal_if_the_back_end_allows_no_connector():
@@ -95,7 +98,7 @@ def refusal_if_the_back_end_allows_no_connector():
     (backend,) = rank_facts.get_current_attn_backends(rank._vllm_config)
     with mock.patch.object(backend, "supports_kv_connector", return_value=False):
         try:
-            rank_facts.gather(rank._vllm_config, rank._kv_cache_config)
+            rank_facts.gather(rank._vllm_config, rank._kv_cache_config, READER)
         except Unsupported as error:
             return str(error)
     return None
@@ -148,7 +151,7 @@ def counts_as_a_change(route, *, sleep_reaches_weights=False):
         "reset_mm_cache": llm.reset_mm_cache,
         "generate": lambda: inside.collect(inside.submit([5, 6, 7], 2)),
     }
-    weight_changes.watch(watched)
+    weight_changes.watch(watched, READER.known.calls)
     with mock.patch.object(rank.model_config, "enable_cumem_allocator", sleep_reaches_weights):
         routes[route]()
     return watched.retired

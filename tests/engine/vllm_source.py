@@ -14,7 +14,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvpool.vllm.adapter import model_reads
+from kvpool.vllm.connector import KVPoolConnector
 
+KNOWN = KVPoolConnector.config_reader.known
 _OTHER_DEVICES = {"amd", "xpu"}
 _READERS = ("getenv", "environ.get", "environ.pop", "environ.setdefault")
 
@@ -77,10 +79,10 @@ def _key_read(node):
 def reads_of_models():
     """Return each setting that a model's module reads, with that module and whether the read has a verdict."""
     return [
-        (name, module, model_reads.entry_for(name, module) is not None)
+        (name, module, model_reads.entry_for(name, module, KNOWN) is not None)
         for module, source in _sources().items()
         if f"{module}.".startswith(tuple(f"{package}." for package in model_reads.PACKAGES)) and _on_our_devices(module)
-        for name in model_reads.names_read(source)
+        for name in model_reads.names_read(source, KNOWN)
     ]
 
 

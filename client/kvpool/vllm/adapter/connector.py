@@ -46,12 +46,12 @@ from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
 from kvpool.engine.stand_down import Unsupported, describe, logger, stand_down
 from kvpool.protocol import deadlines
 from kvpool.session.session import Session
-from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_facts
+from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_facts, weight_changes
+from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
 from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
 from kvpool.vllm.adapter.rank_metadata import RankMetadata
-from kvpool.vllm.adapter.refusals import check_engine
 from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
 from kvpool.vllm.adapter.views import VllmRequestView, cache_view
@@ -87,6 +87,7 @@ class PoolSpec(OffloadingSpec):
 class ConnectorAdapter(OffloadingConnector):
     """A release's adapter subclasses this, and names the parts that differ there."""
 
+    config_reader: ConfigReader
     view_class: type[VllmRequestView]
     manager_class: type[ManagerAdapter] = ManagerAdapter
     worker_class: type[PoolWorker] = PoolWorker
@@ -98,7 +99,7 @@ class ConnectorAdapter(OffloadingConnector):
         transfer = vllm_config.kv_transfer_config
         self._settings = ConnectorSettings.read(transfer.kv_connector_extra_config)
         if self._settings.by_hand:
-            check_engine(vllm_config)
+            self.config_reader.check_engine(vllm_config)
             if self._settings.loads:
                 transfer.kv_load_failure_policy = "recompute"  # the default turns a lost block into a failed request
         super().__init__(self._as_offloading(vllm_config), role, kv_cache_config)
@@ -122,12 +123,13 @@ class ConnectorAdapter(OffloadingConnector):
         # An engine core in a process of its own sleeps after an empty step. One in its caller's process spins, and a
         # copying thread then waits 5 ms for the interpreter's lock after each piece.
         self._steps_without_rest = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        self._snapshot = transfer.get_from_extra_config(FROM_PLUGIN, None) or fingerprint.snapshot(vllm_config)
+        from_plugin = transfer.get_from_extra_config(FROM_PLUGIN, None)
+        self._snapshot = from_plugin or fingerprint.snapshot(vllm_config, self.config_reader)
 
     @classmethod
     def build_config(cls, args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
         """Return what `create` makes of `args` once this connector is among their connectors."""
-        return injection.build_config(args, create, cls)
+        return injection.build_config(args, create, cls, cls.config_reader)
 
     @classmethod
     def build_prom_metrics(cls, vllm_config: VllmConfig, *more: Any) -> Any:
@@ -178,8 +180,10 @@ class ConnectorAdapter(OffloadingConnector):
         groups = zip(config.groups, caches.group_data_refs, strict=True)
         self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
         self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
-        self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config)
-        return self.worker_class(self._settings.socket, self._report, config.parallel.world_size, caches)
+        self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config, self.config_reader)
+        worker = self.worker_class(self._settings.socket, self._report, config.parallel.world_size, caches)
+        weight_changes.watch(worker, self.config_reader.known.calls)
+        return worker
 
     # In the scheduler
 
@@ -350,7 +354,7 @@ class ConnectorAdapter(OffloadingConnector):
             expected = [(ranks[0].engine, rank) for rank in range(self._offloading.parallel.world_size)]
             if [(rank.engine, rank.rank) for rank in ranks] != expected:
                 raise Unsupported("Not all of the engine's ranks reported their pages.")
-            identity = fingerprint.identify(config, self._offloading, ranks, settings, self._snapshot)
+            identity = fingerprint.identify(config, self._cache_view, ranks, settings, self._snapshot)
             session = Session(
                 settings.socket,
                 engine=ranks[0].engine,

@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kvpool.engine.digests import digest
-from kvpool.vllm.adapter.known import FINGERPRINTED, NESTED, QUANTIZED, Entry
-from kvpool.vllm.adapter.known.fields import FIELDS
-from kvpool.vllm.adapter.known.variables import VARIABLES
+from kvpool.vllm.adapter.known import FINGERPRINTED, NESTED, QUANTIZED, Entry, Table
+from kvpool.vllm.adapter.known.classified import Classified
 
 Factors = dict[str, str]
 
@@ -32,19 +31,21 @@ class Setting(NamedTuple):
         return self.path.rpartition(".")[2]
 
 
-def of_fields(config: object, *, quantized: bool) -> Factors:
+def of_fields(config: object, known: Classified, *, quantized: bool) -> Factors:
     return {
         setting.path: digest(setting.value)
-        for setting in settings(config)
+        for setting in settings(config, known)
         if _counts(setting.entry, quantized) and not setting.is_default
     }
 
 
-def of_variables(environment: Mapping[str, str], declared: Collection[str], *, quantized: bool) -> Factors:
+def of_variables(
+    environment: Mapping[str, str], declared: Collection[str], known: Classified, *, quantized: bool
+) -> Factors:
     """`declared` are those of `vllm.envs`. Any other that starts with VLLM_ may be read by a patch or a plugin."""
 
     def concerns_vllm(name: str, value: str) -> bool:
-        if name in VARIABLES or name in declared:
+        if name in known.variables or name in declared:
             return True
         is_link = _SERVICE_LINK.fullmatch(name) or (name.endswith("_PORT") and value.startswith(_SERVICE_URLS))
         return name.startswith("VLLM_") and not is_link
@@ -52,27 +53,27 @@ def of_variables(environment: Mapping[str, str], declared: Collection[str], *, q
     return {
         name: digest(value)
         for name, value in environment.items()
-        if concerns_vllm(name, value) and _counts(VARIABLES.get(name), quantized)
+        if concerns_vllm(name, value) and _counts(known.variables.get(name), quantized)
     }
 
 
-def settings(config: object) -> list[Setting]:
+def settings(config: object, known: Classified) -> list[Setting]:
     """Return the fields of a configuration, with those of its nested ones in their place."""
-    return list(_walk(config, "", set()))
+    return list(_walk(config, known.fields, "", set()))
 
 
-def _walk(config: Any, prefix: str, seen: set[int]) -> Iterator[Setting]:
+def _walk(config: Any, tables: Mapping[str, Table], prefix: str, seen: set[int]) -> Iterator[Setting]:
     if id(config) in seen:  # an n-gram draft's model is the target's
         return
     seen.add(id(config))
     # A subclass inherits the entries of its base's fields, and its own fields have none.
-    known = next((FIELDS[kind.__name__] for kind in type(config).__mro__ if kind.__name__ in FIELDS), {})
+    entries = next((tables[kind.__name__] for kind in type(config).__mro__ if kind.__name__ in tables), {})
     for field in dataclasses.fields(config):
-        value, entry = getattr(config, field.name, None), known.get(field.name)
+        value, entry = getattr(config, field.name, None), entries.get(field.name)
         if entry is None or entry.classification is not NESTED:
             yield Setting(prefix + field.name, value, _is_default(field, value), entry)
         elif dataclasses.is_dataclass(value):
-            yield from _walk(value, f"{prefix}{field.name}.", seen)
+            yield from _walk(value, tables, f"{prefix}{field.name}.", seen)
         elif value is not None:
             yield Setting(prefix + field.name, value, False, None)
 

@@ -15,12 +15,13 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
-from vllm.v1.kv_offload.config import OffloadingConfig
 
 from kvpool.engine.digests import digest, digest_file
+from kvpool.engine.scheduler.view import CacheGroup, CacheView
 from kvpool.engine.weights import naming
 from kvpool.protocol.messages import Identity
 from kvpool.vllm.adapter import factors
+from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.adapter.pages import RankReport, slot_bytes
 from kvpool.vllm.adapter.rank_facts import RankFacts
 from kvpool.vllm.adapter.weight_sources import weight_sources
@@ -32,37 +33,29 @@ FORMAT = 2
 Part = tuple[str, Any]  # a short text to show, and the facts behind it, of which only a digest is shown
 
 _NOT_THE_MODEL = ("_name_or_path", "dtype", "transformers_version")
-_DRAFT_FIELDS = (
-    "custom_method",
-    "draft_decode_context_parallel_size",
-    "index_share_for_mtp_iteration",
-    "kv_cache_dtype",
-    "quantization",
-    "speculator_options",
-)
 _LLAMA4_TUNES_ABOVE = 32768
 _NAMES_SHOWN = 6
 
 
-def snapshot(config: VllmConfig) -> dict[str, Any]:
+def snapshot(config: VllmConfig, reader: ConfigReader) -> dict[str, Any]:
     """Take this before the model is loaded, if possible. Loading edits its configuration, in some processes only.
 
     It travels in the configuration, which vLLM may log, so it has no setting's value.
     """
     quantized = _has_quantized_weights(config)
-    variables = factors.of_variables(os.environ, envs.environment_variables, quantized=quantized)
+    variables = factors.of_variables(os.environ, envs.environment_variables, reader.known, quantized=quantized)
     return {
         "files": naming.stamp(weight_sources(config)),
         "model": digest(_model_facts(config.model_config)),
-        "drafts": _drafts(config),
-        "settings": _named(factors.of_fields(config, quantized=quantized)),
+        "drafts": _drafts(config, reader.draft_fields),
+        "settings": _named(factors.of_fields(config, reader.known, quantized=quantized)),
         "environment": _named(variables | _other_plugins()),
     }
 
 
 def identify(
     config: VllmConfig,
-    offloading: OffloadingConfig,
+    view: CacheView,
     ranks: Sequence[RankReport],
     settings: ConnectorSettings,
     earlier: Mapping[str, Any],
@@ -71,7 +64,7 @@ def identify(
     model, cache = config.model_config, config.cache_config
     facts = [rank.facts for rank in ranks if rank.facts]
     portable = all(part.portable for rank in ranks for part in rank.slot_parts)
-    groups = [(g.group_id, g.tokens_per_block, g.sliding_window_size_in_chunks) for g in offloading.groups]
+    groups = [(group.number, group.block_tokens, _window_blocks(group)) for group in view.groups]
     pages = [[part.description for part in rank.slot_parts] for rank in (ranks[:1] if portable else ranks)]
     backends = sorted({backend for rank in ranks for backend in rank.backends})
     by_rank = None if portable else [[each.heads for each in facts], os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")]
@@ -96,7 +89,7 @@ def identify(
         "drafts": earlier["drafts"],
         "settings": earlier["settings"],
         "environment": earlier["environment"],
-        "hashing": (_hashing(config, offloading), None),
+        "hashing": (_hashing(config, view), None),
         "salt": ("", settings.salt) if settings.salt else ("none", None),
         "versions": (f"vLLM {vllm.__version__}, format {FORMAT}", None),
     }
@@ -106,6 +99,10 @@ def identify(
     cut = parts["shards"] if any(each.repeats_state_groups for each in facts) else None
     origin = digest([names[0], earlier["model"], settings.salt, cut])[:32]  # often only decode has a draft model
     return Identity(digest(parts)[:32], slot_bytes(ranks), settings.role, shown, origin)
+
+
+def _window_blocks(group: CacheGroup) -> int | None:
+    return None if group.blocks_to_load is None else group.blocks_to_load(group.block_tokens)
 
 
 def _named(found: factors.Factors) -> Part:
@@ -188,16 +185,16 @@ def _shards(config: VllmConfig) -> str:
     return text
 
 
-def _drafts(config: VllmConfig) -> Part:
+def _drafts(config: VllmConfig, fields: Sequence[str]) -> Part:
     drafts = config.speculative_config
     if drafts is None or drafts.draft_model_config in (None, config.model_config):  # as for n-grams: no layers
         return "none", None
     sharded_alike = drafts.draft_tensor_parallel_size in (None, config.parallel_config.tensor_parallel_size)
-    options = [getattr(drafts, name) for name in _DRAFT_FIELDS]
+    options = [getattr(drafts, name) for name in fields]
     return drafts.method, digest([_model_facts(drafts.draft_model_config), options, sharded_alike])
 
 
-def _hashing(config: VllmConfig, offloading: OffloadingConfig) -> str:
+def _hashing(config: VllmConfig, view: CacheView) -> str:
     algorithm = config.cache_config.prefix_caching_hash_algo
     function = get_hash_fn_by_name(algorithm)
     seed = resolve_none_hash_seed(function)
@@ -206,6 +203,6 @@ def _hashing(config: VllmConfig, offloading: OffloadingConfig) -> str:
     elif "PYTHONHASHSEED" not in os.environ:
         seed = "unset"
     text = f"{algorithm}, PYTHONHASHSEED {seed}"
-    if offloading.cache.tokens_per_hash != offloading.groups[0].tokens_per_block or config.num_hash_lookahead_tokens:
-        text += f", unit {offloading.cache.tokens_per_hash}+{config.num_hash_lookahead_tokens}"
+    if view.hash_tokens != view.groups[0].block_tokens or view.hash_lookahead_tokens:
+        text += f", unit {view.hash_tokens}+{view.hash_lookahead_tokens}"
     return text

@@ -8,7 +8,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 
 from kvpool.engine.stand_down import Unsupported, logger
 from kvpool.vllm.adapter import fingerprint
-from kvpool.vllm.adapter.refusals import check_engine
+from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.settings import FROM_PLUGIN, ConnectorSettings
 
 _NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
@@ -17,7 +17,7 @@ _ROLE_OF_NIXL = {("kv_producer",): "prefill", ("kv_consumer",): "decode"}
 Child = dict[str, Any]
 
 
-def build_config(args: Any, create: Callable[[], VllmConfig], connector: type) -> VllmConfig:
+def build_config(args: Any, create: Callable[[], VllmConfig], connector: type, reader: ConfigReader) -> VllmConfig:
     """Return what `create` makes of `args` once `connector` is among their connectors."""
     theirs = args.kv_transfer_config
     children = _children(theirs)
@@ -35,8 +35,8 @@ def build_config(args: Any, create: Callable[[], VllmConfig], connector: type) -
     settings = ConnectorSettings.read({FROM_PLUGIN: {}}, default_role=_ROLE_OF_NIXL.get(nixl_roles, "mixed"))
     args.kv_transfer_config = _with_pool(theirs, children, settings, connector)
     config = create()
-    check_engine(config)
-    _own_extra(config.kv_transfer_config)[FROM_PLUGIN] = fingerprint.snapshot(config)
+    reader.check_engine(config)
+    _own_extra(config.kv_transfer_config)[FROM_PLUGIN] = fingerprint.snapshot(config, reader)
     _keep_embeddings_closed(config, args, theirs)
     logger.info("kvpool is on, with the role %s and the socket %s.", settings.role, settings.socket)
     return config

@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from kvpool.engine.digests import digest
 from kvpool.engine.stand_down import Unsupported
 from kvpool.vllm.adapter import model_reads
+from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.adapter.factors import Factors
 
 _PLAIN_NAMES = ("auto", "float16", "bfloat16")
@@ -43,11 +44,11 @@ class RankFacts:
     repeats_state_groups: bool  # Mamba2 has fewer groups than ranks
 
 
-def gather(config: VllmConfig, caches: KVCacheConfig) -> RankFacts:
+def gather(config: VllmConfig, caches: KVCacheConfig, reader: ConfigReader) -> RankFacts:
     for backend in get_current_attn_backends(config):
         if not backend.supports_kv_connector():  # vLLM does not ask those that a model picks itself
             raise Unsupported(f"The attention back end {backend.get_name()} does not support KV connectors.")
-    specs = {name: spec for group in caches.kv_cache_groups for name, spec in group.kv_cache_specs.items()}
+    specs = reader.layer_specs(caches)
     layers = config.compilation_config.static_forward_context
     names = {name: getattr(layers.get(name), "kv_cache_dtype", "auto") for name in specs}
     cache_dtype = config.cache_config.cache_dtype
@@ -58,7 +59,7 @@ def gather(config: VllmConfig, caches: KVCacheConfig) -> RankFacts:
         heads={name: getattr(spec, "num_kv_heads", None) for name, spec in specs.items()},
         quantized_cache=not ({cache_dtype, *names.values()} <= {*_PLAIN_NAMES} and all(map(_is_plain, specs.values()))),
         generation=capability and capability.as_version_str(),
-        model_reads=model_reads.of_loaded_code(config, _model_classes(config)),
+        model_reads=model_reads.of_loaded_code(config, _model_classes(config), reader.known),
         repeats_state_groups=any(_repeats_state_groups(layers.get(name)) for name in specs),
     )
 

@@ -26,11 +26,11 @@ _SPLIT_LAYOUTS = ("LHBNC", "BHLNC")
 _MONOKERNEL_WITH_CONNECTOR = ("Glm5Next", "KimiK3", "KimiLinear")
 
 
-def check_engine(config: VllmConfig) -> None:
-    for refusals in (_unshareable_blocks, _unsupported_ranks, _unseen_weight_changes, _refused_by_vllm_later):
-        for reason, applies in refusals(config).items():
-            if applies:
-                raise Unsupported(reason)
+def check_engine(config: VllmConfig, of_release: Refusals) -> None:
+    in_all_releases = _unshareable_blocks(config) | _unsupported_ranks(config) | _unseen_weight_changes(config)
+    for reason, applies in (in_all_releases | of_release).items():
+        if applies:
+            raise Unsupported(reason)
     model = config.model_config
     if (model.is_hybrid or model.is_attention_free) and not config.cache_config.enable_prefix_caching:
         raise Unsupported("A model with recurrent state needs the prefix cache. Set --enable-prefix-caching.")
@@ -72,19 +72,30 @@ def _unsupported_ranks(config: VllmConfig) -> Refusals:
 
 
 def _unseen_weight_changes(config: VllmConfig) -> Refusals:
-    parallel, engram = config.parallel_config, config.engram_config
+    parallel = config.parallel_config
     causes = {
         "--weight-transfer-config": config.weight_transfer_config is not None,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--worker-extension-cls": bool(parallel.worker_extension_cls),
         "--worker-cls": parallel.worker_cls not in _OWN_WORKERS,
-        "disk_offload in --engram-config": engram is not None and engram.disk_offload,
-        "peer_group_size in --engram-config": engram is not None and engram.peer_group_size > 1,
     }
+    return changing_weights(causes)
+
+
+def changing_weights(causes: dict[str, bool]) -> Refusals:
     return {
         f"{cause} lets the weights change under their blocks. Remove it to use the pool.": applies
         for cause, applies in causes.items()
     }
+
+
+def since_0_35(config: VllmConfig) -> Refusals:
+    engram = config.engram_config
+    causes = {
+        "disk_offload in --engram-config": engram is not None and engram.disk_offload,
+        "peer_group_size in --engram-config": engram is not None and engram.peer_group_size > 1,
+    }
+    return changing_weights(causes) | _refused_by_vllm_later(config)
 
 
 def _refused_by_vllm_later(config: VllmConfig) -> Refusals:

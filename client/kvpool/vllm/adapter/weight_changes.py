@@ -10,8 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from kvpool.vllm.adapter.known import HARMLESS
-from kvpool.vllm.adapter.known.calls import CALLS
+from kvpool.vllm.adapter.known import HARMLESS, Table
 
 
 class Retirable(Protocol):
@@ -19,10 +18,12 @@ class Retirable(Protocol):
 
 
 _watched: "weakref.WeakSet[Retirable]" = weakref.WeakSet()
+_calls: Table = {}  # of the release that this process runs
 
 
-def watch(worker: Retirable) -> None:
+def watch(worker: Retirable, calls: Table) -> None:
     """Set `worker.retired` before this rank's weights change."""
+    _calls.update(calls)
     _wrap_dispatchers()
     _watched.add(worker)
 
@@ -51,7 +52,7 @@ def _wrap_dispatchers() -> None:
 
 
 def _before_call(rank: Any, method: object, args: Sequence[Any], named: Mapping[str, Any]) -> None:
-    entry = CALLS.get(method) if isinstance(method, str) else None
+    entry = _calls.get(method) if isinstance(method, str) else None
     if entry is None or entry.classification is not HARMLESS:
         _retire()
     elif method == "notify_kv_cache_ready":  # the first call that is sure to come, and that leads to the model

@@ -10,7 +10,6 @@ from kvpool.engine.copies import device
 from kvpool.engine.copies.jobs import CopyJobs, JobPages, RankCache
 from kvpool.engine.job_slots import JobSlots
 from kvpool.engine.rank_news import RankNews
-from kvpool.vllm.adapter import weight_changes
 from kvpool.vllm.adapter.pages import RankReport
 
 
@@ -39,7 +38,6 @@ class PoolWorker(OffloadingWorker):
     def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches) -> None:
         self.retired = False  # set before the weights change
         self._has_told_retirement = False
-        weight_changes.watch(self)
         layers = [
             [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
             for refs in caches.group_data_refs

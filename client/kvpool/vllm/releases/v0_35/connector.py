@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from kvpool.engine.scheduler.view import BlockKey
+from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.adapter.connector import ConnectorAdapter
 from kvpool.vllm.adapter.views import VllmRequestView
+from kvpool.vllm.releases.v0_35.config import Reader
 
 
 class RequestView(VllmRequestView):
@@ -18,6 +20,7 @@ class RequestView(VllmRequestView):
 
 
 class Connector(ConnectorAdapter):
+    config_reader: ConfigReader = Reader()
     view_class: type[VllmRequestView] = RequestView
 
     def match(self, status: Any, most_tokens: int | None) -> int:

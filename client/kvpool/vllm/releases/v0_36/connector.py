@@ -14,6 +14,7 @@ from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
 from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.views import VllmRequestView
 from kvpool.vllm.adapter.worker import PoolWorker
+from kvpool.vllm.releases.v0_36.config import Reader
 
 
 class RequestView(VllmRequestView):
@@ -48,6 +49,7 @@ class Worker(PoolWorker):
 
 
 class Connector(ConnectorAdapter):
+    config_reader = Reader()
     view_class = RequestView
     manager_class = Manager
     worker_class = Worker

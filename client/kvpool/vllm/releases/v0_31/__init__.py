@@ -1,0 +1,1 @@
+"""The adapter for vLLM 0.31 to 0.33."""
