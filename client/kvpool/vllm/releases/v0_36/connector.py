@@ -7,6 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading import scheduler as
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.kv_offload.base import OffloadKey, ReqContext, StepEndContext, StepResult
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
 
 from kvpool.engine.scheduler.view import BlockKey
 from kvpool.vllm.adapter.connector import ConnectorAdapter
@@ -58,6 +59,13 @@ class Connector(ConnectorAdapter):
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self.scheduler._store_finished_decode = False  # `DecodeCheckpoints` says which of an answer's states are kept
+
+    def may_load(self, request: Request, status: Any) -> bool:
+        if self._hooks.has_loaded(request):
+            # With this mark vLLM ignores a connector that says to wait, so the request would never leave the head of
+            # those that hold blocks. `status` remembers the failure.
+            request.has_failed_kv_load = False
+        return super().may_load(request, status)
 
     def match(self, status: Any, most_tokens: int | None) -> int:
         return int(self.scheduler._lookup(status, most_tokens, probe=offloading._LookupProbe()))

@@ -15,5 +15,6 @@ NAMES = (
     (REQUEST_STATUS, "key_index"),
     (f"{OFFLOADING}.scheduler", "_LookupProbe"),
     (f"{OFFLOADING}.state:_RequestKeyIndex", "get_position"),
+    ("vllm.v1.request:Request", "has_failed_kv_load"),
     ("vllm.v1.kv_offload.base:OffloadingWorker", "make_compute_wait"),
 )
