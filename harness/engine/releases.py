@@ -10,7 +10,7 @@ RELEASES = tuple(subprocess.check_output([_RIG, "releases"], text=True).split())
 RELEASE = os.environ.get("KVPOOL_ENGINE_VLLM") or RELEASES[-1]
 
 # The oldest release whose own CPU code runs the model with prefix caching. A model not listed runs on all.
-_FIRST_RELEASE = {"mamba2": "0.35.0", "mamba2-grouped": "0.35.0", "gdn": "0.35.0"}
+_FIRST_RELEASE = {}
 
 
 def runs(model, release=RELEASE):
