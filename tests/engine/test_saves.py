@@ -44,7 +44,8 @@ def test_a_finished_requests_block_is_saved_before_its_next_owner_has_it_zeroed(
     assert warm.matches(cold, ROUNDING) == (without is None)
 
 
-@pytest.mark.parametrize("without", [None, "live-table"])
+# From 0.36 on, vLLM looks the windows up again after a reset itself.
+@pytest.mark.parametrize("without", [None, pytest.param("live-table", marks=pytest.mark.vllm("<0.36"))])
 def test_a_request_that_lives_through_a_reset_saves_no_window_that_has_moved_on(fleet, engines, without):
     _, engine = start(fleet, engines, "window", without=without, max_model_len=512, num_gpu_blocks_override=44)
     text = prompt(200, seed=1)
