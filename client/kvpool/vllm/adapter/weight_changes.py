@@ -44,7 +44,8 @@ def _wrap_dispatchers() -> None:
         return run_method(rank, method, args, named)
 
     def execute_in_child(process: Any, request: tuple[Any, ...]) -> Any:
-        _before_call(process.worker, *request[:3])
+        *_, method, args, named, _replying_rank = request
+        _before_call(process.worker, method, args, named)
         return execute(process, request)
 
     uniproc_executor.run_method = run_in_process
