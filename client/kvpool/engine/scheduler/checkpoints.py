@@ -68,11 +68,13 @@ class DecodeCheckpoints:
 
     def new_states(self, tables_of: Callable[[str], BlockTables]) -> dict[str, list[RecurrentState]]:
         """Return the states committed since the last step. Under overlap, a request that sits one out moves on too."""
-        return {
-            request_id: self._states_at(end, tables_of(request_id))
-            for request_id, decoding in self._decoding.items()
-            if (end := self._advance(decoding))
-        }
+        return {name: states for name in self._decoding if (states := self.new_states_of(name, tables_of))}
+
+    def new_states_of(self, request_id: str, tables_of: Callable[[str], BlockTables]) -> list[RecurrentState]:
+        """Like `new_states`, for one request."""
+        decoding = self._decoding.get(request_id)
+        end = decoding and self._advance(decoding)
+        return self._states_at(end, tables_of(request_id)) if end else []
 
     def last_states(self, request_id: str, tables: BlockTables, *, answered: bool) -> list[RecurrentState]:
         """Return the states at a boundary that a finished request's last step completed, unless it was cut off."""

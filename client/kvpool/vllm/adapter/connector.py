@@ -43,6 +43,7 @@ from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints
 from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
 from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
+from kvpool.engine.scheduler.view import CacheView
 from kvpool.engine.stand_down import Unsupported, describe, logger, stand_down
 from kvpool.protocol import deadlines
 from kvpool.session.session import Session
@@ -93,7 +94,6 @@ class ConnectorAdapter(OffloadingConnector):
     worker_class: type[PoolWorker] = PoolWorker
     hooks_class: type[SchedulerHooks] = SchedulerHooks
     collector_class: type[SaveCollector] = SaveCollector
-    describe_cache = staticmethod(cache_view)
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         transfer = vllm_config.kv_transfer_config
@@ -111,7 +111,7 @@ class ConnectorAdapter(OffloadingConnector):
             early_flush.install(ConnectorAdapter)
             return
         scheduler = self.scheduler
-        self._cache_view = self.describe_cache(scheduler.config)
+        self._cache_view = self.describe_cache()
         self._saves = SaveQueue(
             ranks=scheduler.config.num_workers, next_job=scheduler._generate_job_id, clock=time.monotonic
         )
@@ -187,6 +187,16 @@ class ConnectorAdapter(OffloadingConnector):
 
     # In the scheduler
 
+    @property
+    def job_statuses(self) -> dict[int, Any]:
+        """vLLM's record of the loads under way."""
+        return self.scheduler._job_statuses  # type: ignore[no-any-return]
+
+    def describe_cache(self) -> CacheView:
+        config = self.scheduler.config
+        lookahead = config.num_hash_lookahead_tokens
+        return cache_view(config, lookahead_tokens=lookahead, state_settings=lambda group: group.manager_config.params)
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], RankReport]) -> None:
         if self._has_met_ranks:  # vLLM asks them again after each sleep, and their pages are the same
             return
@@ -256,7 +266,7 @@ class ConnectorAdapter(OffloadingConnector):
         self._manager.end_search(request.request_id, num_external_tokens)
         if tracked := self._manager.requests.get(request.request_id):
             self._checkpoints.admit(tracked.view)
-            self._loads |= {job: _Load(tracked, len(self.scheduler._job_statuses[job].keys)) for job in jobs}
+            self._loads |= {job: _Load(tracked, len(self.job_statuses[job].keys)) for job in jobs}
 
     def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[Any, int]:
         """Every load is from host memory. vLLM would ask key by key, which costs as much as the lookup."""
@@ -295,7 +305,7 @@ class ConnectorAdapter(OffloadingConnector):
             others = self._saves.take_reports(meta.jobs.completed_jobs, meta.jobs.failed_jobs)
             loads.kv_connector_worker_meta = dataclasses.replace(meta.jobs, completed_jobs=others)
         super().update_connector_output(loads)
-        for job in self._loads.keys() - self.scheduler._job_statuses.keys():
+        for job in self._loads.keys() - self.job_statuses.keys():
             self._manager.end_load(*self._loads.pop(job))
         for request_id in connector_output.finished_sending or ():  # NIXL's: this connector reports none
             self._manager.note_pulled(request_id)
@@ -323,7 +333,7 @@ class ConnectorAdapter(OffloadingConnector):
         self._manager.finish(request.request_id)
         self.remove_request(request.request_id)
         for job in status.transfer_jobs:  # its load, which goes on under a name that no client can choose
-            name = scheduler._job_statuses[job].req_id = uuid.uuid4().hex
+            name = self.job_statuses[job].req_id = uuid.uuid4().hex
             scheduler._req_status[name] = status
 
     def remove_request(self, request_id: str) -> None:

@@ -20,7 +20,7 @@ IN_ALL_RELEASES = (
         update_connector_output update_state_after_alloc""",
     ),
     (f"{CONNECTORS}.multi_connector:MultiConnector", "_connectors sub_connectors"),
-    (OFFLOADING_SCHEDULER, "_chunks_being_loaded _generate_job_id _job_statuses _lookup _req_status"),
+    (OFFLOADING_SCHEDULER, "_chunks_being_loaded _generate_job_id _lookup _req_status"),
     (
         REQUEST_STATUS,
         "finished_signaled max_offload_tokens num_locally_computed_tokens partial_tail_boundary transfer_jobs",
@@ -29,7 +29,7 @@ IN_ALL_RELEASES = (
     (
         SCHEDULER,
         """_free_blocks _holds_kv_blocks _preempt_request add_request defer_block_free deferred_frees
-        failed_recving_kv_req_ids finish_requests kv_holding_waiting max_num_active_reqs
+        failed_recving_kv_req_ids finish_requests finished_recving_kv_req_ids kv_holding_waiting max_num_active_reqs
         num_waiting_for_streaming_input reset_prefix_cache""",
     ),
     ("vllm.v1.core.block_pool:BlockPool", "cached_block_hash_to_block get_new_blocks"),
@@ -43,7 +43,7 @@ IN_ALL_RELEASES = (
 # Where the adapters of older releases override the shared code, they do without these.
 SINCE_0_35 = (
     (CONNECTOR, "get_external_cache_hit_sources on_kv_cache_ready unregister_kv_caches"),
-    (OFFLOADING_SCHEDULER, "_remove_request _store_handlers access_mode"),
+    (OFFLOADING_SCHEDULER, "_job_statuses _remove_request _store_handlers access_mode"),
     (REQUEST_STATUS, "load_failed register_boundary_key"),
     (f"{OFFLOADING}.common:OffloadingWorkerMetadata", "failed_jobs"),
     ("vllm.v1.kv_offload.base:StoreTrigger", "ON_HANDOFF"),

@@ -21,12 +21,12 @@ from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadKey, PrepareStoreOu
 from vllm.v1.request import Request, RequestStatus
 
 from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints, RecurrentState
-from kvpool.engine.scheduler.manager import PoolManager
+from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
 from kvpool.engine.scheduler.saves import Save
 from kvpool.engine.scheduler.view import NULL_BLOCK, BlockTables, RequestView, group_of
 from kvpool.vllm.adapter.scheduler_hooks import evict_after
 
-_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_REPETITION)
+ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_REPETITION)
 
 
 class SaveCollector:
@@ -61,7 +61,7 @@ class SaveCollector:
         name = request.request_id
         if name in self._correct_until:
             evict_after(self._cache, name, self._correct_until.pop(name))
-        states = self._checkpoints.last_states(name, tables, answered=request.status in _ANSWERED)
+        states = self._checkpoints.last_states(name, tables, answered=request.status in ANSWERED)
         return self._ask({}, {name}, {name: states})
 
     def prepare_store(self, keys: Sequence[OffloadKey], context: ReqContext, **_: object) -> PrepareStoreOutput:
@@ -77,11 +77,14 @@ class SaveCollector:
     def add_job(
         self, request_id: str, keys: Sequence[OffloadKey], source: GPULoadStoreSpec, *_: object, **__: object
     ) -> None:
-        request, cached = self._manager.requests[request_id], self._cache.block_pool.cached_block_hash_to_block
+        self._add_states(self._manager.requests[request_id], keys, source.block_ids.tolist())
+
+    def _add_states(self, request: TrackedRequest, keys: Sequence[OffloadKey], offered: Sequence[int]) -> None:
+        cached = self._cache.block_pool.cached_block_hash_to_block
         in_table = self._blocks_in_table(keys, request.view)
         blocks = {
             key: block if block == own or cached.contain(key, block) else NULL_BLOCK
-            for key, block, own in zip(keys, source.block_ids.tolist(), in_table, strict=True)
+            for key, block, own in zip(keys, offered, in_table, strict=True)
         }
         save = request.make_save(blocks)
         save.is_state = True
@@ -113,11 +116,14 @@ class SaveCollector:
             finished_req_ids=finished,
             kv_connector_block_state=SimpleNamespace(boundary_state_offloads=live_states),
         )
+        self.run_handlers(step)
+        saves, self._saves = self._saves, []
+        return saves
+
+    def run_handlers(self, step: SimpleNamespace) -> None:
         for trigger, handler in self._scheduler._store_handlers.items():
             self._asking_for_states = trigger.name == "ON_HANDOFF"
             handler.build_store_jobs(step, self._scheduler._req_status, self)
-        saves, self._saves = self._saves, []
-        return saves
 
     def _blocks_in_table(self, keys: Sequence[OffloadKey], request: RequestView) -> list[int]:
         tables, position, blocks = self._cache.coordinator.get_blocks(request.request_id), request.position, []

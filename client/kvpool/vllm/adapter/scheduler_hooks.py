@@ -30,8 +30,6 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvpool.protocol import deadlines
 
-_WRAPPED = ("add_request", "finish_requests", "reset_prefix_cache", "_next_waiting_queue", "_preempt_request")
-
 
 class _RunningLoad(NamedTuple):
     request: Request
@@ -41,6 +39,14 @@ class _RunningLoad(NamedTuple):
 class SchedulerHooks:
     """Each of the wrapped methods comes here under its own name, with the scheduler and vLLM's method."""
 
+    wrapped: tuple[str, ...] = (
+        "add_request",
+        "finish_requests",
+        "reset_prefix_cache",
+        "_next_waiting_queue",
+        "_preempt_request",
+    )
+
     def __init__(self, cache: KVCacheManager, *, on_cleared: Callable[[], None]) -> None:
         self.scheduler: Scheduler | None = None  # known from the first request on, if it is of vLLM's class
         self._on_cleared = on_cleared
@@ -49,7 +55,7 @@ class SchedulerHooks:
         self._places_kept = 0
         self._handed_out: set[int] = set()
         self._flush: set[int] = set()
-        _wrap_scheduler()
+        _wrap_scheduler(self.wrapped)
         _by_cache[cache] = weakref.ref(self)
         cache.block_pool.get_new_blocks = self._noting(cache.block_pool.get_new_blocks)
 
@@ -60,7 +66,7 @@ class SchedulerHooks:
             # Its load has failed, and it holds no block any more. Left at the head of those that do, it could wait
             # for their blocks for ever, since they run only after it.
             self._loads.pop(name, None)
-            scheduler._unreserve_parked(request)
+            self.cancel_reservation(scheduler, request)
         elif name not in self._abandoned:  # the ranks report a load by its request's id alone
             return False
         self._places_kept += 1
@@ -91,18 +97,35 @@ class SchedulerHooks:
             self._abandoned -= reported
             output.finished_recving = output.finished_recving - reported
 
+    def places_taken(self, scheduler: Scheduler) -> int:
+        """Count the requests that have a place in the batch and do not run yet."""
+        return self._places_kept + sum(scheduler._holds_kv_blocks(load.request) for load in self._loads.values())
+
+    def cancel_reservation(self, scheduler: Scheduler, request: Request) -> None:
+        """vLLM sets aside the blocks that a request will need once it has loaded."""
+        scheduler._unreserve_parked(request)
+
+    def forget_aborted_load(self, scheduler: Scheduler, request_id: str) -> None:
+        scheduler._aborted_kv_loads.remove(request_id)
+
+    def recount_queued_tokens(self, scheduler: Scheduler, request: Request) -> None:
+        scheduler._refresh_queued_workload(request)
+
     def add_request(self, scheduler: Scheduler, add: Callable[..., None], *args: Any, **named: Any) -> None:
         self.scheduler = scheduler
         add(*args, **named)
 
     def finish_requests(self, scheduler: Scheduler, finish: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        unreported = {
+            name for name, load in self._loads.items() if load.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+        } - scheduler.finished_recving_kv_req_ids
         finished = finish(*args, **named)
         for request in finished:
             name = request.request_id
-            if (load := self._loads.pop(name, None)) and name in scheduler._aborted_kv_loads:
+            if (load := self._loads.pop(name, None)) and name in unreported:
                 self._abandoned.add(name)
                 self._give_up(load)
-                scheduler._aborted_kv_loads.remove(name)
+                self.forget_aborted_load(scheduler, name)
                 scheduler._free_blocks(request)
         return finished
 
@@ -133,8 +156,7 @@ class SchedulerHooks:
     def _next_waiting_queue(self, scheduler: Scheduler, next_queue: Callable[..., Any], *args: Any) -> Any:
         """Admit no more if the batch would be full with the requests that search or load. An empty queue says so."""
         running = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
-        loading = sum(scheduler._holds_kv_blocks(load.request) for load in self._loads.values())
-        is_full = running + loading + self._places_kept >= scheduler.max_num_active_reqs
+        is_full = running + self.places_taken(scheduler) >= scheduler.max_num_active_reqs
         return () if is_full else next_queue(*args)
 
     def _preempt_request(
@@ -150,7 +172,7 @@ class SchedulerHooks:
         for name, load in self._loads.items():
             self._give_up(load)
             scheduler.kv_cache_manager.free(load.request)
-            scheduler._refresh_queued_workload(load.request)
+            self.recount_queued_tokens(scheduler, load.request)
             if load.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 scheduler.failed_recving_kv_req_ids.add(name)
 
@@ -180,17 +202,23 @@ def evict_after(cache: KVCacheManager, request_id: str, tokens: int) -> None:
 _by_cache: "weakref.WeakKeyDictionary[KVCacheManager, weakref.ref[SchedulerHooks]]" = weakref.WeakKeyDictionary()
 
 
+def hooks_of(scheduler: Scheduler) -> SchedulerHooks | None:
+    """Return None for another engine of this process, which has no pool."""
+    reference = _by_cache.get(scheduler.kv_cache_manager)
+    return reference() if reference else None
+
+
 @functools.cache
-def _wrap_scheduler() -> None:
+def _wrap_scheduler(names: tuple[str, ...]) -> None:
     def wrapping(name: str, theirs: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(theirs)
         def method(scheduler: Scheduler, *args: Any, **named: Any) -> Any:
-            reference = _by_cache.get(scheduler.kv_cache_manager)
-            if reference is None:  # another engine of this process
+            hooks = hooks_of(scheduler)
+            if hooks is None:
                 return theirs(scheduler, *args, **named)
-            return getattr(reference(), name)(scheduler, functools.partial(theirs, scheduler), *args, **named)
+            return getattr(hooks, name)(scheduler, functools.partial(theirs, scheduler), *args, **named)
 
         return method
 
-    for name in _WRAPPED:
+    for name in names:
         setattr(Scheduler, name, wrapping(name, getattr(Scheduler, name)))

@@ -12,26 +12,26 @@ from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from kvpool.engine.scheduler.view import BlockKey, CacheGroup, CacheView
 
 
-def cache_view(config: Any) -> CacheView:
-    """`config` is the offloading scheduler's."""
+def cache_view(config: Any, *, lookahead_tokens: int, state_settings: Callable[[Any], Any]) -> CacheView:
+    """`config` is the offloading scheduler's. `state_settings` finds the settings of a recurrent group there."""
     assert config.blocks_per_chunk == 1, "A slot holds one block, so vLLM's chunks must be blocks."
     return CacheView(
-        groups=tuple(map(_cache_group, config.kv_group_configs)),
+        groups=tuple(_cache_group(group, state_settings) for group in config.kv_group_configs),
         hash_tokens=config.tokens_per_hash,
-        hash_lookahead_tokens=config.num_hash_lookahead_tokens,
+        hash_lookahead_tokens=lookahead_tokens,
         has_partial_tails=config.supports_partial_tail,
         retention_interval=config.retention_interval,
     )
 
 
-def _cache_group(group: Any) -> CacheGroup:
+def _cache_group(group: Any, state_settings: Callable[[Any], Any]) -> CacheGroup:
     return CacheGroup(
         number=group.group_idx,
         block_tokens=group.tokens_per_block,
         blocks_to_load=None if group.sliding_window_size_in_chunks is None else group.load_window_size_in_chunks,
         is_sliding_window=issubclass(group.manager_cls, SlidingWindowManager),
         is_recurrent=group.requires_cow_source,
-        draft_tokens=group.manager_config.params.num_speculative_blocks if group.requires_cow_source else 0,
+        draft_tokens=state_settings(group).num_speculative_blocks if group.requires_cow_source else 0,
     )
 
 

@@ -56,9 +56,9 @@ def _before_call(rank: Any, method: object, args: Sequence[Any], named: Mapping[
     entry = _calls.get(method) if isinstance(method, str) else None
     if entry is None or entry.classification is not HARMLESS:
         _retire()
-    elif method == "notify_kv_cache_ready":  # the first call that is sure to come, and that leads to the model
+    elif method == "get_kv_connector_handshake_metadata":  # it comes in every release, and leads to the model
         model = rank.get_model()
-        if hasattr(model, "load_weights"):
+        if hasattr(model, "load_weights") and "load_weights" not in vars(model):  # it comes again after each sleep
             model.load_weights = _retiring(model.load_weights)
     elif method in ("sleep", "discard") and _discards_weights(rank.model_config, method, *args, *named.values()):
         _retire()

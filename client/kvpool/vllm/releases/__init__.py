@@ -15,7 +15,14 @@ from typing import Any
 from kvpool.engine.stand_down import Unsupported
 from kvpool.vllm.releases.name_check import missing_names
 
-ADAPTERS = {"0.35": "v0_35", "0.36": "v0_36"}  # by minor release, oldest first
+ADAPTERS = {  # by minor release, oldest first
+    "0.31": "v0_31",
+    "0.32": "v0_31",
+    "0.33": "v0_31",
+    "0.34": "v0_34",
+    "0.35": "v0_35",
+    "0.36": "v0_36",
+}
 
 
 def adapter_for(version: str) -> str:
