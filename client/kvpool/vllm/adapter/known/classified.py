@@ -1,10 +1,16 @@
-"""All tables of one release, and how an adapter derives its own from the shared ones or from a newer release's."""
+"""All tables of one release, and how an adapter derives its own from the shared ones or from a newer release's.
+
+Invariant: a release's tables list exactly what its source has, so no entry outlives the code that it was judged by.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from kvpool.vllm.adapter.known import HARMLESS, Table, calls, fields, model_code, variables
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Classified:
     def without(
         self,
         *,
+        classes: str = "",
         fields: Mapping[str, str] | None = None,
         variables: str = "",
         calls: str = "",
@@ -41,7 +48,7 @@ class Classified:
     ) -> "Classified":
         """Drop the entries of what a release lacks. Names are separated by white space."""
         return Classified(
-            fields=_each_without(self.fields, fields or {}),
+            fields=_each_without(_without(self.fields, classes), fields or {}),
             variables=_without(self.variables, variables),
             calls=_without(self.calls, calls),
             in_any_model=_without(self.in_any_model, in_any_model),
@@ -53,7 +60,7 @@ def _merged(tables: Mapping[str, Table], more: Mapping[str, Table]) -> dict[str,
     return {key: tables.get(key, {}) | more.get(key, {}) for key in {**tables, **more}}
 
 
-def _without(entries: Table, names: str) -> Table:
+def _without(entries: Mapping[str, _Value], names: str) -> dict[str, _Value]:
     dropped = set(names.split())
     if unlisted := sorted(dropped - entries.keys()):
         raise ValueError(f"{unlisted[0]} is dropped but not listed. Remove it from the names to drop.")
