@@ -51,7 +51,7 @@ from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_
 from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
-from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
+from kvpool.vllm.adapter.pages import RankReport, check_strides, plan_slot_part
 from kvpool.vllm.adapter.rank_metadata import RankMetadata
 from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
@@ -176,7 +176,9 @@ class ConnectorAdapter(OffloadingConnector):
         return RankMetadata(jobs or OffloadingWorkerMetadata(), news) if jobs or news else None
 
     def _make_worker(self, caches: CanonicalKVCaches, tensors: dict[str, torch.Tensor]) -> PoolWorker:
-        config, layers = self._offloading, map_layers(self._vllm_config, self._kv_cache_config, tensors)
+        config = self._offloading
+        layers = map_layers(self._vllm_config, self._kv_cache_config, tensors, self.config_reader.count_kv_heads)
+        check_strides(config, caches, tensors)
         groups = zip(config.groups, caches.group_data_refs, strict=True)
         self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
         self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]

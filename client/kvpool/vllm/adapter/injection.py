@@ -38,6 +38,7 @@ def build_config(args: Any, create: Callable[[], VllmConfig], connector: type, r
     reader.check_engine(config)
     _own_extra(config.kv_transfer_config)[FROM_PLUGIN] = fingerprint.snapshot(config, reader)
     _keep_embeddings_closed(config, args, theirs)
+    reader.keep_routes_closed(connector.__name__)
     logger.info("kvpool is on, with the role %s and the socket %s.", settings.role, settings.socket)
     return config
 

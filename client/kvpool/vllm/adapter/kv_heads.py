@@ -5,6 +5,7 @@ one head is its own or a copy of its neighbour's, and a draft model's layers, or
 number. Too low a number makes ranks load each other's heads. Too high a one only stores some heads twice.
 """
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -21,18 +22,26 @@ class Layer(NamedTuple):
     mapping: CanonicalPageMapping | None  # from this rank's page to the page that has all of those heads
 
 
-def map_layers(config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor]) -> dict[str, Layer]:
-    heads = {name: _kv_heads(config, name) for name in tensors}
+def map_layers(
+    config: VllmConfig,
+    cache_config: KVCacheConfig,
+    tensors: dict[str, torch.Tensor],
+    count_heads: Callable[[VllmConfig, str], int],
+) -> dict[str, Layer]:
+    heads = {name: count_heads(config, name) for name in tensors}
     mappings = {
-        count: derive_canonical_mappings(_with_heads(config, count), cache_config, tensors)
-        for count in set(heads.values())
+        total: derive_canonical_mappings(_with_heads(config, total), cache_config, tensors)
+        for total in set(heads.values())
     }
-    return {name: Layer(tensors[name], count, mappings[count].get(name)) for name, count in heads.items()}
+    return {name: Layer(tensors[name], total, mappings[total].get(name)) for name, total in heads.items()}
 
 
-def _kv_heads(config: VllmConfig, name: str) -> int:
+def is_marked_as_draft(config: VllmConfig, name: str) -> bool:
+    return getattr(config.compilation_config.static_forward_context.get(name), "is_draft_layer", False)
+
+
+def count(config: VllmConfig, name: str, *, is_draft: bool) -> int:
     """Return the layer's number of KV heads or, where the configuration does not say, the most that it can have."""
-    is_draft = getattr(config.compilation_config.static_forward_context.get(name), "is_draft_layer", False)
     model = config.speculative_config.draft_model_config if is_draft else config.model_config
     architecture = model.model_arch_config
     numbers = [int(part) for part in name.split(".") if part.isdigit()]
@@ -43,7 +52,7 @@ def _kv_heads(config: VllmConfig, name: str) -> int:
     return int(max(architecture.total_num_kv_heads, in_windows, 1))
 
 
-def _with_heads(config: VllmConfig, count: int) -> SimpleNamespace:
-    """Return what vLLM's derivation reads of `config`, for a model whose layers all have `count` heads."""
-    model = SimpleNamespace(get_total_num_kv_heads=lambda: count)
+def _with_heads(config: VllmConfig, total: int) -> SimpleNamespace:
+    """Return what vLLM's derivation reads of `config`, for a model whose layers all have `total` heads."""
+    model = SimpleNamespace(get_total_num_kv_heads=lambda: total)
     return SimpleNamespace(parallel_config=config.parallel_config, model_config=model)

@@ -7,12 +7,14 @@ and each rank's page is one unbroken piece of its layer's.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
-from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalPageMapping
+from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalPageMapping
 from vllm.v1.kv_offload.config import OffloadingConfig, OffloadingGroupConfig
 
 from kvpool.engine.copies import slot_layout
 from kvpool.engine.copies.slot_layout import PortablePage, SlotPart
+from kvpool.engine.stand_down import Unsupported
 from kvpool.vllm.adapter.kv_heads import Layer
 from kvpool.vllm.adapter.rank_facts import RankFacts
 
@@ -31,6 +33,20 @@ class RankReport(KVConnectorHandshakeMetadata):
 
 def slot_bytes(ranks: Sequence[RankReport]) -> int:
     return max(part.min_slot_bytes for rank in ranks for part in rank.slot_parts)
+
+
+def check_strides(config: OffloadingConfig, caches: CanonicalKVCaches, tensors: Mapping[str, torch.Tensor]) -> None:
+    """vLLM's worker takes a recurrent layer's pages to be adjacent, which they are not if layers share each block."""
+    for group, refs in zip(config.groups, caches.group_data_refs, strict=True):
+        mapped = [caches.tensors[ref.tensor_idx].tensor for ref in refs]  # of bytes
+        spans = {len(pages) * pages.stride(0) for pages in mapped}
+        for name in group.layer_names:
+            tensor = tensors[name]  # may have several of the kernel's blocks for each of the cache's
+            if len(tensor) * tensor.stride(0) * tensor.element_size() not in spans:
+                raise Unsupported(
+                    f"vLLM's offloading worker misplaces the pages of {name} in this cache layout. "
+                    "Unset VLLM_KV_CACHE_LAYOUT to use the pool."
+                )
 
 
 def plan_slot_part(

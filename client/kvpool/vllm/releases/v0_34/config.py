@@ -3,16 +3,17 @@
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec, UniformTypeKVCacheSpecs
 
+from kvpool.engine.stand_down import Unsupported
+from kvpool.vllm.adapter import refusals
 from kvpool.vllm.adapter.config import ConfigReader
-from kvpool.vllm.adapter.refusals import Refusals
 from kvpool.vllm.releases.v0_34.known import KNOWN
 
 
 class Reader(ConfigReader):
     known = KNOWN
 
-    def own_refusals(self, config: VllmConfig) -> Refusals:
-        return {}
+    def own_refusals(self, config: VllmConfig) -> refusals.Refusals:
+        return refusals.since_0_34(config) | specialized_decode(config, ("DeepseekV41", "MuseSpark"))
 
     def layer_specs(self, caches: KVCacheConfig) -> dict[str, KVCacheSpec]:
         specs = {}
@@ -20,4 +21,19 @@ class Reader(ConfigReader):
             spec = group.kv_cache_spec
             by_layer = spec.kv_cache_specs if isinstance(spec, UniformTypeKVCacheSpecs) else {}
             specs |= {name: by_layer.get(name, spec) for name in group.layer_names}
+        # Once it has seen such a spec, the engine switches its own prefix cache off, but not a connector.
+        if any(getattr(spec, "non_causal", False) for spec in specs.values()):
+            raise Unsupported(refusals.NOT_CAUSAL)
         return specs
+
+
+def specialized_decode(config: VllmConfig, architectures: tuple[str, ...]) -> refusals.Refusals:
+    """The specialized decode of these `architectures` raises as the model loads, if there is a connector."""
+    extra = config.additional_config
+    is_specialized = isinstance(extra, dict) and extra.get("decode_backend") == "latency_specialized"
+    return {
+        "vLLM allows no connector with this model's specialized decode. Remove decode_backend from "
+        "--additional-config to use the pool.": (
+            is_specialized and config.model_config.architecture.startswith(architectures)
+        )
+    }

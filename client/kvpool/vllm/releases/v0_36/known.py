@@ -73,12 +73,11 @@ _VARIABLES = table(
         "NCCL_LAUNCH_ORDER_IMPLICIT UCX_REG_NONBLOCK_MEM_TYPES",
     ),
     (
-        HARMLESS,
-        "A credential or an address for media, which the block hashes cover.",
-        """AZURE_STORAGE_ACCOUNT_KEY AZURE_STORAGE_CONNECTION_STRING AZURE_STORAGE_ENDPOINT_SUFFIX
-        AZURE_STORAGE_SAS_TOKEN""",
+        COVERED,
+        "Opens a store. `weights` names the weights that are found there, and the block hashes the media.",
+        """AZURE_STORAGE_ACCOUNT_KEY AZURE_STORAGE_ACCOUNT_NAME AZURE_STORAGE_CONNECTION_STRING
+        AZURE_STORAGE_ENDPOINT_SUFFIX AZURE_STORAGE_SAS_TOKEN""",
     ),
-    (COVERED, "`weights` names what is found there.", "AZURE_STORAGE_ACCOUNT_NAME"),
     (HARMLESS, "Capturing keeps the function that is computed.", "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME"),
     (HARMLESS, "Read only by DeepGEMM's tests.", "DG_JIT_DRY_RUN"),
 )
