@@ -80,7 +80,7 @@ class Rank:
             SimpleNamespace(replicated_layout=False, parallel=parallel),
             SimpleNamespace(layer_names=tuple(names)),
             refs,
-            map_layers(config, cache_config, tensors),
+            map_layers(config, cache_config, tensors, KVPoolConnector.config_reader.count_kv_heads),
         )
         self._report, self._ranks = RankReport("engine", rank, [self.part]), ranks
 

@@ -3,15 +3,17 @@
 import copy
 import dataclasses
 import functools
+import importlib.util
 import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import EngineArgs, ModelRegistry
-from vllm.config import CacheConfig, EngramConfig, SpeculativeConfig
+from vllm.config import CacheConfig, EngramConfig, KVTransferConfig, SpeculativeConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -30,6 +32,10 @@ _config = None
 def configure(model, **options):
     global _config
     _config = EngineArgs(model=model, **options).create_engine_config()
+
+
+def known():
+    return READER.known
 
 
 def _changed(changes):
@@ -69,6 +75,41 @@ def refusal(changes, architecture=None, rocm=False):
     except Unsupported as error:
         return str(error)
     return None
+
+
+def refusal_in_program(module):
+    """As under `python -m module`."""
+    with mock.patch.object(sys.modules["__main__"], "__spec__", importlib.util.find_spec(module)):
+        return refusal({})
+
+
+def refusal_of_spec(non_causal):
+    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheGroupSpec  # gone since 0.35
+
+    spec = FullAttentionSpec(block_size=16, num_kv_heads=1, head_size=64, dtype=torch.float16, non_causal=non_causal)
+    try:
+        READER.layer_specs(SimpleNamespace(kv_cache_groups=[KVCacheGroupSpec(["layer"], spec)]))
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+def heads_beside_a_draft(draft_heads, env):
+    """Return how many KV heads an unmarked layer is taken to have."""
+    draft = _changed({"model_config.model_arch_config.total_num_kv_heads": draft_heads}).model_config
+    config = _changed({"speculative_config.draft_model_config": draft})
+    with mock.patch.dict(os.environ, env):
+        return READER.count_kv_heads(config, "model.layers.4.self_attn.attn")
+
+
+def reuses_a_clients_token_ids(model, kv_transfer_config=None, **options):
+    """Return whether the chat route would take token ids from a request, in place of its rendered messages."""
+    from vllm.renderers.online_renderer import _has_prompt_token_id_reuse_connector  # since 0.36
+
+    theirs = kv_transfer_config and KVTransferConfig(**kv_transfer_config)
+    config = EngineArgs(model=model, kv_transfer_config=theirs, **options).create_engine_config()
+    assert "KVPoolConnector" in repr(config.kv_transfer_config)
+    return _has_prompt_token_id_reuse_connector(SimpleNamespace(config=config))
 
 
 def parts_as_if(*, capability=None, layer_dtype="auto", quantization=None, heads=None, portable=True):

@@ -1,20 +1,20 @@
-"""Every setting of vLLM has a verdict, and one that has none counts. These tests start no engine."""
+"""Every setting of the rig's vLLM has a verdict, and one that has none counts. These tests start no engine."""
 
 import pytest
 
 from harness.engine.nursery import MODELS, engine_options
 from kvpool.vllm.adapter.known import FINGERPRINTED, QUANTIZED, REFUSED
-from kvpool.vllm.adapter.known.calls import CALLS
-from kvpool.vllm.adapter.known.fields import FIELDS
-from kvpool.vllm.adapter.known.model_code import BY_MODULE, IN_ANY_MODEL
-from kvpool.vllm.adapter.known.variables import VARIABLES
 
 SOURCE, PROBES = "tests.engine.vllm_source", "tests.engine.fingerprint_probes"
 
+pytestmark = pytest.mark.conformance
+
+# Each of these lists is for all releases together.
 # The dataclasses in vllm.config that no field of VllmConfig holds directly.
 NOT_NESTED = {
     "bases of others": "DiffusionModelOptions PublisherConfig _KVEventsToggle",
-    "inside a field that has a verdict": "AudioDummyOptions BaseDummyOptions ImageDummyOptions Range VideoDummyOptions",
+    "inside a field that has a verdict": """AmdKernelsConfig AudioDummyOptions BaseDummyOptions ImageDummyOptions
+        ModelShareConfig Range VideoDummyOptions""",
     "of the API server": "MMTensorRefsConfig SpeechToTextConfig SpeechToTextParams",
 }
 READ_BY_LIBRARIES = {"NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"}
@@ -32,7 +32,10 @@ COMPUTED_NAMES = {
         distributed.kv_transfer.kv_connector.v1.mooncake_store.connector
         distributed.kv_transfer.kv_connector.v1.moriio.moriio_common distributed.weight_transfer.sharded_rdt_trainer
         model_executor.model_loader.weight_cache.warmup_cache.compiled ray.ray_env v1.executor.cuda_checkpoint_executor
-        v1.executor.ray_env_utils v1.executor.ray_executor_v2""",
+        v1.executor.ray_env_utils v1.executor.ray_executor v1.executor.ray_executor_v2
+        distributed.kv_transfer.kv_connector.v1.mooncake.store.connector
+        distributed.kv_transfer.kv_connector.v1.mooncake.transfer.factory models.minimax_m3.amd.mono.envs
+        models.qwen4_exp.amd.specialized_decode.mono.runner platforms.xpu preload.warmup_cache.compiled""",
 }
 # The modules that look whether there is a connector, by what comes of it.
 LOOK_FOR_A_CONNECTOR = {
@@ -40,18 +43,21 @@ LOOK_FOR_A_CONNECTOR = {
         models.deepseek_v41.nvidia.specialized_decode models.hy_v4.common.dfly_speculator
         models.minimax_m3.nvidia.specialized_decode models.muse_spark.nvidia.specialized_decode.runtime
         models.step5.nvidia.model v1.attention.backends.utils v1.core.kv_cache_utils
-        v1.executor.cuda_checkpoint_executor""",
+        v1.executor.cuda_checkpoint_executor models.ergo.nvidia.specialized_decode entrypoints.cli.snapshot
+        v1.engine.checkpoint_resources""",
     "raises while the configuration is built, which the plugin catches": "model_executor.models.config",
     "rules out back ends: ROCm's, and one that `rank_facts` notices": """models.qwen4_exp.nvidia.qsa
         v1.attention.backend v1.attention.selector""",
     "acts for other connectors only": """model_executor.layers.attention.sparse_mla_attention
         models.deepseek_v4.compressor platforms.cpu v1.executor.abstract v1.hisparse.layout""",
-    "allows a request that `injection` closes again": "entrypoints.scale_out.token_in_token_out.serving",
+    "allows a request that `injection` closes again": """entrypoints.scale_out.token_in_token_out.serving
+        renderers.online_renderer""",
     "sets up, calls or reports on the connector": """distributed.aux_output_connector.connector engine.arg_utils
         entrypoints.generate.base.serving entrypoints.llm model_executor.layers.attention.kv_transfer_utils
         utils.ompmultiprocessing v1.core.sched.scheduler v1.engine.core v1.engine.utils v1.metrics.loggers v1.utils
         v1.worker.cpu.kv_connector v1.worker.extensible_kv_cache v1.worker.gpu.kv_connector v1.worker.gpu_worker
-        v1.worker.worker_base""",
+        v1.worker.worker_base v1.executor.ray_executor v1.worker.gpu.model_states.default v1.worker.gpu_model_runner
+        v1.worker.kv_connector_model_runner_mixin""",
 }
 
 
@@ -62,37 +68,42 @@ def vllm(nursery):
         yield process
 
 
+@pytest.fixture(scope="module")
+def known(vllm):
+    return vllm.call(f"{PROBES}:known")
+
+
 def names_in(groups):
     return {name for names in groups.values() for name in names.split()}
 
 
-def test_every_field_has_a_verdict(vllm):
+def test_every_field_has_a_verdict(vllm, known):
     found = {kind: names for kind, names in vllm.call(f"{SOURCE}:fields").items() if kind not in names_in(NOT_NESTED)}
 
-    assert {kind: set(known) for kind, known in FIELDS.items()} == found
+    assert {kind: set(entries) for kind, entries in known.fields.items()} == found
 
 
-def test_every_variable_has_a_verdict(vllm):
+def test_every_variable_has_a_verdict(vllm, known):
     fixed, computing = vllm.call(f"{SOURCE}:variables")
 
-    assert set(VARIABLES) - READ_BY_LIBRARIES == fixed
-    assert {f"vllm.{module}" for module in names_in(COMPUTED_NAMES)} == computing
+    assert set(known.variables) - READ_BY_LIBRARIES == fixed
+    assert computing - {f"vllm.{module}" for module in names_in(COMPUTED_NAMES)} == set()
 
 
-def test_every_read_in_a_models_code_has_a_verdict(vllm):
+def test_every_read_in_a_models_code_has_a_verdict(vllm, known):
     reads = vllm.call(f"{SOURCE}:reads_of_models")
 
     assert [(name, module) for name, module, judged in reads if not judged] == []
-    assert {*IN_ANY_MODEL, *BY_MODULE} == {name for name, _, _ in reads}
-    assert sum(map(len, BY_MODULE.values())) == sum(name in BY_MODULE for name, _, _ in reads)
+    assert {*known.in_any_model, *known.by_module} == {name for name, _, _ in reads}
+    assert sum(map(len, known.by_module.values())) == sum(name in known.by_module for name, _, _ in reads)
 
 
-def test_every_call_on_a_rank_has_a_verdict(vllm):
-    assert set(CALLS) == vllm.call(f"{SOURCE}:calls")
+def test_every_call_on_a_rank_has_a_verdict(vllm, known):
+    assert set(known.calls) == vllm.call(f"{SOURCE}:calls")
 
 
 def test_every_place_that_looks_for_a_connector_is_accounted_for(vllm):
-    assert names_in(LOOK_FOR_A_CONNECTOR) == vllm.call(f"{SOURCE}:modules_that_look_for_a_connector")
+    assert vllm.call(f"{SOURCE}:modules_that_look_for_a_connector") - names_in(LOOK_FOR_A_CONNECTOR) == set()
 
 
 def differing(vllm, changes=None, env=None, *, common=None):
@@ -118,8 +129,8 @@ def test_a_variable_without_a_verdict_counts_and_its_value_is_not_shown(vllm):
     assert "s3cret" not in repr(one)
 
 
-def test_each_fingerprinted_variable_counts(vllm):
-    names = [name for name, entry in VARIABLES.items() if entry.classification is FINGERPRINTED]
+def test_each_fingerprinted_variable_counts(vllm, known):
+    names = [name for name, entry in known.variables.items() if entry.classification is FINGERPRINTED]
 
     assert [name for name in names if set(differing(vllm, env={name: "1"})) != {"environment"}] == []
 
@@ -137,8 +148,8 @@ def test_a_setting_that_can_change_the_bytes_counts(vllm, changes, part):
     assert set(differing(vllm, changes)) == {part}
 
 
-def test_the_choice_of_kernels_counts_only_for_quantized_weights(vllm):
-    assert VARIABLES["VLLM_USE_DEEP_GEMM"].classification is QUANTIZED
+def test_the_choice_of_kernels_counts_only_for_quantized_weights(vllm, known):
+    assert known.variables["VLLM_USE_DEEP_GEMM"].classification is QUANTIZED
     kernels = {"kernel_config.moe_backend": "marlin"}, {"VLLM_USE_DEEP_GEMM": "0"}
 
     assert differing(vllm, *kernels) == {}
@@ -178,8 +189,10 @@ def test_what_differs_between_the_pods_of_one_deployment_does_not_count(vllm):
 REFUSED_VALUES = {
     "attention_config.hisparse_config": ({}, "HiSparse"),
     "attention_config.use_non_causal": (True, "tokens before them"),
+    "aux_output_config.enable_return_routed_experts": (True, "--enable-return-routed-experts"),
     "engram_config.disk_offload": (True, "disk_offload"),
     "engram_config.peer_group_size": (2, "peer_group_size"),
+    "model_config.checkpoint_prepare_on_startup": (True, "--checkpoint-prepare-on-startup"),
     "model_config.enable_sleep_mode": (True, "--enable-sleep-mode"),
     "parallel_config.distributed_executor_backend": ("external_launcher", "executor mp"),
     "parallel_config.enable_elastic_ep": (True, "--enable-elastic-ep"),
@@ -187,18 +200,92 @@ REFUSED_VALUES = {
     "parallel_config.worker_cls": ("trainer.Worker", "--worker-cls"),
     "parallel_config.worker_extension_cls": ("trainer.Extension", "--worker-extension-cls"),
 }
+REFUSED_IN = {  # where not in all releases
+    "aux_output_config.enable_return_routed_experts": "<0.33",
+    "engram_config.disk_offload": ">=0.34",
+    "engram_config.peer_group_size": ">=0.35",
+    "model_config.checkpoint_prepare_on_startup": ">=0.34",
+}
 
 
-@pytest.mark.parametrize("path", REFUSED_VALUES)
-def test_a_refused_field_is_refused(vllm, path):
+def only(versions, *values):
+    return pytest.param(*values, marks=pytest.mark.vllm(versions))
+
+
+@pytest.mark.parametrize("path", [only(REFUSED_IN.get(path, ""), path) for path in REFUSED_VALUES])
+def test_a_refused_field_is_refused(vllm, known, path):
     value, word = REFUSED_VALUES[path]
     owner, name = path.split(".")
 
-    assert FIELDS[owner.title().replace("_", "")][name].classification is REFUSED
+    assert known.fields[owner.title().replace("_", "")][name].classification is REFUSED
     assert word in vllm.call(f"{PROBES}:refusal", {path: value})
 
 
-@pytest.mark.parametrize("load_format", ["ipc_cache", "modelexpress", "npcache", "tensorizer", "of_a_plugin"])
+@pytest.mark.vllm(">=0.33")
+def test_routed_experts_are_no_cause_to_stand_down_where_vllm_shortens_a_hit(vllm):
+    assert vllm.call(f"{PROBES}:refusal", {"aux_output_config.enable_return_routed_experts": True}) is None
+
+
+@pytest.mark.parametrize("layout", ["LHBNC", "BHLNC"])
+def test_a_layout_that_splits_pages_is_refused(vllm, layout):
+    assert "page in one piece" in vllm.call(f"{PROBES}:refusal", {"cache_config.kv_cache_layout": layout})
+
+
+def test_the_server_of_a_snapshot_is_refused(vllm):
+    assert "vllm snapshot" in vllm.call(f"{PROBES}:refusal_in_program", "vllm.snapshot.server")
+    assert vllm.call(f"{PROBES}:refusal_in_program", "vllm.entrypoints.cli.main") is None
+
+
+@pytest.mark.vllm("<0.32")
+@pytest.mark.parametrize(("mode", "refused"), [("all", True), ("align", False)])
+def test_a_hybrid_model_is_refused_in_the_mamba_cache_mode_all(nursery, mode, refused):
+    with nursery.process() as process:
+        options = engine_options("mamba2", skip_tokenizer_init=True, enable_prefix_caching=True, mamba_cache_mode=mode)
+        process.call(f"{PROBES}:configure", str(MODELS / "mamba2"), **options)
+
+        assert ("--mamba-cache-mode align" in (process.call(f"{PROBES}:refusal", {}) or "")) is refused
+
+
+@pytest.mark.vllm("<0.34")
+def test_the_model_runner_counts(vllm):
+    one, two = (vllm.call(f"{PROBES}:snapshot", None, {"VLLM_USE_V2_MODEL_RUNNER": value}) for value in "01")
+
+    assert {part for part in one if one[part] != two[part]} == {"settings"}
+
+
+@pytest.mark.vllm("<0.34")
+@pytest.mark.parametrize(("runner_v2", "heads"), [("0", 8), ("1", 2)])
+def test_a_layer_may_have_the_drafts_heads_where_the_runner_does_not_mark_them(vllm, runner_v2, heads):
+    assert vllm.call(f"{PROBES}:heads_beside_a_draft", 8, {"VLLM_USE_V2_MODEL_RUNNER": runner_v2}) == heads
+
+
+@pytest.mark.vllm("<0.35")
+@pytest.mark.parametrize("non_causal", [True, False])
+def test_a_model_of_any_name_is_refused_if_a_layer_attends_both_ways(vllm, non_causal):
+    assert ("tokens before them" in (vllm.call(f"{PROBES}:refusal_of_spec", non_causal) or "")) is non_causal
+
+
+@pytest.mark.parametrize(
+    ("architecture", "refused"),
+    [
+        only("<0.33", "DeepseekV41ForCausalLM", False),
+        only(">=0.33,<0.35", "DeepseekV41ForCausalLM", True),
+        only("<0.34", "MuseSparkForConditionalGeneration", False),
+        only("==0.34.*", "MuseSparkForConditionalGeneration", True),
+        only("<0.35", "KimiK3ForConditionalGeneration", False),
+    ],
+)
+def test_a_specialized_decode_is_refused_only_where_vllm_would_raise(vllm, architecture, refused):
+    reason = vllm.call(
+        f"{PROBES}:refusal", {"additional_config": {"decode_backend": "latency_specialized"}}, architecture
+    )
+
+    assert ("decode_backend" in (reason or "")) is refused
+
+
+@pytest.mark.parametrize(
+    "load_format", ["ipc_cache", "model_share", "modelexpress", "npcache", "tensorizer", "of_a_plugin"]
+)
 def test_a_loader_that_may_deliver_other_weights_than_the_files_is_refused(vllm, load_format):
     assert f"load format {load_format}" in vllm.call(f"{PROBES}:refusal", {"load_config.load_format": load_format})
 
@@ -211,6 +298,7 @@ def test_rocm_is_refused_though_its_device_type_is_cuda(vllm):
     assert "runs on rocm" in vllm.call(f"{PROBES}:refusal", {"device_config.device_type": "cuda"}, rocm=True)
 
 
+@pytest.mark.vllm(">=0.35")
 @pytest.mark.parametrize(
     ("architecture", "refused"),
     [("DeepseekV41ForCausalLM", True), ("MiniMaxM3SparseForCausalLM", True), ("KimiK3ForConditionalGeneration", False)],
@@ -221,6 +309,7 @@ def test_a_monokernel_is_refused_only_where_vllm_would_raise(vllm, architecture,
     assert ("--monokernel" in (reason or "")) is refused
 
 
+@pytest.mark.vllm(">=0.35")
 @pytest.mark.parametrize(("sources", "stages", "refused"), [([0], 2, True), ([0, 2], 2, False), ([0], 1, False)])
 def test_deepseek_v41_is_refused_only_where_its_stages_relay_a_cache(vllm, sources, stages, refused):
     changes = {

@@ -12,13 +12,25 @@ from harness.engine.nursery import MODELS, REPOSITORY, EngineError, engine_optio
 from kvpool.protocol.notices import STOOD_DOWN, leave_notice, read_notices
 
 BY_HAND = {"kv_connector": "KVPoolConnector", "kv_connector_module_path": "kvpool.vllm.connector", "kv_role": "kv_both"}
+PROBES = "tests.engine.fingerprint_probes"
+RECURRENT_ONLY = {
+    "model_type": "mamba2",
+    "vocab_size": 20000,
+    "hidden_size": 128,
+    "num_hidden_layers": 3,
+    "num_heads": 4,
+    "head_dim": 64,
+    "state_size": 16,
+    "n_groups": 1,
+    "chunk_size": 32,
+}
 
 
-def multi(*children):
+def multi(*children, **more):
     return {
         "kv_connector": "MultiConnector",
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {"connectors": children},
+        "kv_connector_extra_config": {"connectors": children, **more},
     }
 
 
@@ -80,7 +92,19 @@ def test_the_pool_comes_after_nixl_and_takes_its_role(engines, socket_path, thei
         ("several pods", {"tensor_parallel_size": 2, "nnodes": 2}, None),
         ("Nothing tells which weights", {"model_weights": "org/model", "env": {"KVPOOL_SALT": "a name"}}, None),
         ("--worker-extension-cls", {"worker_extension_cls": "trainer.Extension"}, None),
-        ("--monokernel", {"monokernel": True}, None),
+        pytest.param("--monokernel", {"monokernel": True}, None, marks=pytest.mark.vllm(">=0.35")),
+        pytest.param(
+            "load_policy",
+            {"kv_transfer_config": multi(nixl("kv_both"), load_policy="range_aware")},
+            "Multi",
+            marks=pytest.mark.vllm(">=0.36"),
+        ),
+        pytest.param(
+            "load format model_share",
+            {"model_share_config": {"peers": ["127.0.0.1:1"], "token": "of-the-test"}},
+            None,
+            marks=pytest.mark.vllm(">=0.36"),
+        ),
         ("VLLM_KV_CACHE_LAYOUT", {"env": {"VLLM_KV_CACHE_LAYOUT": "LHBNC"}}, None),
         ("VLLM_KV_CACHE_LAYOUT", {"env": {"VLLM_KV_CACHE_LAYOUT": "BHLNC"}}, None),
         ("--prefix-match-unit", {"prefix_match_unit": 8, "enable_prefix_caching": False}, None),
@@ -122,6 +146,25 @@ def test_the_pool_does_not_open_a_multimodal_engine_to_raw_embeddings(engines, s
     assert process.call("accepts_raw_embeddings", str(tmp_path), **options) == ("KVPoolConnector", False)
 
 
+@pytest.mark.vllm(">=0.36")
+@pytest.mark.parametrize(("theirs", "reuses"), [(None, False), (nixl("kv_consumer"), True)])
+def test_the_pool_does_not_let_chat_clients_send_token_ids_past_the_template(engines, socket_path, theirs, reuses):
+    options = engine_options("dense", skip_tokenizer_init=True, kv_transfer_config=theirs)
+    process = engines.process(socket_path)
+
+    assert process.call(f"{PROBES}:reuses_a_clients_token_ids", str(MODELS / "dense"), **options) is reuses
+
+
+@pytest.mark.model("mamba2")
+def test_a_model_of_recurrent_layers_alone_gets_no_pool_if_its_layers_share_each_block(fleet, engines, tmp_path):
+    sidecar = fleet.sidecar()
+    engines.process().call(f"{PROBES}:write_model", str(tmp_path), **RECURRENT_ONLY)
+    engine = engines.engine(tmp_path, sidecar, env={"VLLM_KV_CACHE_LAYOUT": "BLHNC"}, enable_prefix_caching=True)
+
+    assert engine.generate(prompt(100, seed=1)).reason == "length"
+    assert "misplaces the pages" in read_notices(sidecar.socket)[STOOD_DOWN]
+
+
 def test_a_fault_of_the_users_own_is_raised_as_without_kvpool(engines, socket_path):
     with pytest.raises(EngineError, match="greater than the derived max_model_len"):
         configure(engines, socket_path, max_model_len=1 << 20)
@@ -131,10 +174,10 @@ def test_a_fault_of_the_users_own_is_raised_as_without_kvpool(engines, socket_pa
 
 def test_on_another_vllm_release_the_configuration_is_left_alone(engines, socket_path):
     process = engines.process(socket_path)
-    process.call("pretend_version", "0.36.0")
+    process.call("pretend_version", "0.30.0")
 
     assert process.call("transfer_config", str(MODELS / "dense"), **engine_options("dense")) is None
-    assert read_notices(socket_path)[STOOD_DOWN] == "This is vLLM 0.36.0. Use an image with vLLM 0.35."
+    assert read_notices(socket_path)[STOOD_DOWN] == "This is vLLM 0.30.0. Use an image with vLLM 0.31 to 0.36."
 
 
 def test_the_plugin_stands_down_in_an_old_image_with_none_of_the_clients_dependencies(tmp_path, socket_path):

@@ -48,7 +48,9 @@ def snapshot(config: VllmConfig, reader: ConfigReader) -> dict[str, Any]:
         "files": naming.stamp(weight_sources(config)),
         "model": digest(_model_facts(config.model_config)),
         "drafts": _drafts(config, reader.draft_fields),
-        "settings": _named(factors.of_fields(config, reader.known, quantized=quantized) | reader.derived_factors(config)),
+        "settings": _named(
+            factors.of_fields(config, reader.known, quantized=quantized) | reader.derived_factors(config)
+        ),
         "environment": _named(variables | _other_plugins()),
     }
 

@@ -10,6 +10,7 @@ OFFLOADING_SCHEDULER = f"{OFFLOADING}.scheduler:OffloadingConnectorScheduler"
 REQUEST_STATUS = f"{OFFLOADING}.scheduler:RequestOffloadState"
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 MANAGER = "vllm.v1.kv_offload.base:OffloadingManager"
+SPECS = "vllm.v1.kv_cache_interface"
 
 IN_ALL_RELEASES = (
     (
@@ -38,6 +39,11 @@ IN_ALL_RELEASES = (
     ("vllm.v1.worker.worker_base:WorkerWrapperBase", "execute_model"),
     ("vllm.v1.executor.multiproc_executor:WorkerProc", "_execute_worker_rpc"),
     ("vllm.v1.executor.uniproc_executor", "run_method"),
+    # Not every layer or spec has these, so the fingerprint would leave out one that was renamed.
+    ("vllm.model_executor.layers.attention_layer_base:AttentionLayerBase", "is_draft_layer"),
+    (f"{SPECS}:AttentionSpec", "dtype head_size head_size_v kv_quant_mode num_kv_heads tokens_per_state"),
+    (f"{SPECS}:MLAAttentionSpec", "cache_dtype_str model_version"),
+    (f"{SPECS}:MambaSpec", "dtypes"),
 )
 
 # Where the adapters of older releases override the shared code, they do without these.
@@ -49,4 +55,5 @@ SINCE_0_35 = (
     ("vllm.v1.kv_offload.base:StoreTrigger", "ON_HANDOFF"),
     (SCHEDULER, "_aborted_kv_loads _next_waiting_queue _refresh_queued_workload _unreserve_parked"),
     ("vllm.v1.request:Request", "skip_reading_external_kv"),
+    (f"{SPECS}:AttentionSpec", "kv_head_major_slots"),
 )

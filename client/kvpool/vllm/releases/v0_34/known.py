@@ -13,7 +13,11 @@ _ADDED = Classified(
         ),
         "AttentionConfig": table((HARMLESS, "Has no effect.", "indexer_tp_shard_min_rows")),
         "SpeculativeConfig": table(
-            (FINGERPRINTED, "Reuses draft pages that were computed for another next token.", "disable_eagle_block_drop"),
+            (
+                FINGERPRINTED,
+                "Reuses draft pages that were computed for another next token.",
+                "disable_eagle_block_drop",
+            ),
             (COVERED, "`hashing`.", "disable_lookahead_block_hashes"),
         ),
     },
