@@ -6,6 +6,7 @@ from kvpool.vllm.adapter.names import (
     OFFLOADING_SCHEDULER,
     REQUEST_STATUS,
     SCHEDULER,
+    SPECS,
 )
 from kvpool.vllm.releases.v0_35.names import UNTIL_0_35
 
@@ -16,6 +17,7 @@ UNTIL_0_34 = (
     ("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator", "remove_skipped_blocks"),
     ("vllm.v1.core.single_type_kv_cache_manager:MambaManager", "_checkpoints req_to_blocks"),
     ("vllm.v1.kv_offload.base:ReqContext", "set_offload_key_position"),
+    (f"{SPECS}:FullAttentionSpec", "non_causal"),
 )
 NAMES = (
     *IN_ALL_RELEASES,
@@ -25,6 +27,7 @@ NAMES = (
     (REQUEST_STATUS, "load_failed"),
     (f"{OFFLOADING}.common:OffloadingWorkerMetadata", "failed_jobs"),
     (SCHEDULER, "_aborted_kv_loads _next_waiting_queue _unreserve_parked"),
+    (f"{SPECS}:AttentionSpec", "kv_head_major_slots"),
     ("vllm.config:VllmConfig", "num_hash_lookahead_tokens"),
     ("vllm.v1.request:Request", "skip_reading_external_kv"),
 )
