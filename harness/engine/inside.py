@@ -199,9 +199,26 @@ def _end_with_the_tests(children):
     os._exit(0)
 
 
+def _give_pipeline_stages_their_input():
+    """Up to 0.33, a CPU's runner makes this buffer only as it warms up, which an eager engine never does."""
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    receive = CPUModelRunner.sync_and_gather_intermediate_tensors
+
+    def make_and_receive(runner, *args, **named):
+        if runner.intermediate_tensors is None:
+            shape = runner.max_num_tokens, runner.model_config.dtype, runner.device
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(*shape)
+        return receive(runner, *args, **named)
+
+    CPUModelRunner.sync_and_gather_intermediate_tensors = make_and_receive
+
+
 def main(address):
     for module in _SLOW_IMPORTS:
         importlib.import_module(module)
+    if vllm.__version_tuple__ < (0, 34):
+        _give_pipeline_stages_their_input()
     # Each of these saves a cold start of Python: per architecture, and per rank.
     registry._run_in_subprocess = lambda function: function()
     fork = multiprocessing.get_context("fork")

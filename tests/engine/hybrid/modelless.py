@@ -23,14 +23,12 @@ from vllm.config import (
     SpeculativeConfig,
     VllmConfig,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
-from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_offload.base import make_offload_key
-from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -57,10 +55,7 @@ _engines = {}
 def prepare():
     init_none_hash(sha256)
     be_patient()
-    # Otherwise vLLM refuses overlap and drafts on this machine.
-    type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
-    type(current_platform).uses_standalone_cpu_model_runner = classmethod(lambda cls: False)
-    VllmConfig._validate_model_runner = lambda self: None
+    by_release.schedule_as_for_a_gpu()
 
 
 def start(model, connector, **options):
@@ -105,6 +100,9 @@ class ModellessEngine:
         self.in_flight, self.stores, self.loads = collections.deque(), {}, {}
         self.stored_states, self.loads_held, self.stores_held = [], False, False
         self.loads_fail, self.failed_loads = False, 0
+        self.load_keys = {}  # by the id of a load's slots. Up to 0.33, vLLM keeps a job's keys in no order
+        manager = self.connector.scheduler.manager
+        manager.prepare_load = functools.partial(self._noting_keys, manager.prepare_load)
         self.promised = {}  # by vLLM's key: the group, the block's end, and its right bytes
 
     def close(self):
@@ -240,7 +238,7 @@ class ModellessEngine:
 
     def _execute(self, step):
         """A copy runs as late as vLLM allows: after the next forward pass, or later if held, unless it is flushed."""
-        meta, done = step.kv_connector_metadata, OffloadingWorkerMetadata()
+        meta, done = step.kv_connector_metadata, by_release.job_reports()
         due, self.stores = self.stores, {job: self._keyed(job, each) for job, each in meta.store_jobs.items()}
         for job in (due.keys() | self.stores.keys()) & meta.jobs_to_flush:
             self._store(job, *due.pop(job, None) or self.stores.pop(job), done)
@@ -264,7 +262,7 @@ class ModellessEngine:
             failed_recving={name for name, failed in loaded if failed},
             kv_connector_worker_meta=RankMetadata(done, RankNews()),
         )
-        return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, kv_connector_output=transfers)
+        return by_release.step_output(names, sampled_token_ids=sampled, kv_connector_output=transfers)
 
     def _forward(self, name, step):
         """Of each step's drafts, the last is rejected."""
@@ -294,12 +292,17 @@ class ModellessEngine:
                 right = content(group, self.texts[name][: (column + 1) * size])
                 assert self.device.get(table[column]) == right, f"a request starts from wrong bytes at {start}"
 
+    def _noting_keys(self, prepare_load, keys, context):
+        slots = prepare_load(keys, context)
+        self.load_keys[id(slots)] = list(keys)
+        return slots
+
     def _keyed(self, job, transfer):
         """Return the job, and the key of each of its blocks."""
         if attempt := self.connector._saves._copying.get(job):
             key_of = dict(zip(attempt.grant.slots, attempt.copy.keys, strict=True))
             return transfer, [key_of[slot] for slot in transfer.dst_spec.slots]
-        return transfer, self.connector.scheduler._job_statuses[job].keys
+        return transfer, self.load_keys.pop(id(transfer.src_spec))
 
     def _store(self, job, transfer, keys, done):
         spec = transfer.dst_spec
@@ -318,7 +321,9 @@ class ModellessEngine:
         for key, block, slot in zip(keys, transfer.dst_spec.block_ids, spec.slots, strict=True):
             self.device[block] = JUNK if failed else self._pool(spec.grant)[slot].tobytes()
             assert failed or self.device[block] == self.promised[key][2], f"wrong bytes for {self.promised[key][1]}"
-        done.mark_completed(job, success=not failed)
+        done.mark_completed(job)
+        if failed:
+            done.failed_jobs.add(job)
         self.failed_loads += failed
         return transfer.req_id, failed
 
@@ -356,4 +361,5 @@ def _config(model, connector, retention, overlap, drafts, limits):
         speculative_config=SpeculativeConfig(method="ngram", num_speculative_tokens=drafts) if drafts else None,
     )
     config.scheduler_config.async_scheduling = overlap  # afterwards: vLLM allows it only with drafts made on a GPU
+    by_release.allow_states(config)
     return config

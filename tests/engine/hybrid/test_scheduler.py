@@ -60,12 +60,19 @@ def test_a_branch_and_a_replay_resume_on_another_pod(pods, modelless, mode, keep
     assert (first.leaked(), second.leaked()) == (0, 0)
 
 
-def test_without_checkpoints_the_same_engine_resumes_only_a_full_replay_from_its_own_cache(pods, modelless):
+@pytest.mark.parametrize(
+    "replay",
+    [
+        pytest.param(20, marks=pytest.mark.vllm(">=0.35")),
+        pytest.param(4, marks=pytest.mark.vllm("<0.35")),  # these releases keep no state of an answer
+    ],
+)
+def test_without_checkpoints_the_same_engine_resumes_at_most_a_full_replay_from_its_own_cache(pods, modelless, replay):
     engine = modelless(pods.here, 0)
 
     answer(engine, computed=22)
 
-    assert (engine.hit(REPLAY), engine.hit(BRANCH)) == (20, 4)
+    assert (engine.hit(REPLAY), engine.hit(BRANCH)) == (replay, 4)
     assert pods.count(pods.here, "localHits") == 0
 
 
