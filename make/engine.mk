@@ -1,6 +1,6 @@
 ENGINE := tests/rigs/engine/engine
 
-RELEASES = $(shell $(ENGINE) releases)
+RELEASES ?= $(shell $(ENGINE) releases)
 
 .PHONY: engine-rig test-engine test-releases test-conformance bench-prefill-decode
 
