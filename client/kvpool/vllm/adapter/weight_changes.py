@@ -18,6 +18,7 @@ class Retirable(Protocol):
 
 
 _watched: "weakref.WeakSet[Retirable]" = weakref.WeakSet()
+_watched_models: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _calls: Table = {}  # of the release that this process runs
 
 
@@ -58,7 +59,8 @@ def _before_call(rank: Any, method: object, args: Sequence[Any], named: Mapping[
         _retire()
     elif method == "get_kv_connector_handshake_metadata":  # it comes in every release, and leads to the model
         model = rank.get_model()
-        if hasattr(model, "load_weights") and "load_weights" not in vars(model):  # it comes again after each sleep
+        if hasattr(model, "load_weights") and model not in _watched_models:  # it comes again after each sleep
+            _watched_models.add(model)
             model.load_weights = _retiring(model.load_weights)
     elif method in ("sleep", "discard") and _discards_weights(rank.model_config, method, *args, *named.values()):
         _retire()

@@ -1,6 +1,7 @@
 """How the configuration of vLLM 0.36 is read."""
 
 from vllm.config import VllmConfig
+from vllm.renderers import online_renderer
 
 from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.adapter.refusals import Refusals
@@ -20,6 +21,4 @@ class Reader(ConfigReader):
 
     def keep_routes_closed(self, connector_name: str) -> None:
         """Unless a connector is listed as a mere cache, a chat client may send token ids in place of the template's."""
-        from vllm.renderers import online_renderer  # late, since the ranks have no use for it
-
         online_renderer._OFFLOAD_ONLY_CONNECTORS |= {connector_name}

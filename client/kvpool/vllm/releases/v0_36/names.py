@@ -17,4 +17,5 @@ NAMES = (
     (f"{OFFLOADING}.state:_RequestKeyIndex", "get_position"),
     ("vllm.v1.request:Request", "has_failed_kv_load"),
     ("vllm.v1.kv_offload.base:OffloadingWorker", "make_compute_wait"),
+    ("vllm.renderers.online_renderer", "_OFFLOAD_ONLY_CONNECTORS"),
 )
