@@ -27,6 +27,7 @@ from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.counts import BlockCounts
 from kvpool_sidecar.cache.leases import Holder, Leases
 from kvpool_sidecar.cache.reports import ReportQueue
+from kvpool_sidecar.cache.resets import EngineResets
 from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED
 
 
@@ -73,6 +74,7 @@ class LocalPool:
         self._counts = BlockCounts()
         self._leases: Leases | None = None
         self._reports: ReportQueue | None = None
+        self._resets = EngineResets()  # the pool is not carved again while an engine is attached
 
     # The carving.
 
@@ -123,6 +125,31 @@ class LocalPool:
                 retained=slots.count(RETAINED),
                 reclaimable=slots.count(RECLAIMABLE),
             )
+
+    # Engines.
+
+    def attach(self, engine: Holder) -> None:
+        with self._lock:
+            self._resets.attach(engine.name)
+
+    def detach(self, engine: Holder) -> None:
+        """End its read leases."""
+        with self._lock:
+            self._leases_on(engine.pool_id).release_all(engine)
+            self._resets.detach(engine.name)
+
+    def reset_for(self, engine: Holder) -> None:
+        with self._lock:
+            leases = self._leases_on(engine.pool_id)
+            self._resets.reset(engine.name, leases.pool)
+            self._pass_changes_on(leases)
+
+    def withdraw(self, engine: Holder, keys: Keys) -> None:
+        with self._lock:
+            leases = self._leases_on(engine.pool_id)
+            slots = leases.pool.slots.find(keys)
+            leases.pool.withdraw(slots[slots >= 0])
+            self._pass_changes_on(leases)
 
     # Reading.
 

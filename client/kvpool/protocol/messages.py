@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_FRAME_BYTES = 8 << 20
 
 _PREFIX = struct.Struct("<IQ")
@@ -98,7 +98,13 @@ class AddStats(Message):
 
 
 class Reset(Message):
-    pass
+    """The engine forgets every block. Those that all attached engines have forgotten leave the pool."""
+
+
+class Withdraw(Message):
+    """The engine has forgotten these blocks and computed them again, so it is about to save them anew."""
+
+    keys: bytes
 
 
 class Flush(Message):
@@ -159,6 +165,7 @@ Request = (
     | EndClaims
     | AddStats
     | Reset
+    | Withdraw
     | Flush
     | GetPoolInfo
 )

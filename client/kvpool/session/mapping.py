@@ -79,15 +79,25 @@ class Mapping:
             raise ValueError("The grant does not cover these slots.")
         return slots * slot_bytes + carving.first_address
 
-    def _carving_for(self, grant: Grant) -> _Carving | None:
+    def generations(self) -> tuple[int, NDArray[np.uint64]] | None:
+        """Return the present pool id, and a view of every slot's generation."""
+        carving = self._carving_of(current_pool_id(self.memory))
+        return None if carving is None else (carving.pool_id, carving.generations)
+
+    def _carving_of(self, pool_id: int) -> _Carving | None:
         carving = self._carving
-        if carving is None or carving.pool_id != grant.pool_id:
+        if carving is None or carving.pool_id != pool_id:
             header = Header.read(self.memory)
-            if header is None or header.pool_id != grant.pool_id or header.size != len(self.memory):
+            if header is None or header.pool_id != pool_id or header.size != len(self.memory):
                 return None
             blocks = header.blocks(self.memory)
             carving = _Carving(header.pool_id, header.table(self.memory).generations, blocks, blocks.ctypes.data)
             self._carving = carving
+        return carving
+
+    def _carving_for(self, grant: Grant) -> _Carving | None:
+        if (carving := self._carving_of(grant.pool_id)) is None:
+            return None
         unchanged = carving.generations[grant.slots].tobytes() == grant.generations.tobytes()
         # The pool id is read last: it changes before a new carving disturbs the generations.
         return carving if unchanged and current_pool_id(self.memory) == grant.pool_id else None

@@ -19,6 +19,7 @@ from kvpool.protocol.keys import MAX_KEYS, Keys, Mask
 from kvpool.session.attachment import Attachment
 from kvpool.session.connection import Call, Connection
 from kvpool.session.dropped_saves import DroppedSaves
+from kvpool.session.forgotten import Forgotten
 from kvpool.session.mapping import Grant, Mapping
 
 T = TypeVar("T")
@@ -87,6 +88,7 @@ class Session:
         self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
         self._writes_lock = threading.Lock()
         self._dropped = DroppedSaves()
+        self._forgotten: Forgotten | None = None  # what was in the pool at the last reset
         self._resets_put_off = self._resets_made_up = 0  # a reset is owed while they differ. Each has one writer.
         self.attachment = Attachment(socket_path, introduce=self._introduce, probe=self._probe, on_mapping=on_mapping)
         self.attachment.start()
@@ -102,20 +104,21 @@ class Session:
         present, index = np.zeros(len(keys), bool), self.attachment.index
         if index and self._connection_for_reads():
             present[:MAX_KEYS] = index.find(keys[:MAX_KEYS]) >= 0
-        return present
+        return self._less_forgotten(present, keys)
 
     def locate(self, keys: Keys) -> Pending[Mask]:
         """Say which keys are in the local pool or listed at a peer. Changes nothing."""
         connection = self._connection_for_reads()
         call = self._start_slow(connection, next(self._ids), messages.Locate(_pack(keys)))
-        return Pending(connection, call, lambda reply: _found(reply, len(keys)))
+        return Pending(connection, call, lambda reply: self._less_forgotten(_found(reply, len(keys)), keys))
 
     def lease_for_read(self, keys: Keys) -> Grant | None:
         """Lease the leading keys that are in the local pool, to read them."""
         connection, lease = self._connection_for_reads(), self.new_lease()
         if connection is None:
             return None
-        return _grant(lease, self._call(connection, lease, messages.Load(_pack(keys), fetch=False), self._deadline))
+        reply = self._call(connection, lease, messages.Load(_pack(keys), fetch=False), self._deadline)
+        return self._read_grant(lease, reply)
 
     def new_lease(self) -> int:
         """Name a lease before asking for it, so that it can be ended even if the call that asks is interrupted."""
@@ -125,7 +128,7 @@ class Session:
         """Like `lease_for_read`, once the sidecar has fetched from peers the leading keys that it lacks."""
         connection, lease = self._connection_for_reads(), lease or self.new_lease()
         call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True))
-        return Pending(connection, call, lambda reply: _grant(lease, reply), lambda: self.abandon_read(lease))
+        return Pending(connection, call, lambda reply: self._read_grant(lease, reply), lambda: self.abandon_read(lease))
 
     def release(self, grant: Grant, *, hit: bool) -> None:
         """End a read lease. With `hit`, its blocks are counted: as peer hits if they were fetched since last used."""
@@ -149,6 +152,8 @@ class Session:
         connection, lease = self.attachment.connection, lease or self.new_lease()
         if connection is None:
             return None
+        if self._forgotten and (stale := self._are_forgotten(keys)).any():
+            connection.send(0, messages.Withdraw(_pack(keys[stale])), self._deadline)
         request = messages.Reserve(_pack(keys), checkpoint, retried)
         grant = _grant(lease, self._call(connection, lease, request, self._deadline))
         with self._writes_lock:
@@ -201,12 +206,16 @@ class Session:
         self._dropped.add(keys)
 
     def reset(self) -> None:
-        """Empty the pool: now, or as soon as a sidecar answers. Until then, nothing is found in it."""
+        """Forget the pool's blocks: now, or as soon as a sidecar answers. Until then, nothing is found in it.
+
+        The pod's other engines keep them, until they reset too or this one saves a block anew.
+        """
         connection = self.attachment.connection
         if connection:
             connection.send(0, messages.Reset(), self._deadline)
             # Only a later answer on the same connection shows that the reset was handled.
             if self._call(connection, next(self._ids), messages.GetPoolInfo(), self._deadline) is not None:
+                self._forgotten = Forgotten.all_in(self.attachment.mapping)
                 return
         self._resets_put_off += 1
 
@@ -242,6 +251,8 @@ class Session:
         reply = self._call(connection, next(self._ids), messages.GetPoolInfo(), deadlines.PROBE)
         if not isinstance(reply, messages.PoolInfo):
             return
+        if resets_put_off != self._resets_made_up:
+            self._forgotten = Forgotten.all_in(self.attachment.mapping)
         self._pool_info, self._resets_made_up = reply, resets_put_off
         if (index := self.attachment.index) and (dropped := self._dropped.take(index)):
             connection.send(0, messages.AddStats(0, 0, dropped), deadlines.PROBE)
@@ -249,6 +260,22 @@ class Session:
     def _connection_for_reads(self) -> Connection | None:
         """A connection can come up just after a reset was put off. The pool then still has the blocks."""
         return self.attachment.connection if self._resets_put_off == self._resets_made_up else None
+
+    def _are_forgotten(self, keys: Keys) -> Mask:
+        stale, forgotten, index = np.zeros(len(keys), bool), self._forgotten, self.attachment.index
+        if forgotten and index:
+            stale[:MAX_KEYS] = forgotten.among(index.find(keys[:MAX_KEYS]), self.attachment.mapping)
+        return stale
+
+    def _less_forgotten(self, present: Mask, keys: Keys) -> Mask:
+        return present & ~self._are_forgotten(keys) if self._forgotten else present
+
+    def _read_grant(self, lease: int, reply: messages.Reply | None) -> Grant | None:
+        grant = _grant(lease, reply)
+        if grant and self._forgotten and self._forgotten.any_in(grant):
+            self.release(grant, hit=False)
+            return None
+        return grant
 
     def _close_write(self, lease: int) -> None:
         with self._writes_lock:

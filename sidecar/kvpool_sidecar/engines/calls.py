@@ -40,6 +40,7 @@ class EngineCalls:
         self._handling = threading.Lock()  # so that `close` can wait for a call that has begun. Never held to send.
         self._closed = False
         self._fetching: dict[int, FetchRequest] = {}
+        self._pool.attach(holder)
 
     def handle(self, call: int, request: messages.Request) -> None:
         self._reply(call, lambda: self._answer(call, request))
@@ -51,7 +52,7 @@ class EngineCalls:
                 self._closed = True
                 for fetch in self._fetching.values():
                     fetch.cancelled = True
-                self._pool.release_all(self._holder)
+                self._pool.detach(self._holder)
 
     def _reply(self, call: int, answer: Callable[[], messages.Reply | None]) -> None:
         with self._handling:
@@ -102,7 +103,9 @@ class EngineCalls:
                 self._counters.add(Stat.LOOKUPS, max(0, request.lookups))
                 self._counters.add(Stat.SAVES_DROPPED_BY_ENGINES, max(0, request.dropped))
             case messages.Reset():
-                self._pool.reset()
+                self._pool.reset_for(self._holder)
+            case messages.Withdraw():
+                self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
 
     def _load(self, call: int, keys: Keys, *, fetch: bool) -> messages.Reply | None:
         if fetch:

@@ -111,7 +111,7 @@ def test_mangled_calls_end_no_daemon_and_leak_nothing(sidecar, hello):
             messages.FinishedSending(keys),
         ),
         *(messages.EndClaims("request"), messages.AddStats(2**63, 1), messages.AddStats(-1, -1)),
-        *(messages.Flush(), messages.GetPoolInfo(), messages.Reset()),
+        *(messages.Flush(), messages.GetPoolInfo(), messages.Reset(), messages.Withdraw(keys)),
     ]
     for _ in range(300):
         data = bytearray(hello + b"".join(messages.frame(chance.randrange(5), c) for c in chance.choices(calls, k=10)))

@@ -50,7 +50,7 @@ class ManualAttachment:
 
     def __init__(self, socket_path, *, introduce, probe, on_mapping):
         self.introduce, self.probe = introduce, probe
-        self.index, self._connection = index_of(KEYS[:1]), None
+        self.index, self.mapping, self._connection = index_of(KEYS[:1]), None, None
 
     @property
     def connection(self):

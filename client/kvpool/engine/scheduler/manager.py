@@ -86,7 +86,7 @@ class PoolManager:
         return bool(self._loading) or self.saves.need_steps() or any(each.search for each in self.requests.values())
 
     def reset(self) -> None:
-        """Empty the pool. The engine forgets the loads under way, which is safe since ranks check a read afterwards."""
+        """Forget the pool's blocks, and the loads under way, which is safe since ranks check a read afterwards."""
         self.saves.void()
         for request in self.requests.values():
             _drop_search(request)
