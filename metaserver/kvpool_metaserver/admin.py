@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from fastapi import FastAPI
 from prometheus_client import Metric
 
-from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
 from kvpool_common.api.roles import Role
 from kvpool_common.api.status import MemberStatus, Redundancy
+from kvpool_common.api.upgrades import meant_to_share
 from kvpool_common.serving.admin import admin_app, gauge
 from kvpool_metaserver.service import DirectoryService
 
@@ -28,10 +28,11 @@ def metaserver_app(service: DirectoryService) -> FastAPI:
 
 def _metrics(redundancy: Redundancy, members: list[MemberStatus]) -> Iterator[Metric]:
     by_role = {role.value: sum(member.role is role for member in members) for role in Role}
-    newest = newest_format(member.fingerprint_parts for member in members)
-    fingerprints = {each.fingerprint for each in members if not is_outdated(each.fingerprint_parts, newest)} - {""}
+    fingerprints = max(
+        (len({each.fingerprint for each in group} - {""}) for group in meant_to_share(members)), default=0
+    )
     yield gauge("members", "Live sidecars.", by_role, by="role")
-    yield gauge("fingerprints", "Distinct fingerprints, less those that an upgrade will replace.", len(fingerprints))
+    yield gauge("fingerprints", "Distinct fingerprints, less those that an upgrade explains.", fingerprints)
     yield gauge("directory_blocks", "Distinct blocks, by how many members hold them.", redundancy.by_owners, "owners")
     yield gauge("owner_records", "Copies of blocks, over all members.", redundancy.owner_records)
     yield gauge("redundancy", "Copies per distinct block.", redundancy.average)

@@ -135,6 +135,24 @@ class TestPoolAtRest:
 
         expect(page.locator("#troubles li")).to_have_text([re.compile("^old-a, old-bStarted .* finish the upgrade")])
 
+    def test_two_releases_of_vllm_are_called_an_upgrade_and_compared_apart(self, page, pool):
+        real = pool.metaserver.get("/v1/members")[0]
+        engines = [("a", "0.31.0", "bf16"), ("b", "0.31.0", "bf16"), ("odd", "0.31.0", "fp8"), ("new", "0.36.0", "fp8")]
+        members = [
+            real
+            | {"name": name, "fingerprint": release + dtype}
+            | {"fingerprintParts": {"versions": f"vLLM {release}, format 2", "dtype": dtype}}
+            for name, release, dtype in engines
+        ]
+        page.route("**/v1/members", lambda route: route.fulfill(json=members))
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#upgrade")).to_contain_text(re.compile("from 0.31.0 to 0.36.0.*3 pods on 0.31.0"))
+        expect(page.locator("#troubles li")).to_have_text([re.compile("^oddShares nothing with a: dtype is fp8")])
+
+        del members[2:]
+        expect(page.locator("#upgrade")).to_be_hidden()
+
     def test_slots_that_are_being_written_count_towards_the_size(self, page, pool):
         busy = pool.sidecar.get("/v1/status") | {"freeBlocks": 0}
         page.route("**/v1/status", lambda route: route.fulfill(json=busy))

@@ -2,15 +2,15 @@
 
 The checks follow a pod's life: injection and scheduling, the sidecar's memory, the spec that it started with, and its
 engine. A later fault is often only the result of an earlier one, so a pod gets one diagnosis. The pods that pass every
-check are then compared with each other.
+check are then compared with those of their own release of vLLM.
 """
 
 import re
 from collections import Counter
 from typing import NamedTuple
 
-from kvpool_common.api.fingerprint_formats import is_outdated, newest_format
 from kvpool_common.api.status import MemberStatus
+from kvpool_common.api.upgrades import is_outdated, meant_to_share, newest_format
 from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_settings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
@@ -58,8 +58,8 @@ def diagnose(pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, 
             attached.append(member)
     newest = newest_format(member.fingerprint_parts for member in attached)
     outdated = {member.name: OUTDATED for member in attached if is_outdated(member.fingerprint_parts, newest)}
-    current = [member for member in attached if member.name not in outdated]
-    return outdated | _unreachable(pool, attached) | _disagreeing(current) | diagnoses
+    disagreeing = {name: each for group in meant_to_share(attached) for name, each in _disagreeing(group).items()}
+    return outdated | _partly_off(attached) | _unreachable(pool, attached) | disagreeing | diagnoses
 
 
 def _check_start(pool: KVPool, pod: Pod) -> Diagnosis | None:
@@ -137,7 +137,7 @@ def _check_engine(pool: KVPool, pod: Pod, member: MemberStatus | None, now: floa
     if member is None:
         return _not_joined(pool, pod) if ready.status == "True" else STARTING
     for kind, reason in _NOTICES.items():
-        if kind in member.notices:
+        if kind in member.notices and not (reason is Reason.PLUGIN_STOOD_DOWN and member.engines):
             return Diagnosis(reason, member.notices[kind], transient=reason is Reason.TRANSPORT_UNAVAILABLE)
     if member.engines:
         return None
@@ -167,6 +167,15 @@ def _not_joined(pool: KVPool, pod: Pod) -> Diagnosis:
     if pod.spec.host_network:
         text += " On the host's network, pods of one node need pools with different spec.sidecar.port."
     return Diagnosis(Reason.SIDECAR_NOT_JOINED, text, transient=True)
+
+
+def _partly_off(attached: list[MemberStatus]) -> dict[str, Diagnosis]:
+    """An engine that stands down is not attached, so these pods have others that work."""
+    return {
+        member.name: Diagnosis(Reason.PLUGIN_STOOD_DOWN, f"some engines use the pool, but not all. {notice}")
+        for member in attached
+        if (notice := member.notices.get("stoodDown"))
+    }
 
 
 def _disagreeing(members: list[MemberStatus]) -> dict[str, Diagnosis]:

@@ -14,6 +14,7 @@ from kvpool_operator.kube.models import KVPool, Pod
 from kvpool_operator.status import rollouts
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.diagnosis import OUTDATED, STARTING, Diagnosis, diagnose
+from kvpool_operator.status.vllm_upgrade import vllm_upgrade
 
 GRACE_SECONDS = 15  # longer than sidecars take to come back after a restart of theirs or the metaserver's
 _MAX_NAMES = 3
@@ -24,6 +25,7 @@ _MAX_TEXT = 600
 class SharingStatus(NamedTuple):
     condition: Condition
     warnings: dict[Reason, str]  # one for each kind of fault, also those that the condition has no room for
+    upgrade: str | None  # says that the pods run several releases of vLLM, even if the condition is about a fault
 
 
 class SharingMonitor:
@@ -47,11 +49,15 @@ class SharingMonitor:
         }
         outdated = {name: diagnosis for name, diagnosis in diagnoses.items() if diagnosis is OUTDATED}
         causes = _causes({name: diagnoses[name] for name in diagnoses.keys() - starting.keys() - outdated.keys()})
+        upgrade = vllm_upgrade(running, members or [])
         if members is None and not causes:
             message = "Pods use only their own blocks until the metaserver serves; the Ready condition says more."
             condition = Condition("Unknown", Reason.METASERVER_NOT_READY, message)
         elif causes:
             condition = Condition("False", causes[0][0], _message(causes))
+        elif upgrade:
+            message = f"{upgrade.summary} {_pod_names(upgrade.pods_to_go)}: yet to be replaced."
+            condition = Condition("Unknown", Reason.UPGRADE_IN_PROGRESS, message)
         elif outdated:
             condition = Condition("Unknown", Reason.UPGRADE_IN_PROGRESS, _message(_causes(outdated | starting)))
         else:
@@ -63,7 +69,8 @@ class SharingMonitor:
                 if "checkpointsOff" in member.notices
             }
         )
-        return SharingStatus(condition, dict(reversed(causes + notices)))  # of one reason's messages, the first wins
+        warnings = dict(reversed(causes + notices))  # of one reason's messages, the first wins
+        return SharingStatus(condition, warnings, upgrade.summary if upgrade else None)
 
     def _after_grace(self, diagnoses: dict[str, Diagnosis], now: float) -> dict[str, Diagnosis]:
         """Count a pod as starting for as long as its transient fault is younger than the grace period."""

@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from kvpool.engine.scheduler import origin as origin_check
-from kvpool.engine.scheduler.origin import parameters_for_puller, salt_if_foreign
+from kvpool.engine.scheduler.origin import origin_name, parameters_for_puller, salt_if_foreign
 from kvpool.engine.stand_down import logger
 
 
@@ -72,3 +72,17 @@ def test_one_warning_is_given_and_only_once_both_engines_have_named_their_weight
     check(from_prefill("old"), "new", None)
     check(from_prefill("older"), "new", None)
     assert ["bypass the pool" in message for message in warnings] == [True]
+
+
+def test_what_is_pulled_from_another_release_of_vllm_is_set_apart_with_no_warning(monkeypatch):
+    warnings, notes = [], []
+    monkeypatch.setattr(logger, "warning", warnings.append)
+    monkeypatch.setattr(logger, "info", lambda text, *values: notes.append(text % values))
+    check = runpy.run_path(origin_check.__file__)["salt_if_foreign"]
+    own = origin_name("model", "0.36.0")
+
+    assert all(check(from_prefill(origin_name("model", version)), own, None) for version in ("0.31.0", "0.35.0"))
+    assert (warnings, ["until the upgrade is done" in note for note in notes]) == ([], [True])
+
+    assert check(from_prefill(origin_name("another model", "0.36.0")), own, None)
+    assert len(warnings) == 1

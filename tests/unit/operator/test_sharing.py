@@ -1,7 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
+from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.diagnosis import UNPROBED_START_SECONDS
+from kvpool_operator.status.events import events_for
 from kvpool_operator.status.sharing import GRACE_SECONDS, SharingMonitor
 from tests.unit.operator.builders import NOW, manifest, member, moment, pod, pool
 
@@ -53,7 +55,7 @@ def test_a_fault_names_its_pod_its_cause_and_its_cure(odd, its_member, reason, w
     members = [member("a", fingerprintParts=PARTS), member("b", fingerprintParts=PARTS)]
     members += [] if its_member is None else [member("odd", **its_member)]
 
-    condition, warnings = lasting([pod("a"), pod("b"), odd], members)
+    condition, warnings, _ = lasting([pod("a"), pod("b"), odd], members)
 
     assert (condition.status, condition.reason) == ("False", reason)
     assert condition.message.startswith("Pod odd: ")
@@ -68,7 +70,7 @@ def of_release(name, release, fingerprint):
 def test_engines_of_an_earlier_release_are_an_upgrade_and_no_fault():
     members = [of_release("a", 1, "old"), of_release("b", 1, "old"), of_release("new", 2, "new")]
 
-    condition, warnings = lasting([pod("a"), pod("b"), pod("new")], members)
+    condition, warnings, _ = lasting([pod("a"), pod("b"), pod("new")], members)
 
     assert (condition.status, condition.reason, warnings) == ("Unknown", "UpgradeInProgress", {})
     assert condition.message.startswith("Pods a, b: started with an earlier kvpool")
@@ -78,10 +80,60 @@ def test_engines_of_an_earlier_release_are_an_upgrade_and_no_fault():
 def test_new_engines_that_differ_during_an_upgrade_are_a_fault():
     members = [of_release("a", 1, "old"), of_release("b", 2, "new"), of_release("odd", 2, "other")]
 
-    condition, _ = lasting([pod("a"), pod("b"), pod("odd")], members)
+    condition, _, _ = lasting([pod("a"), pod("b"), pod("odd")], members)
 
     assert condition.reason == "FingerprintsDiffer"
     assert condition.message.startswith("Pod odd: fingerprint is 'other', not 'new' as on b")
+
+
+def on_vllm(name, version, dtype="bf16"):
+    parts = {"versions": f"vLLM {version}, format 2", "dtype": dtype}
+    return member(name, fingerprint=version + dtype, fingerprintParts=parts)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [("0.31.0", "0.36.0", "upgraded"), ("0.35.9", "0.35.10", "upgraded"), ("0.36.0", "0.31.0", "rolled back")],
+)
+@pytest.mark.parametrize("new_revision", ["r1", "r2"], ids=["one template", "a rollout"])
+def test_two_releases_of_vllm_are_an_upgrade_and_no_fault(old, new, change, new_revision):
+    pods = [of_revision("a", "r1"), of_revision("b", "r1", age=5), of_revision("new", new_revision, age=60)]
+
+    sharing = lasting(pods, [on_vllm("a", old), on_vllm("b", old), on_vllm("new", new, dtype="its default")])
+
+    assert sharing.condition[:2] == ("Unknown", "UpgradeInProgress")
+    assert sharing.condition.message.startswith(f"vLLM is being {change} from {old} to {new}.")
+    assert sharing.condition.message.endswith("Pods a, b: yet to be replaced.")
+    starting = Condition("False", Reason.METASERVER_STARTING, "")
+    assert events_for(starting, sharing) == {("Normal", "UpgradeInProgress", sharing.upgrade)}
+
+
+@pytest.mark.parametrize("version", ["0.31.0", "0.36.0"])
+def test_engines_of_one_release_that_differ_during_an_upgrade_of_vllm_are_a_fault(version):
+    members = [on_vllm("a", "0.31.0"), on_vllm("b", "0.36.0"), on_vllm("odd", version, dtype="fp8")]
+
+    sharing = lasting([pod("a"), pod("b"), pod("odd")], members)
+
+    assert sharing.condition.reason == "FingerprintsDiffer"
+    assert sharing.condition.message.startswith("Pod odd: dtype is 'fp8', not 'bf16' as on")
+    assert "upgraded from 0.31.0 to 0.36.0" in sharing.upgrade
+
+
+@pytest.mark.parametrize("odd", [on_vllm("odd", "0.36.0+cpu"), member("odd")], ids=["another build", "another client"])
+def test_only_another_release_of_vllm_is_an_upgrade(odd):
+    sharing = lasting([pod("a"), pod("odd")], [on_vllm("a", "0.36.0"), odd])
+
+    assert (sharing.condition.reason, sharing.upgrade) == ("FingerprintsDiffer", None)
+
+
+def test_a_pod_with_one_rank_that_stands_down_is_not_called_off_and_is_still_compared():
+    notices = {"stoodDown": "Data parallel rank 3: Restart it."}
+    alike, other = member("b", notices=notices), member("b", notices=notices, fingerprint="g")
+
+    assert lasting([pod("a"), pod("b")], [member("a"), alike]).warnings == {
+        "PluginStoodDown": "Pod b: some engines use the pool, but not all. Data parallel rank 3: Restart it."
+    }
+    assert lasting([pod("a"), pod("b")], [member("a"), other]).condition.reason == "FingerprintsDiffer"
 
 
 def test_an_unreachable_peer_counts_only_while_it_is_a_member():
@@ -110,7 +162,7 @@ def test_the_old_pods_of_a_rollout_are_no_fault_but_its_new_ones_can_be():
     old = [of_revision(name, "r1", of=pool(salt="old")) for name in ("a", "b")]
     members = [member("a"), member("b"), member("new", fingerprint="g")]
 
-    condition, warnings = lasting([*old, of_revision("new", "r2", age=60)], members)
+    condition, warnings, _ = lasting([*old, of_revision("new", "r2", age=60)], members)
     assert (condition.status, condition.reason, warnings) == ("Unknown", "RolloutInProgress", {})
 
     stuck = of_revision("new", "r2", age=60, status=unscheduled("hugepages-2Mi"))
@@ -152,7 +204,7 @@ def test_without_a_metaserver_only_what_the_pods_show_is_a_fault():
 
 
 def test_checkpoints_that_are_off_give_a_warning_though_the_pod_shares():
-    condition, warnings = lasting([pod("a")], [member("a", notices={"checkpointsOff": "No prefix cache."})])
+    condition, warnings, _ = lasting([pod("a")], [member("a", notices={"checkpointsOff": "No prefix cache."})])
     assert (condition.status, warnings) == ("True", {"CheckpointsOff": "Pod a: No prefix cache."})
 
 

@@ -5,6 +5,9 @@ under the new fingerprint, those blocks would outlast the update. So prefill nam
 the router carries to decode, and a request from another origin is set apart: it neither loads nor saves, and vLLM's
 own cache files its blocks under other hashes, where no request that does save can hit them.
 
+Another release of vLLM is another origin, since two releases never share blocks. NIXL refuses to pull from one, but a
+user can turn that check off.
+
 With NIXL's `bidirectional_kv_xfer`, prefill also pulls a chat's last turn from decode, so decode names its model too.
 """
 
@@ -18,6 +21,10 @@ from kvpool.engine.stand_down import logger
 _PARAMETER = "kvpool_origin"
 _UNKNOWN = "unknown"  # the weights are still being read, or have changed
 _UNNAMED = "unnamed"  # the source may run 0.1.0, whose blocks may be poisoned
+
+
+def origin_name(model_digest: str, vllm_version: str) -> str:
+    return f"{model_digest}@{vllm_version}"
 
 
 def parameters_for_puller(
@@ -41,7 +48,7 @@ def salt_if_foreign(given: Mapping[str, Any], own_origin: str | None, cache_salt
     if theirs is None:
         return None
     if own_origin and theirs != _UNKNOWN:
-        _warn_once()
+        _explain(theirs, own_origin)
     return digest([_PARAMETER, theirs, cache_salt])
 
 
@@ -50,6 +57,22 @@ def _foreign_origin(given: Mapping[str, Any], own_origin: str | None) -> str | N
     if not isinstance(theirs, str):
         return _UNNAMED if given.get("do_remote_prefill") or given.get("remote_block_ids") else None
     return theirs if theirs != own_origin else None
+
+
+def _explain(theirs: str, own_origin: str) -> None:
+    their_version, own_version = theirs.partition("@")[2], own_origin.partition("@")[2]
+    if their_version and their_version != own_version:
+        _note_upgrade_once(own_version)
+    else:
+        _warn_once()
+
+
+@functools.cache
+def _note_upgrade_once(own_version: str) -> None:
+    logger.info(
+        "kvpool: requests that pull from another release of vLLM than %s bypass the pool until the upgrade is done.",
+        own_version,
+    )
 
 
 @functools.cache
