@@ -200,7 +200,12 @@ def counts_as_a_change(route, *, sleep_reaches_weights=False):
 
 def why_unnamed(stamp, *, before_loading=True):
     try:
-        naming.identify(weight_sources(_config), earlier_stamp=stamp, stamped_before_loading=before_loading)
+        naming.identify(
+            weight_sources(_config),
+            socket_path="/dev/null/socket",
+            earlier_stamp=stamp,
+            stamped_before_loading=before_loading,
+        )
     except Unsupported as error:
         return str(error)
     return None

@@ -1,9 +1,13 @@
 """A folder of weights is named by its bytes, and weights that nothing names are refused."""
 
+import functools
+
 import pytest
 
 from kvpool.engine.stand_down import Unsupported
 from kvpool.engine.weights import naming
+
+identify = functools.partial(naming.identify, socket_path="/dev/null/socket")  # beside which no record can lie
 
 
 def source(place, **changes):
@@ -18,7 +22,7 @@ def folder(path, weights=b"weights", **others):
 
 
 def name_of(model):
-    return naming.identify([model], earlier_stamp=naming.stamp([model]), stamped_before_loading=True)
+    return identify([model], earlier_stamp=naming.stamp([model]), stamped_before_loading=True)
 
 
 def test_a_folder_is_named_by_its_weights_and_not_by_its_path_or_its_tokenizer(tmp_path):
@@ -44,14 +48,14 @@ def test_files_newer_than_the_process_are_refused_if_nothing_looked_at_them_befo
     model = folder(tmp_path)
 
     with pytest.raises(Unsupported, match="changed while the engine started"):
-        naming.identify([model], earlier_stamp=naming.stamp([model]), stamped_before_loading=False)
+        identify([model], earlier_stamp=naming.stamp([model]), stamped_before_loading=False)
 
 
 def test_files_that_change_while_the_engine_starts_are_refused(tmp_path):
     before = naming.stamp([folder(tmp_path)])
 
     with pytest.raises(Unsupported, match="changed while the engine started"):
-        naming.identify([folder(tmp_path, b"other weights")], earlier_stamp=before, stamped_before_loading=True)
+        identify([folder(tmp_path, b"other weights")], earlier_stamp=before, stamped_before_loading=True)
 
 
 @pytest.mark.parametrize(

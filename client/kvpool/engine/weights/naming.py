@@ -9,20 +9,19 @@ Files and objects are looked at before loading and again after it. If they diffe
 import os
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from kvpool.engine.digests import digest, digest_file
+from kvpool.engine.digests import digest
 from kvpool.engine.stand_down import Unsupported
 from kvpool.engine.weights import buckets
+from kvpool.engine.weights.shared_digests import digest_files
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _SUFFIXES = (*_WEIGHT_SUFFIXES, ".ckpt", ".json", ".npy", ".npz", ".pkl", ".py", ".yaml")
 # What often lies beside a model, and is not loaded or cannot change its blocks.
 _IGNORED_FOLDERS = (".", "original", "checkpoint-")
 _IGNORED_FILES = ("chat_template.json", "generation_config.json", "optimizer.bin", "optimizer.pt", "tokenizer.json")
-_READERS = 4
 
 # The load formats that read the model's own files and nothing else, each with the kind of file that it picks.
 # Others take weights from a daemon, a peer or a cache of their own.
@@ -78,17 +77,19 @@ def stamp(sources: Sequence[WeightSource]) -> str:
     return _stamp(sources, [_objects(source) for source in sources])
 
 
-def identify(sources: Sequence[WeightSource], *, earlier_stamp: str, stamped_before_loading: bool) -> list[object]:
-    """Name each source. For a folder this reads all of it."""
+def identify(
+    sources: Sequence[WeightSource], *, socket_path: str, earlier_stamp: str, stamped_before_loading: bool
+) -> list[object]:
+    """Name each source. For a folder this reads all of it, or waits while another engine on that socket does."""
     listings = [_objects(source) for source in sources]
-    names = [_name(source, objects) for source, objects in zip(sources, listings, strict=True)]
+    names = [_name(source, objects, socket_path) for source, objects in zip(sources, listings, strict=True)]
     changed = _stamp(sources, listings) != earlier_stamp
     if changed or (not stamped_before_loading and _last_change(sources, listings) > _process_start()):
         raise Unsupported("The model's files changed while the engine started. Restart it.")
     return names
 
 
-def _name(source: WeightSource, objects: list[buckets.BucketObject]) -> object:
+def _name(source: WeightSource, objects: list[buckets.BucketObject], socket_path: str) -> object:
     if source.is_random:
         return "random", *source.random_inputs
     options = {key: value for key, value in source.loader_options.items() if key not in _LOADER_TUNING}
@@ -98,8 +99,7 @@ def _name(source: WeightSource, objects: list[buckets.BucketObject]) -> object:
     if objects:  # with the URL, since a store need not make its ETags from the content
         return selection, source.place.rstrip("/"), objects
     if files := _files(source):
-        with ThreadPoolExecutor(_READERS, "kvpool-weights") as readers:
-            return selection, dict(zip(files, readers.map(digest_file, files.values()), strict=True))
+        return selection, digest_files(files, socket_path)
     raise _unnamed(source)
 
 

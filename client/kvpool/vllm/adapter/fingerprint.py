@@ -17,6 +17,7 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 
 from kvpool.engine.digests import digest, digest_file
+from kvpool.engine.scheduler.origin import origin_name
 from kvpool.engine.scheduler.view import CacheGroup, CacheView
 from kvpool.engine.weights import naming
 from kvpool.protocol.messages import Identity
@@ -72,7 +73,10 @@ def identify(
     by_rank = None if portable else [[each.heads for each in facts], os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")]
     cache_dtypes = " and ".join(sorted({each.cache_dtype for each in facts}))
     names = naming.identify(
-        weight_sources(config), earlier_stamp=earlier["files"], stamped_before_loading=not settings.by_hand
+        weight_sources(config),
+        socket_path=settings.socket,
+        earlier_stamp=earlier["files"],
+        stamped_before_loading=not settings.by_hand,
     )
     parts: dict[str, Part] = {
         "weights": ("", names),
@@ -99,7 +103,8 @@ def identify(
     shown = {name: text.strip() for name, text in shown.items()}
     # NIXL cuts such states wrongly between unequal tensor parallel sizes, so what it pulls then is no model's.
     cut = parts["shards"] if any(each.repeats_state_groups for each in facts) else None
-    origin = digest([names[0], earlier["model"], settings.salt, cut])[:32]  # often only decode has a draft model
+    model_digest = digest([names[0], earlier["model"], settings.salt, cut])[:32]  # often only decode has a draft model
+    origin = origin_name(model_digest, vllm.__version__)
     return Identity(digest(parts)[:32], slot_bytes(ranks), settings.role, shown, origin)
 
 
