@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.engine.nursery import MODELS, REPOSITORY, EngineError, engine_options, nixl, prompt
-from kvpool.protocol.notices import STOOD_DOWN, leave_notice, read_notices
+from kvpool.protocol.notices import STOOD_DOWN, read_notices
 
 BY_HAND = {"kv_connector": "KVPoolConnector", "kv_connector_module_path": "kvpool.vllm.connector", "kv_role": "kv_both"}
 PROBES = "tests.engine.fingerprint_probes"
@@ -56,8 +56,6 @@ def configure(engines, socket_path, model="dense", env=None, **options):
     ],
 )
 def test_the_pool_comes_after_nixl_and_takes_its_role(engines, socket_path, theirs, env, role, on_failure):
-    leave_notice(socket_path, STOOD_DOWN, "From an earlier start.")
-
     built = configure(engines, socket_path, env=env, kv_transfer_config=theirs)
 
     first, pool = built["kv_connector_extra_config"]["connectors"]
@@ -184,11 +182,13 @@ def test_the_plugin_stands_down_in_an_old_image_with_none_of_the_clients_depende
     (tmp_path / "vllm.py").write_text("__version__ = '0.8.5.post1'")
     environment = os.environ | {"PYTHONPATH": f"{REPOSITORY / 'client'}:{tmp_path}", "KVPOOL_SOCKET": socket_path}
     program = "from kvpool.vllm.plugin import register; register(); import sys; "
+    program += "from kvpool.protocol import notices; print(notices.read_notices(sys.argv[1])); "
     program += "print(*(each.__file__ for name, each in sys.modules.items() if name.startswith('kvpool')), sep='\\n')"
 
-    loaded = subprocess.check_output([sys.executable, "-S", "-c", program], env=environment, text=True).splitlines()
+    command = [sys.executable, "-S", "-c", program, socket_path]
+    shown, *loaded = subprocess.check_output(command, env=environment, text=True).splitlines()
 
-    assert "vLLM 0.8.5.post1" in read_notices(socket_path)[STOOD_DOWN]
+    assert "vLLM 0.8.5.post1" in shown
     for module in loaded:
         ast.parse(Path(module).read_text(), feature_version=(3, 8))
 

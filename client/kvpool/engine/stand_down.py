@@ -16,11 +16,11 @@ class Unsupported(Exception):
     """The engine cannot use the pool. The message gives the cause, and the cure if there is one."""
 
 
-def stand_down(socket_path: str, cause: Exception | str) -> None:
-    """Give the reason in the engine's log and to the sidecar."""
+def stand_down(socket_path: str, cause: Exception | str, ranks: range = notices.NO_RANKS) -> None:
+    """Give the reason in the engine's log and to the sidecar. `ranks` are the data parallel ranks that stand down."""
     reason = cause if isinstance(cause, str) else describe(cause)
     logger.warning("kvpool is off. %s", reason)
-    notices.leave_notice(socket_path, notices.STOOD_DOWN, reason)
+    notices.leave_notice(socket_path, notices.STOOD_DOWN, reason, ranks)
 
 
 def describe(error: Exception) -> str:

@@ -4,7 +4,7 @@
 - `index` and `key_table` are the reading and the writing half of one hash table, which engines map.
 - `messages` cross the socket. They may change with `PROTOCOL`, since an engine's client comes from its sidecar's image.
 - `deadlines` say how long each side waits for the other.
-- `notices` are files by which an engine that cannot attach says why.
+- `notices` are files by which an engine that cannot attach says why. `plain_files` opens such files safely.
 
 Import nothing in this file: the plugin loads `notices` on any Python.
 """

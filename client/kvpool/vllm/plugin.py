@@ -48,10 +48,16 @@ def _with_pool(create: Callable[..., Any], socket_path: str) -> Callable[..., An
         except Exception as error:
             vars(args).update(given)  # vLLM writes there what it resolves, which may differ without a connector
             config = create(args, *more, **named)  # if this raises too, the fault is not kvpool's
-            stand_down(socket_path, error)
+            stand_down(socket_path, error, _ranks_started_by(config.parallel_config))
         else:
             args.kv_transfer_config = given["kv_transfer_config"]
             notices.clear_notice(socket_path, notices.STOOD_DOWN)
         return config
 
     return create_engine_config
+
+
+def _ranks_started_by(parallel: Any) -> range:
+    if parallel.data_parallel_size == 1:
+        return notices.NO_RANKS
+    return range(parallel.data_parallel_rank, parallel.data_parallel_rank + parallel.data_parallel_size_local)

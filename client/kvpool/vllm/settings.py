@@ -46,7 +46,7 @@ class ConnectorSettings:
         return self.role != "decode"
 
 
-def checkpoints_to_keep(settings: ConnectorSettings, cache: CacheView) -> int:
+def checkpoints_to_keep(settings: ConnectorSettings, cache: CacheView, ranks: range = notices.NO_RANKS) -> int:
     """Return the number of decode checkpoints that was set or, if this engine can keep none, say why and return 0."""
     notices.clear_notice(settings.socket, notices.CHECKPOINTS_OFF)
     reason = checkpoints.obstacle(cache) if settings.decode_checkpoints else None
@@ -55,5 +55,5 @@ def checkpoints_to_keep(settings: ConnectorSettings, cache: CacheView) -> int:
     if settings.checkpoints_by_hand:
         raise Unsupported(reason)
     logger.warning("kvpool: decode checkpoints are off. %s", reason)
-    notices.leave_notice(settings.socket, notices.CHECKPOINTS_OFF, reason)
+    notices.leave_notice(settings.socket, notices.CHECKPOINTS_OFF, reason, ranks)
     return 0

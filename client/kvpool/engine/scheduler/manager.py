@@ -9,6 +9,7 @@ has finished.
 """
 
 import itertools
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -64,6 +65,7 @@ class PoolManager:
         self._loading: dict[TrackedRequest, Grant | None] = {}
         self._awaiting_pull: dict[str, PrefillDecodeSide] = {}
         self._origin: str | None = None
+        self._detaching: threading.Thread | None = None
 
     # The engine
 
@@ -98,6 +100,12 @@ class PoolManager:
     def retire(self) -> None:
         self.retired = True
         self.saves.void()
+
+    def detach_if_retired(self) -> None:
+        """Once its copies have ended, so that the sidecar counts only engines that use the pool. Does not wait."""
+        if self.retired and self.pool and not (self._detaching or self._loading or self.saves.need_steps()):
+            self._detaching = threading.Thread(target=self.close, name="kvpool-detach", daemon=True)
+            self._detaching.start()
 
     def close(self) -> None:
         if self.pool:

@@ -45,7 +45,7 @@ from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
 from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
 from kvpool.engine.scheduler.view import CacheView
 from kvpool.engine.stand_down import Unsupported, describe, logger, stand_down
-from kvpool.protocol import deadlines
+from kvpool.protocol import deadlines, notices
 from kvpool.session.session import Session
 from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_facts, weight_changes
 from kvpool.vllm.adapter.config import ConfigReader
@@ -116,7 +116,8 @@ class ConnectorAdapter(OffloadingConnector):
             ranks=scheduler.config.num_workers, next_job=scheduler._generate_job_id, clock=time.monotonic
         )
         self._manager = scheduler.manager.target = PoolManager(self._saves, time.monotonic)
-        keep = checkpoints_to_keep(self._settings, self._cache_view)
+        self._data_parallel_ranks = _data_parallel_ranks(vllm_config)
+        keep = checkpoints_to_keep(self._settings, self._cache_view, self._data_parallel_ranks)
         self._checkpoints = DecodeCheckpoints(self._cache_view, keep=keep)
         self._loads: dict[int, _Load] = {}  # by job
         self._has_met_ranks = False
@@ -311,6 +312,7 @@ class ConnectorAdapter(OffloadingConnector):
             self._manager.end_load(*self._loads.pop(job))
         for request_id in connector_output.finished_sending or ():  # NIXL's: this connector reports none
             self._manager.note_pulled(request_id)
+        self._manager.detach_if_retired()
 
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> Any:
         holds_blocks, parameters = super().request_finished_all_groups(request, block_ids)
@@ -355,7 +357,7 @@ class ConnectorAdapter(OffloadingConnector):
     def _retire(self, cause: Exception | str) -> None:
         if not self._manager.retired:
             self._manager.retire()
-            stand_down(self._settings.socket, cause)
+            stand_down(self._settings.socket, cause, self._data_parallel_ranks)
 
     def _attach(self, ranks: list[RankReport]) -> None:
         config, settings = self._vllm_config, self._settings
@@ -376,10 +378,17 @@ class ConnectorAdapter(OffloadingConnector):
             )
         except Exception as error:
             self._manager.retired = True  # and no more: only the scheduler's thread may touch the saves
-            stand_down(settings.socket, error)
+            stand_down(settings.socket, error, self._data_parallel_ranks)
             return
         self._manager.open(session, identity)
         logger.info("kvpool: blocks have %d bytes and the fingerprint %s.", identity.block_bytes, identity.fingerprint)
+
+
+def _data_parallel_ranks(config: VllmConfig) -> range:
+    """The ranks of a dense model each believe to be the only one. Just the end of their engine id tells."""
+    index = config.parallel_config.data_parallel_index
+    is_data_parallel = config.kv_transfer_config.engine_id.endswith(f"_dp{index}")
+    return range(index, index + 1) if is_data_parallel else notices.NO_RANKS
 
 
 OffloadingSpecFactory.register_spec(PoolSpec.__name__, __name__, PoolSpec.__name__)
