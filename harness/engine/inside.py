@@ -55,12 +55,14 @@ def core():
     return llm.llm_engine.engine_core.engine_core
 
 
-def submit(tokens, count=16, *, transfer=None, salt=None, lora=None, **sampling):
+def submit(tokens, count=16, *, transfer=None, salt=None, lora=None, image=None, **sampling):
     name = uuid.uuid4().hex
     extra = {"kv_transfer_params": transfer} if transfer else None
     greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
     params = SamplingParams(max_tokens=count, extra_args=extra, **greedy | sampling)
     prompt = {"prompt_token_ids": list(tokens)} | ({"cache_salt": salt} if salt else {})
+    if image is not None:
+        prompt["multi_modal_data"] = {"image": image}
     llm.llm_engine.add_request(name, prompt, params, lora_request=lora and LoRARequest(**lora))
     return name
 

@@ -3,24 +3,13 @@
 import pytest
 
 from harness.engine.nursery import BLOCK, Answer, prompt
+from harness.engine.pods import two_pods
 
 pytestmark = pytest.mark.conformance
 
 TEXT = prompt(200, seed=1)
 MLA_BLOCK = 16
 MLA_PAGE_BYTES = MLA_BLOCK * (512 + 64) * 2  # the latent vector and its positional part, in bfloat16
-
-
-def two_pods(fleet, engines, model, **options):
-    fleet.metaserver()
-    options = {"enable_prefix_caching": False} | options
-    sidecars = fleet.sidecar(), fleet.sidecar()
-    pair = [engines.engine(model, each, wait=False, **options) for each in sidecars]
-    fleet.wait_ready()
-    for engine in pair:
-        engine.end()
-        engine.wait_attached(sharing=True)
-    return sidecars, pair
 
 
 @pytest.mark.parametrize(("model", "ranks"), [("dense", 1), ("dense", 2), ("window", 1)])

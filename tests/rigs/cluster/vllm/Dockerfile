@@ -3,7 +3,8 @@ ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 RUN apt-get update -qq && apt-get install -qq -y --no-install-recommends libgomp1 libnuma1 >/dev/null
 # Unlike the official image it finds vLLM through PYTHONPATH, so no engine starts unless injection keeps that.
-ENV PYTHONPATH=/engine/venv/lib/python3.11/site-packages
+ARG RELEASE
+ENV PYTHONPATH=/engine/releases/${RELEASE}:/engine/venv/lib/python3.11/site-packages
 RUN printf '%s\n' '#!/usr/bin/python3' 'from vllm.entrypoints.cli.main import main' \
        'if __name__ == "__main__":' '    main()' >/usr/local/bin/vllm \
     && chmod +x /usr/local/bin/vllm
