@@ -5,7 +5,7 @@ import pytest
 
 from harness.engine.nursery import MODELS, engine_options, prompt
 from harness.engine.pods import two_pods
-from kvpool.protocol.notices import STOOD_DOWN, leave_notice, read_notices
+from kvpool.protocol.notices import STOOD_DOWN, read_notices
 
 pytestmark = pytest.mark.conformance
 

@@ -35,9 +35,9 @@ def build_config(args: Any, create: Callable[[], VllmConfig], connector: type, r
     settings = ConnectorSettings.read({FROM_PLUGIN: {}}, default_role=_ROLE_OF_NIXL.get(nixl_roles, "mixed"))
     args.kv_transfer_config = _with_pool(theirs, children, settings, connector)
     config = create()
+    _keep_embeddings_closed(config, args, theirs)
     reader.check_engine(config)
     _own_extra(config.kv_transfer_config)[FROM_PLUGIN] = fingerprint.snapshot(config, reader)
-    _keep_embeddings_closed(config, args, theirs)
     reader.keep_routes_closed(connector.__name__)
     logger.info("kvpool is on, with the role %s and the socket %s.", settings.role, settings.socket)
     return config

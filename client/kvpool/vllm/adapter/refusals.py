@@ -59,7 +59,17 @@ def _unshareable_blocks(config: VllmConfig) -> Refusals:
         "VLLM_BATCH_INVARIANT promises outputs that do not depend on a cache. Unset it to use the pool.": (
             envs.VLLM_BATCH_INVARIANT
         ),
+        "With --mm-processor-cache-gb 0 and no prefix cache, vLLM does not hash images and other media, so their "
+        "blocks cannot be told apart. Set --enable-prefix-caching to use the pool.": _numbers_media(config),
     }
+
+
+def _numbers_media(config: VllmConfig) -> bool:
+    """With both caches off, vLLM names media by a count of requests, which starts at the same number in every pod."""
+    model = config.model_config
+    if model.multimodal_config is None or model.multimodal_config.mm_processor_cache_gb > 0:
+        return False
+    return bool(not config.cache_config.enable_prefix_caching and model.supports_multimodal_inputs)
 
 
 def _unsupported_ranks(config: VllmConfig) -> Refusals:

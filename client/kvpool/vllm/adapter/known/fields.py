@@ -391,6 +391,7 @@ FIELDS: dict[str, Table] = {
             "language_model_only",
         ),
         (COVERED, "`model` has the file's content.", "mm_encoder_fp8_scale_path"),
+        (REFUSED, "At 0, and without the prefix cache, vLLM does not hash media.", "mm_processor_cache_gb"),
         (REFUSED, "An encoder alone has no KV cache.", "mm_encoder_only"),
         (
             HARMLESS,
@@ -405,7 +406,7 @@ FIELDS: dict[str, Table] = {
         (
             HARMLESS,
             "Concerns memory, caches of inputs, or a file that is only written.",
-            """mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name
+            """mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name
             mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin skip_mm_profiling mm_tensor_ipc
             mm_ipc_gpu_memory_gb""",
         ),
