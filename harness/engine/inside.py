@@ -67,6 +67,10 @@ def submit(tokens, count=16, *, transfer=None, salt=None, lora=None, image=None,
     return name
 
 
+def add_lora(lora):
+    return llm.llm_engine.add_lora(LoRARequest(**lora))
+
+
 def step():
     if llm.llm_engine.has_unfinished_requests():
         _answers.update((output.request_id, output) for output in llm.llm_engine.step() if output.finished)

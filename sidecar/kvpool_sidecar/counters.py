@@ -4,6 +4,8 @@ import threading
 from collections import Counter
 from enum import Enum, auto
 
+from kvpool.protocol.bypass import Bypass
+
 
 class Stat(Enum):
     LOOKUPS = auto()
@@ -20,12 +22,12 @@ class StatCounters:
     """Any thread may add."""
 
     def __init__(self) -> None:
-        self._totals: Counter[Stat] = Counter()
+        self._totals: Counter[Stat | Bypass] = Counter()
         self._adding = threading.Lock()
 
-    def add(self, what: Stat, count: int = 1) -> None:
+    def add(self, what: Stat | Bypass, count: int = 1) -> None:
         with self._adding:
             self._totals[what] += count
 
-    def __getitem__(self, what: Stat) -> int:
+    def __getitem__(self, what: Stat | Bypass) -> int:
         return self._totals[what]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from prometheus_client import Metric
 
+from kvpool.protocol.bypass import Bypass
 from kvpool_common.api.status import ClassCounts, Classes, Occupancy, Stats
 from kvpool_common.serving.admin import counter, gauge
 from kvpool_sidecar.cache.changes import DemotionCause
@@ -51,6 +52,7 @@ def stats(readings: Readings) -> Stats:
         checkpoints_admitted=blocks.checkpoints_admitted,
         checkpoints_withdrawn=blocks.checkpoints_withdrawn,
         checkpoint_hits=blocks.checkpoint_hits,
+        bypassed_requests={cause.value: counters[cause] for cause in Bypass},
     )
 
 
@@ -71,6 +73,7 @@ def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
     yield counter("promotions", "Blocks made retained again.", usage.counts.promoted)
     yield counter("hits", "Blocks loaded.", {"local": totals.local_hits, "peer": totals.peer_hits}, by="source")
     yield counter("misses", "Blocks asked for and not loaded.", totals.misses)
+    yield counter("bypassed_requests", "Requests that could not search the pool.", totals.bypassed_requests, by="cause")
     yield counter("saved_blocks", "New blocks saved by engines.", totals.saved)
     yield counter("dropped_saves", "Blocks that could not be saved.", totals.dropped_saves)
     yield counter("fetched_bytes", "Bytes fetched from peers.", totals.fetched_bytes)

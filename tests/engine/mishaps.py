@@ -130,3 +130,8 @@ def _once_before(stage, action):
 
     _reached.clear()
     setattr(owner, name, once)
+
+
+def forget_lora_numbers():
+    """Newer releases refuse a number that this front end has seen with another path. A second front end would not."""
+    vars(inside.llm.llm_engine).get("_lora_adapters", {}).clear()

@@ -1,6 +1,5 @@
 """Engines share blocks exactly when their bytes would be the same. All use one sidecar, one after the other."""
 
-import json
 import shutil
 
 import numpy as np
@@ -115,32 +114,6 @@ def test_weights_count_whatever_their_file_is_called(original, tmp_path):
 
     assert answer.cached == 0
     assert before["weights"] != after["weights"]
-
-
-def write_adapter(folder, seed):
-    tensors, data, random = {}, b"", np.random.default_rng(seed)
-    for name, shape in (("A", (8, 128)), ("B", (128, 8))):
-        raw = random.normal(0, 0.3, shape).astype("<f4").tobytes()
-        key = f"base_model.model.model.layers.0.self_attn.v_proj.lora_{name}.weight"
-        tensors[key] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + len(raw)]}
-        data += raw
-    header = json.dumps(tensors).encode()
-    (folder / "adapter_model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data)
-    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}))
-
-
-def test_an_adapter_replaced_at_its_path_gets_no_blocks_of_the_old_one(original, tmp_path):
-    adapter = {"lora_name": "support", "lora_path": str(tmp_path)}
-    with original.start("dense", enable_lora=True, max_lora_rank=8, dtype="bfloat16", block_size=64) as engine:
-        base = engine.generate(TEXT)
-        write_adapter(tmp_path, seed=1)
-        old = engine.generate(TEXT, lora=adapter | {"lora_int_id": 1})
-        write_adapter(tmp_path, seed=2)
-        new = engine.generate(TEXT, lora=adapter | {"lora_int_id": 2})
-        base_again = engine.generate(TEXT)
-
-    assert (old.cached, new.cached, base_again.cached) == (0, 0, 192)
-    assert len({tuple(answer.tokens) for answer in (base, old, new)}) == 3
 
 
 def test_an_engine_whose_weights_are_replaced_neither_loads_nor_saves(original):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvpool.engine.lora_content import ExpectedLora
 from kvpool.protocol.layout import SlotIds
 from kvpool.session.mapping import Grant
 
@@ -13,3 +14,4 @@ class JobSlots:
     grant: Grant | None  # None: the blocks are gone, and the job is to fail
     slots: SlotIds  # in the order of the device blocks
     block_bytes: int
+    lora: ExpectedLora | None = None  # of a load for a request with an adapter

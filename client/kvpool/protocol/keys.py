@@ -30,8 +30,13 @@ class KeyMaker:
     """
 
     def __init__(self, fingerprint: str, block_bytes: int) -> None:
+        self._fingerprint, self._block_bytes = fingerprint, block_bytes
         self._seed = f"{block_bytes}/{fingerprint}".encode(errors="surrogatepass")
         self._factors: dict[int, NDArray[np.uint64]] = {}
+
+    def within(self, scope: str) -> "KeyMaker":
+        """Return a maker whose keys are apart from this one's, and from those of any other scope."""
+        return KeyMaker(f"{self._fingerprint}/{scope}", self._block_bytes)
 
     def derive(self, packed: bytes, hash_bytes: int) -> Keys:
         """Return the keys of hashes of `hash_bytes` each, laid end to end in `packed`."""

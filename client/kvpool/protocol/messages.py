@@ -95,6 +95,7 @@ class AddStats(Message):
     misses: int
     lookups: int
     dropped: int = 0
+    bypassed: dict[str, int] = {}  # requests, by the value of their `Bypass`
 
 
 class Reset(Message):

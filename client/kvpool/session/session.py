@@ -17,6 +17,7 @@ import numpy as np
 from kvpool.protocol import deadlines, messages
 from kvpool.protocol.keys import MAX_KEYS, Keys, Mask
 from kvpool.session.attachment import Attachment
+from kvpool.session.bypass_counts import BypassCounts
 from kvpool.session.connection import Call, Connection
 from kvpool.session.dropped_saves import DroppedSaves
 from kvpool.session.forgotten import Forgotten
@@ -79,6 +80,7 @@ class Session:
         identity: messages.Identity,
         deadline: float,
         on_mapping: OnMapping = Mapping.prefault,
+        bypassed: BypassCounts | None = None,
     ) -> None:
         self._writer, self._identity, self._deadline = _writer_name(engine), identity, deadline
         self._ids = itertools.count(1)
@@ -89,6 +91,7 @@ class Session:
         self._writes_lock = threading.Lock()
         self._dropped = DroppedSaves()
         self._forgotten: Forgotten | None = None  # what was in the pool at the last reset
+        self._bypassed = bypassed
         self._resets_put_off = self._resets_made_up = 0  # a reset is owed while they differ. Each has one writer.
         self.attachment = Attachment(socket_path, introduce=self._introduce, probe=self._probe, on_mapping=on_mapping)
         self.attachment.start()
@@ -256,6 +259,8 @@ class Session:
         self._pool_info, self._resets_made_up = reply, resets_put_off
         if (index := self.attachment.index) and (dropped := self._dropped.take(index)):
             connection.send(0, messages.AddStats(0, 0, dropped), deadlines.PROBE)
+        if self._bypassed and (bypassed := self._bypassed.take()):
+            connection.send(0, messages.AddStats(0, 0, bypassed=bypassed), deadlines.PROBE)
 
     def _connection_for_reads(self) -> Connection | None:
         """A connection can come up just after a reset was put off. The pool then still has the blocks."""

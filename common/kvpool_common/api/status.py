@@ -50,6 +50,7 @@ class Stats(Model):
     checkpoints_admitted: int = 0
     checkpoints_withdrawn: int = 0
     checkpoint_hits: int = 0
+    bypassed_requests: dict[str, int] = {}  # in requests, by cause
 
 
 class MemberStatus(Occupancy):

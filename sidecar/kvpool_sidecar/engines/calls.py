@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvpool.protocol import deadlines, messages
+from kvpool.protocol.bypass import Bypass
 from kvpool.protocol.keys import Keys, unpack_distinct_keys, unpack_keys
 from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.counters import Stat, StatCounters
@@ -102,6 +103,8 @@ class EngineCalls:
                 self._counters.add(Stat.MISSES, max(0, request.misses))
                 self._counters.add(Stat.LOOKUPS, max(0, request.lookups))
                 self._counters.add(Stat.SAVES_DROPPED_BY_ENGINES, max(0, request.dropped))
+                for cause in Bypass:
+                    self._counters.add(cause, max(0, request.bypassed.get(cause.value, 0)))
             case messages.Reset():
                 self._pool.reset_for(self._holder)
             case messages.Withdraw():

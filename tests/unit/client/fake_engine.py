@@ -189,8 +189,8 @@ class FakeScheduler:
         if opened:
             self.manager.open(self.session, IDENTITY)
 
-    def track(self, view, transfer_params=None, save_limit=None):
-        return self.manager.track(view, PrefillDecodeSide(transfer_params), save_limit)
+    def track(self, view, transfer_params=None, save_limit=None, lora=None):
+        return self.manager.track(view, PrefillDecodeSide(transfer_params), save_limit, lora)
 
     def step(self, *offers, handed_out=(), idle=False):
         return self.saves.step(set(handed_out), offers, idle=idle)

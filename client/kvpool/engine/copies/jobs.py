@@ -3,7 +3,8 @@
 Saves and loads have a thread each: a request waits for its load, so loads never queue behind saves. A job starts after
 all the work that the engine had queued on the device when it submitted the job.
 
-Invariant: a load succeeds only if its lease held before the copy and after it.
+Invariant: a load succeeds only if its lease held before the copy and after it, and its request's LoRA adapter, if any,
+still has the content that computed the blocks.
 Invariant: a load that is reported as failed has left zeros in its destination. vLLM does not always clear a block
 before it uses it again, and stray NaNs spoil later requests.
 """
@@ -21,6 +22,7 @@ from kvpool.engine.copies import device
 from kvpool.engine.copies.plan import Addresses, GroupAddresses, Planner
 from kvpool.engine.copies.slot_layout import SlotPart
 from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.lora_content import ExpectedLora
 from kvpool.engine.stand_down import logger
 from kvpool.session.mapping import Mapping
 from kvpool.session.session import attach_rank
@@ -50,10 +52,18 @@ class JobResult(NamedTuple):
 
 class CopyJobs:
     def __init__(
-        self, cache: RankCache, copier: device.Copier, *, socket_path: str, engine: str, is_retired: Callable[[], bool]
+        self,
+        cache: RankCache,
+        copier: device.Copier,
+        *,
+        socket_path: str,
+        engine: str,
+        is_retired: Callable[[], bool],
+        will_compute_with: Callable[[ExpectedLora], bool],
     ) -> None:
         """Once `is_retired` says that the weights have changed, no block goes in or out."""
         self._cache, self._copier, self._is_retired = cache, copier, is_retired
+        self._will_compute_with = will_compute_with
         self._planner = Planner([part.pages for part in cache.slot_parts])
         self._min_slot_bytes = max(part.min_slot_bytes for part in cache.slot_parts)
         self._saves = futures.ThreadPoolExecutor(1, "kvpool-save")
@@ -132,7 +142,8 @@ class CopyJobs:
             if mapping is not None and in_pool is not None:
                 plan = self._planner.load(self._addresses(pages, in_pool, slots.block_bytes))
                 self._copier.load(plan, mapping, after)
-                if self._slot_addresses(mapping, slots) is not None:  # the lease may have run out meanwhile
+                lease_held = self._slot_addresses(mapping, slots) is not None  # it may have run out meanwhile
+                if lease_held and (slots.lora is None or self._will_compute_with(slots.lora)):
                     moved = int(plan.sizes.sum())
         finally:
             if moved is None:

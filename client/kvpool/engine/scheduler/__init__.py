@@ -6,6 +6,7 @@
 - `saves` leases slots for computed blocks, orders their copies and commits them.
 - `checkpoints` picks the recurrent states that are saved while a hybrid model decodes.
 - `prefill_decode` says which side of a split saves a prompt, and `origin` keeps another model's blocks out.
+- `loras` says which content of a LoRA adapter computed a request's blocks.
 
 All but `PoolManager.open` runs on the scheduler's thread, where a wait delays every request. So a call to the sidecar
 has a short deadline, a step has a budget for such calls, and whatever involves other machines is polled from step to

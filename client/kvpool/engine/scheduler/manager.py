@@ -2,7 +2,8 @@
 
 A request goes through `track`, `search` at each step until that has an answer, `start_load` and `end_load` if there is
 a hit, `end_search` once it is admitted, and `finish`. A request that is not tracked neither loads nor saves.
-Until `open` is called, and while the sidecar is away, every search finds nothing.
+Until `open` is called, and while the sidecar is away, every search finds nothing. A request that is
+admitted without a search for such a cause is counted once, in `bypassed`.
 
 Invariant: each read lease is released once, when its load ends or the pool is reset. That may be after its request
 has finished.
@@ -16,13 +17,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.scheduler.loras import LoraUse
 from kvpool.engine.scheduler.pool_handle import Clock, PoolHandle, StepBudget
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
 from kvpool.engine.scheduler.saves import DeviceBlock, RequestSaves, Save, SaveQueue
 from kvpool.engine.scheduler.search import Match, Search
 from kvpool.engine.scheduler.view import NULL_BLOCK, BlockKey, RequestView, head_first
+from kvpool.protocol.bypass import Bypass
 from kvpool.protocol.keys import KeyMaker, Keys
 from kvpool.protocol.messages import Identity
+from kvpool.session.bypass_counts import BypassCounts
 from kvpool.session.mapping import Grant
 from kvpool.session.session import Session
 
@@ -37,7 +41,9 @@ class TrackedRequest:
     side: PrefillDecodeSide
     save_limit: int | None  # the token after which nothing is saved
     saves: RequestSaves
+    lora: LoraUse | None
     search: Search | None = None
+    was_admitted: bool = False
 
     def save_nothing_after(self, token: int) -> None:
         self.save_limit = token if self.save_limit is None else min(token, self.save_limit)
@@ -59,6 +65,7 @@ class PoolManager:
         self.retired = False  # once set, the engine never uses the pool again
         self.pool: PoolHandle | None = None
         self.requests: dict[str, TrackedRequest] = {}  # those that have not finished
+        self.bypassed = BypassCounts()
         self._clock = clock
         self._numbers = itertools.count()  # name requests to the sidecar, since a client may use an id again
         self._budget = StepBudget(clock)
@@ -113,12 +120,15 @@ class PoolManager:
 
     # A request's life
 
-    def track(self, view: RequestView, side: PrefillDecodeSide, save_limit: int | None) -> TrackedRequest:
+    def track(
+        self, view: RequestView, side: PrefillDecodeSide, save_limit: int | None, lora: LoraUse | None
+    ) -> TrackedRequest:
         def on_saved(keys: Keys) -> None:
             side.note_saved(keys)
             self._demote(side)
 
-        request = TrackedRequest(view, side, save_limit, RequestSaves(str(next(self._numbers)), on_saved))
+        saves = RequestSaves(str(next(self._numbers)), on_saved, lora.blocks if lora else None)
+        request = TrackedRequest(view, side, save_limit, saves, lora)
         self.requests[view.request_id] = request
         return request
 
@@ -134,10 +144,10 @@ class PoolManager:
         request, pool = self.requests.get(request_id), self.pool
         if request is None or pool is None:
             return True
-        if self.retired:
+        if self.retired or (request.lora and request.lora.bypass):
             _drop_search(request)
             return True
-        request.search = request.search or Search(pool, request.view, self._clock)
+        request.search = request.search or Search(pool.for_lora(request.saves.lora), request.view, self._clock)
         if self._budget.is_spent:
             return False
         with self._budget.spending():
@@ -152,14 +162,19 @@ class PoolManager:
     def end_search(self, request_id: str, hit_tokens: int) -> None:
         """The request is admitted. If it is preempted later, it searches afresh."""
         request = self.requests.get(request_id)
-        if request and request.search and self.pool:
+        if request is None:
+            return
+        if not request.was_admitted and (cause := self._bypass(request)):
+            self.bypassed.add(cause)
+        request.was_admitted = True
+        if request.search and self.pool:
             self.pool.session.add_stats(misses=request.search.missing_after(hit_tokens))
             _drop_search(request)
 
     def start_load(self, request: TrackedRequest, keys: Sequence[BlockKey]) -> JobSlots:
         """Lease the blocks of a hit. If some have gone since the search, the ranks are told to fail the load."""
-        pool = self.pool
-        assert pool is not None  # there was a hit
+        assert self.pool is not None  # there was a hit
+        pool = self.pool.for_lora(request.saves.lora)
         ordered = head_first(keys, request.view)
         with self._budget.spending():
             grant = pool.session.lease_for_read(pool.maker.derive_each(ordered))
@@ -170,7 +185,8 @@ class PoolManager:
             return JobSlots(None, np.zeros(len(keys), np.intp), pool.block_bytes)
         self._loading[request] = grant
         slot_of = dict(zip(ordered, grant.slots.tolist(), strict=True))
-        return JobSlots(grant, np.array([slot_of[key] for key in keys], np.intp), pool.block_bytes)
+        slots = np.array([slot_of[key] for key in keys], np.intp)
+        return JobSlots(grant, slots, pool.block_bytes, request.lora.expected if request.lora else None)
 
     def end_load(self, request: TrackedRequest, blocks: int) -> None:
         assert self.pool is not None
@@ -178,6 +194,15 @@ class PoolManager:
         self._release(request, hit=not failed)
         if failed:
             self.pool.session.add_stats(misses=blocks)
+
+    def _bypass(self, request: TrackedRequest) -> Bypass | None:
+        if self.retired:
+            return Bypass.ENGINE_RETIRED
+        if self.pool is None:
+            return Bypass.ENGINE_STARTING
+        if request.lora and request.lora.bypass:
+            return request.lora.bypass
+        return None if self.pool.session.attachment.connection else Bypass.SIDECAR_AWAY
 
     def _release(self, request: TrackedRequest, *, hit: bool) -> None:
         grant = self._loading.pop(request)
@@ -188,6 +213,8 @@ class PoolManager:
 
     def keys_to_save(self, request: TrackedRequest, offered: Sequence[BlockKey]) -> list[BlockKey]:
         """Leave out what the other side of a split saves, and what lies past the request's limit."""
+        if request.lora and request.lora.blocks.spoiled:
+            return []
         decode_share = self.pool.session.pool_info.decode_share if self.pool else None
         own, position = request.side.own_part(offered, request.view, decode_share), request.view.position
         return [key for key in own if request.save_limit is None or position(key) <= request.save_limit]

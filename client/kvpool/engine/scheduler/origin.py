@@ -9,6 +9,8 @@ Another release of vLLM is another origin, since two releases never share blocks
 user can turn that check off.
 
 With NIXL's `bidirectional_kv_xfer`, prefill also pulls a chat's last turn from decode, so decode names its model too.
+
+For a request with a LoRA adapter, the origin names the model together with the content of this engine's copy of it.
 """
 
 import functools
@@ -19,7 +21,7 @@ from kvpool.engine.digests import digest
 from kvpool.engine.stand_down import logger
 
 _PARAMETER = "kvpool_origin"
-_UNKNOWN = "unknown"  # the weights are still being read, or have changed
+_UNKNOWN = "unknown"  # the weights or the adapter are not read yet, or have changed
 _UNNAMED = "unnamed"  # the source may run 0.1.0, whose blocks may be poisoned
 
 
@@ -79,6 +81,6 @@ def _note_upgrade_once(own_version: str) -> None:
 def _warn_once() -> None:
     logger.warning(
         "kvpool: requests that pull from another engine bypass the pool, since that one is not known to run the same "
-        "model. Run kvpool, the same weights and the same salt on both, and have the router pass on all of the "
+        "model. Run kvpool, the same weights, LoRA adapters and salt on both, and have the router pass on all of the "
         "source's kv_transfer_params."
     )

@@ -6,21 +6,21 @@ it holds no device block, so it never causes a preemption. It relies on one rule
 until the block pool hands it out again, or the cache is cleared. Tokens that are appended to a partly saved block do no
 harm, since its key covers only those that no longer change. Nor do rejected draft tokens, which have no keys.
 
-A save waits if the sidecar is away, no slot is free of leases, the step has spent its budget, or its copy or commit
-fails. It is tried again while its bytes last. Its blocks are counted as dropped, if the pool turns out to lack them,
-when:
+A save waits if the sidecar is away, no slot is free of leases, the step has spent its budget, the content of its LoRA
+adapter is not known yet, or its copy or commit fails. It is tried again while its bytes last. Its blocks are counted as
+dropped, if the pool turns out to lack them, when:
 
 - their device blocks are handed out again, or the cache is cleared;
 - `MAX_ATTEMPTS` have reached the sidecar, over 1.5 s or more;
 - the engine has no request left, and the sidecar has been away for `deadlines.SIDECAR_AWAY`.
 
 A reset of the pool discards the saves under way without counting them. A request that lives through it saves what it
-still holds.
+still holds. The saves of an adapter that has changed are discarded in the same way.
 
 Invariant: a save names a device block only until that block is handed out. A copy that may still be reading it is
 flushed before that step writes anything.
 Invariant: a write lease ends only when every rank has reported its copy.
-Invariant: each offered block ends up in the pool or is counted as dropped, unless the pool is reset first.
+Invariant: each offered block ends up in the pool or is counted as dropped, unless its save is discarded first.
 """
 
 from collections import deque
@@ -28,6 +28,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvpool.engine.scheduler.loras import LoraBlocks
 from kvpool.engine.scheduler.pool_handle import Clock, PoolHandle, StepBudget
 from kvpool.engine.scheduler.view import BlockKey
 from kvpool.protocol import deadlines
@@ -52,11 +53,17 @@ class RequestSaves:
 
     name: str
     on_saved: Callable[[Keys], None]  # gets the blocks that were new to the pool
+    lora: LoraBlocks | None = None
     positions: dict[BlockKey, int] = field(default_factory=dict)  # of all keys reserved so far, less checkpoints
     calls: int = 0  # that reserved those
     has_claims: bool = False  # on decode checkpoints
     open_saves: int = 0
     finished: bool = False
+
+    @property
+    def has_keys(self) -> bool:
+        """The pool's keys include the content of the request's adapter."""
+        return self.lora is None or self.lora.content is not None
 
 
 @dataclass(eq=False)
@@ -90,7 +97,7 @@ class _Attempt:
     copy: CopyOrder | None = None
     reports_due: int = 0
     failed: bool = False
-    void: bool = False  # the pool was reset, or the engine retired, since it began
+    void: bool = False  # the pool was reset, the engine retired or the adapter changed since it began
 
 
 class SaveQueue:
@@ -106,11 +113,12 @@ class SaveQueue:
         self._committing: deque[tuple[_Attempt, Pending[int]]] = deque()
         self._away_since: float | None = None
         self._patient = True  # until the sidecar has been away for too long
-        self._dropped_early = 0  # before there was a pool to tell
+        self._dropped_early = 0  # before there was a pool to tell, or keys to tell it
 
     def need_steps(self) -> bool:
         """Whether the engine must go on stepping. Time alone never changes this, since a step must follow up."""
-        return bool(self._copying or self._committing or (self._waiting and self._patient))
+        may_start = self._patient and any(save.request_saves.has_keys for save in self._waiting)
+        return bool(self._copying or self._committing or may_start)
 
     def offer_late(self, saves: Iterable[Save]) -> None:
         """Take blocks between two steps. Their bytes are on the device once the steps so far have run."""
@@ -169,6 +177,17 @@ class SaveQueue:
             attempt.void = True
         self._being_copied.clear()
 
+    def void_lora(self, lora: LoraBlocks) -> None:
+        """Like `void`, for the saves of one adapter."""
+        for save in [save for save in self._waiting if save.request_saves.lora is lora]:
+            self._stop_waiting(save)
+            self._end(save)
+        for attempt in self._copying.values():
+            if attempt.save.request_saves.lora is lora and attempt.copy and not attempt.void:
+                self._being_copied.difference_update(attempt.copy.keys)
+        for attempt in self._attempts():
+            attempt.void |= attempt.save.request_saves.lora is lora
+
     def _attempts(self) -> list[_Attempt]:
         return [*self._copying.values(), *(attempt for attempt, _ in self._committing)]
 
@@ -180,20 +199,20 @@ class SaveQueue:
         copies: list[CopyOrder] = []
         now = self._clock()
         for save in list(self._waiting) if self._reachable_pool() else ():
-            if save.due <= now and self._reachable_pool():
+            if save.due <= now and save.request_saves.has_keys and self._reachable_pool():
                 self._stop_waiting(save)
                 copies += self._start(save)
         return copies
 
     def _start(self, save: Save) -> list[CopyOrder]:
-        if (pool := self._reachable_pool()) is None:
+        if (pool := self._reachable_pool()) is None or not save.request_saves.has_keys:
             self._wait(save)
             return []
         keys = [key for key in save.sources if save.is_state or key not in self._being_copied]
         if not keys:
             self._end(save)
             return []
-        pool_keys = pool.maker.derive_each(keys)
+        pool_keys = pool.for_lora(save.request_saves.lora).maker.derive_each(keys)
         with self._budget.spending():
             grant = pool.session.reserve(pool_keys, save.checkpoint, retried=True)
         if grant is None:
@@ -243,7 +262,7 @@ class SaveQueue:
         if save.attempts < MAX_ATTEMPTS:
             self._wait(save)
         else:
-            self._count_dropped(list(save.sources))
+            self._count_dropped(save, list(save.sources))
             self._end(save)
 
     def _wait(self, save: Save) -> None:
@@ -268,15 +287,16 @@ class SaveQueue:
     def _lose(self, blocks: Set[int]) -> None:
         if not blocks:
             return
-        dropped = []
+        dropped: dict[Save, list[BlockKey]] = {}
         for block in blocks if self._waiting_on else ():
             for key, save in self._waiting_on.pop(block, {}).items():
-                dropped.append(key)
+                dropped.setdefault(save, []).append(key)
                 del save.sources[key]
                 if not save.sources:
                     del self._waiting[save]
                     self._end(save)
-        self._count_dropped(dropped)
+        for save, keys in dropped.items():
+            self._count_dropped(save, keys)
         for save in (attempt.save for attempt in self._attempts()):
             for key in [key for key, source in save.sources.items() if source.number in blocks]:
                 del save.sources[key]
@@ -294,14 +314,14 @@ class SaveQueue:
         self._patient = self._away_since is None or now - self._away_since < deadlines.SIDECAR_AWAY
 
     def _drop_lost(self, save: Save) -> None:
-        self._count_dropped(save.lost)
+        self._count_dropped(save, save.lost)
         save.lost = []
 
-    def _count_dropped(self, keys: list[BlockKey]) -> None:
-        if not self.pool:
+    def _count_dropped(self, save: Save, keys: list[BlockKey]) -> None:
+        if not self.pool or not save.request_saves.has_keys:
             self._dropped_early += len(keys)
         elif keys:
-            self.pool.session.note_dropped(self.pool.maker.derive_each(keys))
+            self.pool.session.note_dropped(self.pool.for_lora(save.request_saves.lora).maker.derive_each(keys))
 
     def _open(self, save: Save) -> None:
         save.request_saves.open_saves += 1
@@ -318,7 +338,8 @@ class SaveQueue:
             self.pool.session.end_claims(request_saves.name)
         if request_saves.calls > 1 and (pool := self._reachable_pool()):
             # Saves go from head to tail, so the head would be reclaimed first, leaving the rest useless. Reverse that.
-            keys = pool.maker.derive_each(sorted(request_saves.positions, key=request_saves.positions.__getitem__))
+            head_first = sorted(request_saves.positions, key=request_saves.positions.__getitem__)
+            keys = pool.for_lora(request_saves.lora).maker.derive_each(head_first)
             with self._budget.spending():
                 if grant := pool.session.lease_for_read(keys):
                     pool.session.release(grant, hit=False)

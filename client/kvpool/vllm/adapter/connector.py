@@ -39,6 +39,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.rank_news import RankNews
 from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints
 from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
@@ -46,10 +47,13 @@ from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
 from kvpool.engine.scheduler.view import CacheView
 from kvpool.engine.stand_down import Unsupported, describe, logger, stand_down
 from kvpool.protocol import deadlines, notices
+from kvpool.protocol.bypass import Bypass
 from kvpool.session.session import Session
 from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_facts, weight_changes
 from kvpool.vllm.adapter.config import ConfigReader
 from kvpool.vllm.adapter.kv_heads import map_layers
+from kvpool.vllm.adapter.lora_ranks import LoraWatcher
+from kvpool.vllm.adapter.lora_requests import LoraRequests
 from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
 from kvpool.vllm.adapter.pages import RankReport, check_strides, plan_slot_part
 from kvpool.vllm.adapter.rank_metadata import RankMetadata
@@ -108,6 +112,7 @@ class ConnectorAdapter(OffloadingConnector):
             # Not the engine id, which a user may fix: the name must be new at each start.
             name = get_pp_group().broadcast_object(get_tp_group().broadcast_object(uuid.uuid4().hex))
             self._report = RankReport(name, self._offloading.parallel.rank)
+            self._lora_watcher = LoraWatcher(vllm_config, self._report.rank, self.config_reader.known)
             early_flush.install(ConnectorAdapter)
             return
         scheduler = self.scheduler
@@ -184,7 +189,9 @@ class ConnectorAdapter(OffloadingConnector):
         self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
         self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
         self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config, self.config_reader)
-        worker = self.worker_class(self._settings.socket, self._report, config.parallel.world_size, caches)
+        worker = self.worker_class(
+            self._settings.socket, self._report, config.parallel.world_size, caches, self._lora_watcher.loras
+        )
         weight_changes.watch(worker, self.config_reader.known.calls)
         return worker
 
@@ -211,24 +218,26 @@ class ConnectorAdapter(OffloadingConnector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._saves.forget_device)
+        self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._saves.forget_device, on_news=self._note_news)
+        ranks, void = self.scheduler.config.num_workers, self._saves.void_lora
+        self._loras = LoraRequests(self._vllm_config, kv_cache_manager, self._hooks, ranks=ranks, void_saves=void)
         self._collector = self.collector_class(self.scheduler, kv_cache_manager, self._manager, self._checkpoints)
 
     def on_new_request(self, request: Request) -> None:
-        may_pull = self._is_beside_nixl() and not self._manager.retired
-        foreign = may_pull and nixl.set_apart_if_foreign(request, self._manager.origin)
+        if self._hooks.scheduler is None:
+            self._retire("The engine's scheduler does not build on vLLM's. Remove --scheduler-cls to use the pool.")
+        bypass = Bypass.ENGINE_RETIRED if self._manager.retired else self._set_apart_if_needed(request)
         super().on_new_request(request)
         status = self.scheduler._req_status[request.request_id]
         # The manager applies this limit of the client's: vLLM ends the engine if a partial block lies past it.
         save_limit, status.max_offload_tokens = status.max_offload_tokens, None
-        # vLLM's hashes name a LoRA adapter by its path, where other weights may lie on another pod, or later.
-        if request.lora_request is not None or foreign:
-            return
-        if self._hooks.scheduler is None:
-            self._retire("The engine's scheduler does not build on vLLM's. Remove --scheduler-cls to use the pool.")
+        if bypass:
+            self._manager.bypassed.add(bypass)
             return
         side = PrefillDecodeSide(request.kv_transfer_params if self._is_beside_nixl() else None)
-        tracked = self._manager.track(self.view_class(status, self._cache_view), side, save_limit)
+        tracked = self._manager.track(
+            self.view_class(status, self._cache_view), side, save_limit, self._loras.use_of(request)
+        )
         if side.is_prefill and self._settings.loads:
             self._manager.await_pull(tracked)
 
@@ -303,8 +312,7 @@ class ConnectorAdapter(OffloadingConnector):
         self._hooks.hide_abandoned_loads(connector_output)
         loads = copy.copy(connector_output)
         if meta := connector_output.kv_connector_worker_meta:
-            if meta.news.retired:
-                self._retire("The weights were replaced in the running engine. Restart it.")
+            self._note_news(meta.news)  # again, unless the engine's scheduler has replaced the method that is wrapped
             others = self._saves.take_reports(meta.jobs.completed_jobs, meta.jobs.failed_jobs)
             loads.kv_connector_worker_meta = dataclasses.replace(meta.jobs, completed_jobs=others)
         super().update_connector_output(loads)
@@ -320,8 +328,23 @@ class ConnectorAdapter(OffloadingConnector):
         self._forget(request)
         scheduler = self._hooks.scheduler
         if scheduler and self._is_beside_nixl():
-            parameters = nixl.parameters_for_puller(request, self._manager.origin, connectors=scheduler.connector)
+            parameters = nixl.parameters_for_puller(request, self._origin_of(request), connectors=scheduler.connector)
         return holds_blocks, parameters
+
+    def _note_news(self, news: RankNews) -> None:
+        if news.retired:
+            self._retire("The weights were replaced in the running engine. Restart it.")
+        self._loras.loras.note_loads(news.lora_loads)
+
+    def _set_apart_if_needed(self, request: Request) -> Bypass | None:
+        if not self._loras.admit(request):
+            return Bypass.LORA_CHANGED
+        if self._is_beside_nixl() and nixl.set_apart_if_foreign(request, self._origin_of(request)):
+            return Bypass.OTHER_ORIGIN
+        return None
+
+    def _origin_of(self, request: Request) -> str | None:
+        return self._loras.origin_of(request, self._manager.origin)
 
     def _is_beside_nixl(self) -> bool:
         scheduler = self._hooks.scheduler
@@ -375,6 +398,7 @@ class ConnectorAdapter(OffloadingConnector):
                 identity=identity,
                 deadline=deadlines.SCHEDULER_CALL,
                 on_mapping=None,
+                bypassed=self._manager.bypassed,
             )
         except Exception as error:
             self._manager.retired = True  # and no more: only the scheduler's thread may touch the saves

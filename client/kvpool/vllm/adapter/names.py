@@ -31,14 +31,21 @@ IN_ALL_RELEASES = (
         SCHEDULER,
         """_free_blocks _holds_kv_blocks _preempt_request add_request defer_block_free deferred_frees
         failed_recving_kv_req_ids finish_requests finished_recving_kv_req_ids kv_holding_waiting max_num_active_reqs
-        num_waiting_for_streaming_input reset_prefix_cache""",
+        num_waiting_for_streaming_input requests reset_prefix_cache update_from_output""",
     ),
-    ("vllm.v1.core.block_pool:BlockPool", "cached_block_hash_to_block get_new_blocks"),
+    ("vllm.v1.core.block_pool:BlockPool", "blocks cached_block_hash_to_block get_new_blocks"),
     ("vllm.v1.core.sched.output:SchedulerOutput", "kv_connector_block_state new_block_ids_to_zero"),
     ("vllm.v1.request:Request", "num_in_flight_tokens replay_start update_block_hashes"),
     ("vllm.v1.worker.worker_base:WorkerWrapperBase", "execute_model"),
     ("vllm.v1.executor.multiproc_executor:WorkerProc", "_execute_worker_rpc"),
     ("vllm.v1.executor.uniproc_executor", "run_method"),
+    ("vllm.lora.worker_manager", "get_adapter_absolute_path"),
+    ("vllm.lora.worker_manager:LRUCacheWorkerLoRAManager", "_load_adapter lora_config"),
+    ("vllm.lora.lora_model:LoRAModel", "loras"),
+    ("vllm.lora.lora_weights:LoRALayerWeights", "lora_a lora_b"),
+    ("vllm.lora.request:LoRARequest", "is_3d_lora_weight lora_int_id lora_name lora_path"),
+    ("vllm.v1.engine.core:EngineCore", "add_lora model_executor scheduler"),
+    ("vllm.v1.worker.worker_base:WorkerBase", "lora_config"),
     # Not every layer or spec has these, so the fingerprint would leave out one that was renamed.
     ("vllm.model_executor.layers.attention_layer_base:AttentionLayerBase", "is_draft_layer"),
     (f"{SPECS}:AttentionSpec", "dtype head_size head_size_v kv_quant_mode num_kv_heads tokens_per_state"),

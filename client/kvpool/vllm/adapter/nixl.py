@@ -5,6 +5,7 @@ from typing import Any
 from vllm.v1.request import Request, RequestStatus
 
 from kvpool.engine.scheduler import origin
+from kvpool.vllm.adapter.salting import set_apart
 
 _PULLABLE = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)  # as NIXL has it
 
@@ -22,9 +23,7 @@ def set_apart_if_foreign(request: Request, own_origin: str | None) -> bool:
     salt = origin.salt_if_foreign(request.kv_transfer_params or {}, own_origin, request.cache_salt)
     if salt is None:
         return False
-    request.cache_salt = salt
-    request.block_hashes.clear()
-    request.update_block_hashes()
+    set_apart(request, salt)
     return True
 
 

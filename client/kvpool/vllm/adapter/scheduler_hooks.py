@@ -28,7 +28,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from kvpool.engine.rank_news import RankNews
 from kvpool.protocol import deadlines
+from kvpool.vllm.adapter.rank_metadata import news_in
 
 
 class _RunningLoad(NamedTuple):
@@ -43,13 +45,16 @@ class SchedulerHooks:
         "add_request",
         "finish_requests",
         "reset_prefix_cache",
+        "update_from_output",
         "_next_waiting_queue",
         "_preempt_request",
     )
 
-    def __init__(self, cache: KVCacheManager, *, on_cleared: Callable[[], None]) -> None:
+    def __init__(
+        self, cache: KVCacheManager, *, on_cleared: Callable[[], None], on_news: Callable[[RankNews], None]
+    ) -> None:
         self.scheduler: Scheduler | None = None  # known from the first request on, if it is of vLLM's class
-        self._on_cleared = on_cleared
+        self._on_cleared, self._on_news = on_cleared, on_news
         self._loads: dict[str, _RunningLoad] = {}  # from the load's start until its request runs
         self._abandoned: set[str] = set()  # aborted requests whose loads the ranks have yet to report
         self._places_kept = 0
@@ -114,6 +119,13 @@ class SchedulerHooks:
     def add_request(self, scheduler: Scheduler, add: Callable[..., None], *args: Any, **named: Any) -> None:
         self.scheduler = scheduler
         add(*args, **named)
+
+    def update_from_output(
+        self, scheduler: Scheduler, update: Callable[..., Any], scheduler_output: Any, model_runner_output: Any
+    ) -> Any:
+        """vLLM finishes the step's requests before it tells a connector anything, and they name their origin then."""
+        self._on_news(news_in(model_runner_output.kv_connector_output))
+        return update(scheduler_output, model_runner_output)
 
     def finish_requests(self, scheduler: Scheduler, finish: Callable[..., Any], *args: Any, **named: Any) -> Any:
         unreported = {

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from kvpool.vllm.adapter.known import HARMLESS, Table
+from kvpool.vllm.adapter.lora_ranks import TAKE_REPORTS
 
 
 class Retirable(Protocol):
@@ -54,6 +55,8 @@ def _wrap_dispatchers() -> None:
 
 
 def _before_call(rank: Any, method: object, args: Sequence[Any], named: Mapping[str, Any]) -> None:
+    if method == TAKE_REPORTS:  # kvpool's own
+        return
     entry = _calls.get(method) if isinstance(method, str) else None
     if entry is None or entry.classification is not HARMLESS:
         _retire()

@@ -10,6 +10,7 @@ from kvpool.engine.copies import device
 from kvpool.engine.copies.jobs import CopyJobs, JobPages, RankCache
 from kvpool.engine.job_slots import JobSlots
 from kvpool.engine.rank_news import RankNews
+from kvpool.engine.weights.lora_files import RankLoras
 from kvpool.vllm.adapter.pages import RankReport
 
 
@@ -35,9 +36,12 @@ class IdleWorker(OffloadingWorker):
 
 
 class PoolWorker(OffloadingWorker):
-    def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches) -> None:
+    def __init__(
+        self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches, loras: RankLoras
+    ) -> None:
         self.retired = False  # set before the weights change
         self._has_told_retirement = False
+        self._loras = loras
         layers = [
             [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
             for refs in caches.group_data_refs
@@ -49,6 +53,7 @@ class PoolWorker(OffloadingWorker):
             socket_path=socket_path,
             engine=report.engine,
             is_retired=lambda: self.retired,
+            will_compute_with=loras.will_compute_with,
         )
 
     def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: JobSlots) -> bool:
@@ -69,7 +74,7 @@ class PoolWorker(OffloadingWorker):
         return JobPages(pointers.ptrs.view(np.int64), pointers.group_block_counts)
 
     def take_news(self) -> RankNews:
-        news = RankNews(retired=self.retired and not self._has_told_retirement)
+        news = RankNews(retired=self.retired and not self._has_told_retirement, lora_loads=self._loras.take_reports())
         self._has_told_retirement = self.retired
         return news
 

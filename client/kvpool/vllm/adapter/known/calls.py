@@ -29,7 +29,7 @@ CALLS = table(
         reset_encoder_cache reset_mm_cache set_kv_cache_layout set_kv_cache_reclaimable set_mamba_block_size shutdown
         synchronize_device update_max_model_len""",
     ),
-    (HARMLESS, "Requests with an adapter bypass the pool.", "add_lora list_loras pin_lora remove_lora"),
+    (HARMLESS, "`lora_ranks` sees each adapter that is loaded.", "add_lora list_loras pin_lora remove_lora"),
     (
         HARMLESS,
         "Only reads.",

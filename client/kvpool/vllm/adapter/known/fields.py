@@ -345,12 +345,18 @@ FIELDS: dict[str, Table] = {
     ),
     "LoRAConfig": table(
         (
-            HARMLESS,
-            "Requests with an adapter bypass the pool.",
-            """max_lora_rank max_expert_lora_rank max_loras split_k_reduction fully_sharded_loras max_cpu_loras
-            lora_dtype target_modules enable_embedding_modules default_mm_loras enable_tower_connector_lora
-            specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels""",
+            COVERED,
+            "Decides how an adapter applies. It is in the adapter's content, so the base model's blocks stay shared.",
+            """lora_dtype target_modules enable_embedding_modules enable_tower_connector_lora
+            enable_mixed_moe_lora_format enable_moe_shared_loras""",
         ),
+        (
+            HARMLESS,
+            "Sizes buffers, or picks among kernels for one function.",
+            """max_lora_rank max_expert_lora_rank max_loras max_cpu_loras max_lora_cls_labels split_k_reduction
+            fully_sharded_loras specialize_active_lora""",
+        ),
+        (HARMLESS, "Picks a request's adapter, which the request then names like any other.", "default_mm_loras"),
     ),
     "SpeculativeConfig": table(
         (

@@ -61,7 +61,7 @@ IN_ANY_MODEL = table(
     ),
     (
         HARMLESS,
-        "Concerns adapters, whose requests bypass the pool.",
+        "Concerns adapters alone, whose keys cover the LoRA configuration.",
         "enable_tower_connector_lora fully_sharded_loras lora_dtype max_lora_rank max_loras",
     ),
     (

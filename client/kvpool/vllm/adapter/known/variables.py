@@ -162,7 +162,7 @@ VARIABLES = table(
     ),
     (
         HARMLESS,
-        "Requests with an adapter bypass the pool.",
+        "Decides where adapters are found, or how their kernels are launched. Their keys cover their files.",
         """VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_LORA_DISABLE_PDL VLLM_LORA_ENABLE_DUAL_STREAM
         VLLM_LORA_RESOLVER_CACHE_DIR VLLM_LORA_RESOLVER_HF_REPO_LIST""",
     ),

@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.v1.kv_offload.base import CanonicalKVCaches, GPULoadStoreSpec, TransferResult
 
 from kvpool.engine.copies.jobs import JobPages
+from kvpool.engine.weights.lora_files import RankLoras
 from kvpool.vllm.adapter.pages import RankReport
 from kvpool.vllm.adapter.worker import PoolWorker
 
@@ -27,8 +28,10 @@ class JobReports(OffloadingWorkerMetadata):
 
 
 class Worker(PoolWorker):
-    def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches) -> None:
-        super().__init__(socket_path, report, ranks, caches)
+    def __init__(
+        self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches, loras: RankLoras
+    ) -> None:
+        super().__init__(socket_path, report, ranks, caches, loras)
         self.failed_jobs: set[int] = set()  # until the connector reports them
         by_group = [[caches.tensors[ref.tensor_idx].tensor for ref in refs] for refs in caches.group_data_refs]
         self._starts = [np.array([layer.data_ptr() for layer in layers], np.int64) for layers in by_group]
