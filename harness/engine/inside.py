@@ -142,11 +142,6 @@ def reset_prefix_cache(**options):
     return llm.reset_prefix_cache(**options)
 
 
-def sleep_and_wake():
-    core().sleep(level=1, reset_connector=False)
-    core().wake_up()
-
-
 def reload_weights(name):
     """Load the weights again, as a trainer would, with one of them changed."""
     weights = load_file(f"{llm.llm_engine.model_config.model}/model.safetensors")

@@ -72,11 +72,20 @@ def engine_options(model, **options):
     } | options
 
 
-def post_completion(port, tokens, count, **more):
-    """Ask a server or a proxy for a greedy completion of token ids."""
+def post_route(port, route, **body):
+    url, headers = f"http://127.0.0.1:{port}{route}", {"Content-Type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request, timeout=CALL_SECONDS) as response:
+        return json.loads(response.read() or "{}")
+
+
+def post_completion(port, tokens, count, *, rank=None, **more):
+    """Ask a server or a proxy for a greedy completion of token ids. `rank` picks a data parallel rank."""
     body = {"model": "m", "prompt": tokens, "max_tokens": count, "temperature": 0, "ignore_eos": True}
     data = json.dumps(body | {"return_token_ids": True} | more).encode()
     url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+    if rank is not None:
+        headers["X-data-parallel-rank"] = str(rank)
     return urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=CALL_SECONDS)
 
 

@@ -166,7 +166,7 @@ def write_model(folder, **recipe):
 
 
 class _Watched:
-    retired = False
+    retired = weights_in_doubt = False
 
 
 def _flip_weights(model):
@@ -178,7 +178,7 @@ def flip_weights():
     inside.llm.apply_model(_flip_weights)
 
 
-def counts_as_a_change(route, *, sleep_reaches_weights=False):
+def counts_as_a_change(route):
     llm, watched = inside.llm, _Watched()
     rank = inside.core().model_executor.driver_worker
     routes = {
@@ -187,14 +187,11 @@ def counts_as_a_change(route, *, sleep_reaches_weights=False):
         "update_config": lambda: llm.collective_rpc("update_config", args=({},)),
         "unknown method": lambda: llm.collective_rpc("_weight_checksum_prefix"),
         "load_weights": lambda: rank.worker.model_runner.model.load_weights([]),
-        "sleep 1": lambda: llm.collective_rpc("sleep", kwargs={"level": 1}),
-        "sleep 2": lambda: llm.collective_rpc("sleep", kwargs={"level": 2}),
         "reset_mm_cache": llm.reset_mm_cache,
         "generate": lambda: inside.collect(inside.submit([5, 6, 7], 2)),
     }
-    weight_changes.watch(watched, READER.known.calls)
-    with mock.patch.object(rank.model_config, "enable_cumem_allocator", sleep_reaches_weights):
-        routes[route]()
+    weight_changes.watch(watched, READER.known.calls, mock.Mock())
+    routes[route]()
     return watched.retired
 
 

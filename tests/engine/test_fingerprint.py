@@ -207,19 +207,16 @@ class TestOnOneEngine:
         assert "does not support KV connectors" in engine.call(f"{PROBES}:refusal_if_the_back_end_allows_no_connector")
 
     @pytest.mark.parametrize(
-        ("route", "sleep_reaches_weights", "counts"),
+        ("route", "counts"),
         [
-            ("generate", False, False),
-            ("reset_mm_cache", False, False),
-            ("sleep 2", False, False),
-            ("sleep 1", True, False),
-            ("sleep 2", True, True),
-            ("function", False, True),
-            ("apply_model", False, True),
-            ("update_config", False, True),
-            ("unknown method", False, True),
-            ("load_weights", False, True),
+            ("generate", False),
+            ("reset_mm_cache", False),
+            ("function", True),
+            ("apply_model", True),
+            ("update_config", True),
+            ("unknown method", True),
+            ("load_weights", True),
         ],
     )
-    def test_every_call_that_could_change_the_weights_is_noticed(self, engine, route, sleep_reaches_weights, counts):
-        assert engine.call(f"{PROBES}:counts_as_a_change", route, sleep_reaches_weights=sleep_reaches_weights) is counts
+    def test_every_call_that_could_change_the_weights_is_noticed(self, engine, route, counts):
+        assert engine.call(f"{PROBES}:counts_as_a_change", route) is counts

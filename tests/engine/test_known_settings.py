@@ -193,7 +193,6 @@ REFUSED_VALUES = {
     "engram_config.disk_offload": (True, "disk_offload"),
     "engram_config.peer_group_size": (2, "peer_group_size"),
     "model_config.checkpoint_prepare_on_startup": (True, "--checkpoint-prepare-on-startup"),
-    "model_config.enable_sleep_mode": (True, "--enable-sleep-mode"),
     "parallel_config.distributed_executor_backend": ("external_launcher", "executor mp"),
     "parallel_config.enable_elastic_ep": (True, "--enable-elastic-ep"),
     "parallel_config.prefill_context_parallel_size": (2, "--prefill-context-parallel-size"),

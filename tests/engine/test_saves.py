@@ -143,18 +143,6 @@ def test_a_reset_that_finds_the_sidecar_away_is_made_up_for(pod):
     assert engine.generate(text, 1).cached == 0
 
 
-def test_an_engine_stays_attached_through_sleep(pod):
-    sidecar, engine, _ = pod
-    text, attachments = prompt(100, seed=7), sidecar.log().count("An engine attached")
-    cold = engine.generate(text, 4)
-
-    engine.call("sleep_and_wake")
-    warm = engine.generate(text, 4)
-
-    assert (warm.cached, warm.matches(cold)) == (96, True)
-    assert sidecar.log().count("An engine attached") == attachments
-
-
 def test_no_copy_is_under_way_once_a_rank_has_given_its_cache_up(pod):
     _, engine, _ = pod
     engine.call("tests.engine.mishaps:delay", "save", 0.5)

@@ -51,12 +51,14 @@ from kvpool.protocol.bypass import Bypass
 from kvpool.session.session import Session
 from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_facts, weight_changes
 from kvpool.vllm.adapter.config import ConfigReader
+from kvpool.vllm.adapter.engine_sleep import EngineSleep
 from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.lora_ranks import LoraWatcher
 from kvpool.vllm.adapter.lora_requests import LoraRequests
 from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
 from kvpool.vllm.adapter.pages import RankReport, check_strides, plan_slot_part
 from kvpool.vllm.adapter.rank_metadata import RankMetadata
+from kvpool.vllm.adapter.rank_sleep import RankSleep
 from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
 from kvpool.vllm.adapter.views import VllmRequestView, cache_view
@@ -192,7 +194,8 @@ class ConnectorAdapter(OffloadingConnector):
         worker = self.worker_class(
             self._settings.socket, self._report, config.parallel.world_size, caches, self._lora_watcher.loras
         )
-        weight_changes.watch(worker, self.config_reader.known.calls)
+        sleep = RankSleep(self.unregister_kv_caches, [each.tensor for each in caches.tensors])
+        weight_changes.watch(worker, self.config_reader.known.calls, sleep)
         return worker
 
     # In the scheduler
@@ -221,6 +224,7 @@ class ConnectorAdapter(OffloadingConnector):
         self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._saves.forget_device, on_news=self._note_news)
         ranks, void = self.scheduler.config.num_workers, self._saves.void_lora
         self._loras = LoraRequests(self._vllm_config, kv_cache_manager, self._hooks, ranks=ranks, void_saves=void)
+        self._sleep = EngineSleep(kv_cache_manager, retire=self._retire)
         self._collector = self.collector_class(self.scheduler, kv_cache_manager, self._manager, self._checkpoints)
 
     def on_new_request(self, request: Request) -> None:
@@ -305,6 +309,8 @@ class ConnectorAdapter(OffloadingConnector):
         return super().has_pending_push_work() or self._saves.need_steps()
 
     def reset_cache(self) -> bool | None:
+        if self._sleep.is_resetting:
+            return True
         self._loads.clear()  # the manager releases their leases
         return super().reset_cache()  # type: ignore[no-any-return]
 
@@ -381,6 +387,7 @@ class ConnectorAdapter(OffloadingConnector):
         if not self._manager.retired:
             self._manager.retire()
             stand_down(self._settings.socket, cause, self._data_parallel_ranks)
+            self._manager.detach_if_retired()
 
     def _attach(self, ranks: list[RankReport]) -> None:
         config, settings = self._vllm_config, self._settings

@@ -46,6 +46,8 @@ IN_ALL_RELEASES = (
     ("vllm.lora.request:LoRARequest", "is_3d_lora_weight lora_int_id lora_name lora_path"),
     ("vllm.v1.engine.core:EngineCore", "add_lora model_executor scheduler"),
     ("vllm.v1.worker.worker_base:WorkerBase", "lora_config"),
+    ("vllm.v1.engine.core:EngineCore", "_reset_caches collective_rpc release_kv_cache_memory sleep"),
+    ("vllm.config:ParallelConfig", "data_parallel_index"),
     # Not every layer or spec has these, so the fingerprint would leave out one that was renamed.
     ("vllm.model_executor.layers.attention_layer_base:AttentionLayerBase", "is_draft_layer"),
     (f"{SPECS}:AttentionSpec", "dtype head_size head_size_v kv_quant_mode num_kv_heads tokens_per_state"),

@@ -92,7 +92,6 @@ def _unseen_weight_changes(config: VllmConfig) -> Refusals:
     parallel = config.parallel_config
     causes = {
         "--weight-transfer-config": config.weight_transfer_config is not None,
-        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--worker-extension-cls": bool(parallel.worker_extension_cls),
         "--worker-cls": parallel.worker_cls not in _OWN_WORKERS,
     }

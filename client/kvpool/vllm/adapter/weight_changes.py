@@ -3,36 +3,39 @@
 Every route to a rank ends in one of two dispatchers, one for each executor. A call there counts as a change unless
 `known.calls` lists it as harmless, so any function that a caller sends does. A caller in the rank's own process can
 also take the model itself: its `load_weights` is watched, and a write to its tensors cannot be.
+
+While a sleep has the weights in doubt, loading them is no change yet: `rank_sleep` compares them afterwards.
 """
 
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from kvpool.vllm.adapter.known import HARMLESS, Table
 from kvpool.vllm.adapter.lora_ranks import TAKE_REPORTS
+from kvpool.vllm.adapter.rank_sleep import RankSleep, Retirable
 
-
-class Retirable(Protocol):
-    retired: bool
-
-
-_watched: "weakref.WeakSet[Retirable]" = weakref.WeakSet()
+_watched: "weakref.WeakKeyDictionary[Retirable, RankSleep]" = weakref.WeakKeyDictionary()
 _watched_models: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _calls: Table = {}  # of the release that this process runs
 
 
-def watch(worker: Retirable, calls: Table) -> None:
+def watch(worker: Retirable, calls: Table, sleep: RankSleep) -> None:
     """Set `worker.retired` before this rank's weights change."""
     _calls.update(calls)
     _wrap_dispatchers()
-    _watched.add(worker)
+    _watched[worker] = sleep
 
 
 def _retire() -> None:
     for worker in _watched:
         worker.retired = True
+
+
+def _before_loading() -> None:
+    for worker in _watched:
+        worker.retired |= not worker.weights_in_doubt
 
 
 @functools.cache
@@ -58,28 +61,23 @@ def _before_call(rank: Any, method: object, args: Sequence[Any], named: Mapping[
     if method == TAKE_REPORTS:  # kvpool's own
         return
     entry = _calls.get(method) if isinstance(method, str) else None
-    if entry is None or entry.classification is not HARMLESS:
+    if method == "reload_weights":
+        _before_loading()
+    elif entry is None or entry.classification is not HARMLESS:
         _retire()
     elif method == "get_kv_connector_handshake_metadata":  # it comes in every release, and leads to the model
         model = rank.get_model()
         if hasattr(model, "load_weights") and model not in _watched_models:  # it comes again after each sleep
             _watched_models.add(model)
             model.load_weights = _retiring(model.load_weights)
-    elif method in ("sleep", "discard") and _discards_weights(rank.model_config, method, *args, *named.values()):
-        _retire()
-
-
-def _discards_weights(model: Any, method: object, argument: Any = 1, *_: Any) -> bool:
-    """Without --enable-sleep-mode, sleeping reaches the weights only if something else put them in its allocator."""
-    if not model.enable_cumem_allocator and model.sleep_mode_backend == "cumem":
-        return False
-    return str(argument) != "1" if method == "sleep" else "weights" in str(argument)
+    for worker, sleep in _watched.items():
+        sleep.before_call(worker, rank, method, args, named)
 
 
 def _retiring(change: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(change)
     def change_weights(*args: Any, **named: Any) -> Any:
-        _retire()
+        _before_loading()
         return change(*args, **named)
 
     return change_weights

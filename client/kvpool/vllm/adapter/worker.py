@@ -40,6 +40,7 @@ class PoolWorker(OffloadingWorker):
         self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches, loras: RankLoras
     ) -> None:
         self.retired = False  # set before the weights change
+        self.weights_in_doubt = False  # from a sleep that discards them until they are shown to be the same
         self._has_told_retirement = False
         self._loras = loras
         layers = [
@@ -52,7 +53,7 @@ class PoolWorker(OffloadingWorker):
             make_copier(caches.tensors[0].tensor.device, largest_page),
             socket_path=socket_path,
             engine=report.engine,
-            is_retired=lambda: self.retired,
+            is_retired=lambda: self.retired or self.weights_in_doubt,
             will_compute_with=loras.will_compute_with,
         )
 

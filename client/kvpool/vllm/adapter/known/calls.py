@@ -14,7 +14,8 @@ CALLS = table(
     (REFUSED, "Changes settings that were fingerprinted.", "update_config update_environment_variables"),
     (REFUSED, "Reads experts from the files again, or from other ranks.", "elastic_ep_execute handle_ft_command"),
     (REFUSED, "Starts the rank anew.", "init_device init_worker"),
-    (HARMLESS, "Keeps the weights, except in the cases that `weight_changes` tells apart.", "discard sleep wake_up"),
+    (REFUSED, "Copies of a saved process would pass for one engine.", "checkpoint_prepare checkpoint_restore"),
+    (HARMLESS, "Keeps the weights, except in the cases that `rank_sleep` tells apart.", "discard sleep wake_up"),
     (
         HARMLESS,
         "Runs the model.",
@@ -24,7 +25,7 @@ CALLS = table(
     (
         HARMLESS,
         "Concerns caches and connections.",
-        """checkpoint_prepare checkpoint_restore disable_extensible_kv_cache extend_kv_cache initialize_from_config
+        """disable_extensible_kv_cache extend_kv_cache initialize_from_config
         next_kv_transfer_poll_time notify_kv_cache_ready poll_kv_transfers release_late_interaction_query_cache
         reset_encoder_cache reset_mm_cache set_kv_cache_layout set_kv_cache_reclaimable set_mamba_block_size shutdown
         synchronize_device update_max_model_len""",

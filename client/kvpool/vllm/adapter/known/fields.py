@@ -37,11 +37,7 @@ FIELDS: dict[str, Table] = {
         (FINGERPRINTED, "Changes the model's code or layers.", "convert trust_remote_code"),
         (NESTED, "Judged field by field.", "multimodal_config pooler_config"),
         (REFUSED, "Only a model that generates has a KV cache.", "runner"),
-        (
-            REFUSED,
-            "Sleep mode lets the weights change, and checkpoints of the process need it.",
-            "enable_sleep_mode checkpoint_prepare_on_startup",
-        ),
+        (REFUSED, "A process cannot be saved while it is attached to a sidecar.", "checkpoint_prepare_on_startup"),
         (
             HARMLESS,
             "A limit. The models that compute by it are listed in `model_code`.",
@@ -66,9 +62,9 @@ FIELDS: dict[str, Table] = {
         ),
         (
             HARMLESS,
-            "Manages memory. A sleep that discards weights is noticed by `weight_changes`.",
+            "Manages memory. A sleep that discards weights is noticed by `rank_sleep`.",
             """sleep_preserve_parameter_names sleep_mode_backend sleep_mode_offload_cudagraph enable_nccl_comm_suspend
-            enable_cumem_allocator""",
+            enable_cumem_allocator enable_sleep_mode""",
         ),
         (HARMLESS, "Picks or tunes kernels of equal precision.", "enforce_eager"),
         (
