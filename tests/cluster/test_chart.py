@@ -83,6 +83,19 @@ def test_the_api_server_accepts_the_example(http, example):
     assert not applied.stderr
 
 
+def test_the_api_server_accepts_the_data_parallel_examples_pool_and_pods(http, tmp_path):
+    """This cluster has no LeaderWorkerSet controller."""
+    pool, workload = yaml.safe_load_all((ROOT / "examples/data-parallel.yaml").read_text())
+    pods = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": workload["metadata"]}
+    pods["template"] = workload["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+    (tmp_path / "example.yaml").write_text(yaml.safe_dump_all([pool, pods]))
+
+    applied = run("kubectl", "apply", "-n", SYSTEM, "--dry-run=server", "-f", str(tmp_path / "example.yaml"))
+
+    assert "podtemplate/wide-ep" in applied.stdout
+    assert not applied.stderr
+
+
 @pytest.mark.parametrize(
     ("spec", "field", "cure"),
     [

@@ -61,7 +61,7 @@ groups:
             ports between the pool's pods.
 
       - alert: KVPoolFingerprintsDiffer
-        expr: max by (namespace, pool) (kvpool_fingerprints) > 1
+        expr: max by (namespace, pool) (kvpool_fingerprints) > 1 # within one release, so an upgrade of vLLM is none
         for: 1h
         labels: {severity: warning}
         annotations:

@@ -5,11 +5,12 @@ import copy
 import jsonpatch
 import msgspec
 import pytest
+import yaml
 
 from kvpool_operator.injection.inject import injected
 from kvpool_operator.injection.pod_settings import CannotJoin
 from kvpool_operator.kube.models import PodSpec, amount
-from tests.unit.operator.builders import IMAGE, engine, manifest, pool
+from tests.unit.operator.builders import IMAGE, ROOT, engine, manifest, pool
 
 MIB = 1 << 20
 NATIVE_SIDECAR = {"name": "routing-proxy", "restartPolicy": "Always", "ports": [{"name": "admin", "containerPort": 80}]}
@@ -64,6 +65,25 @@ def test_the_sidecar_is_native_and_cannot_make_the_pod_unready():
     assert (container["name"], container["restartPolicy"]) == ("kvpool", "Always")
     assert "--keep-trying" in container["args"]
     assert not [field for field in container if field.endswith("Probe")]
+
+
+@pytest.mark.parametrize("headless", [False, True], ids=["a port for each rank", "a headless worker"])
+def test_the_data_parallel_examples_pod_gets_one_sidecar_for_all_its_ranks(headless):
+    its_pool, workload = yaml.safe_load_all((ROOT / "examples/data-parallel.yaml").read_text())
+    pod = workload["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+    (before,) = pod["spec"]["containers"]
+    pod["spec"]["initContainers"] = [NATIVE_SIDECAR]  # llm-d's, in a decode pod
+    if headless:
+        del before["ports"], before["readinessProbe"]
+
+    spec = inject(pod, **its_pool["spec"])
+
+    (after,) = spec["containers"]
+    assert pod["metadata"]["labels"]["kvpool.io/pool"] == its_pool["metadata"]["name"]
+    assert {field for field in after if after[field] != before.get(field)} == {"env", "volumeMounts"}
+    assert f"--socket={env(after)['KVPOOL_SOCKET']}" in sidecar(spec)["args"]
+    assert f"--size={256 << 30}" in sidecar(spec)["args"]
+    assert spec["initContainers"][0] == NATIVE_SIDECAR
 
 
 def test_a_shell_form_command_is_left_alone():
