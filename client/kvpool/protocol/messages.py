@@ -108,6 +108,10 @@ class Withdraw(Message):
     keys: bytes
 
 
+class Retire(Message):
+    """The engine loads and saves no more. It stays attached to end its leases, and to count its requests."""
+
+
 class Flush(Message):
     pass
 
@@ -167,6 +171,7 @@ Request = (
     | AddStats
     | Reset
     | Withdraw
+    | Retire
     | Flush
     | GetPoolInfo
 )

@@ -90,6 +90,7 @@ class Session:
         self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
         self._writes_lock = threading.Lock()
         self._dropped = DroppedSaves()
+        self._retired = False
         self._forgotten: Forgotten | None = None  # what was in the pool at the last reset
         self._bypassed = bypassed
         self._resets_put_off = self._resets_made_up = 0  # a reset is owed while they differ. Each has one writer.
@@ -222,6 +223,11 @@ class Session:
                 return
         self._resets_put_off += 1
 
+    def retire(self) -> None:
+        """Have the sidecar, and each later one, leave this engine out of those that use the pool."""
+        self._retired = True
+        self._tell(messages.Retire())
+
     def barrier(self) -> bool:
         """Wait until the sidecar has handled all earlier calls, and return whether it has."""
         return self._ask(messages.GetPoolInfo()) is not None
@@ -248,6 +254,8 @@ class Session:
             self._listed_writes -= ended
         for lease in ended:
             connection.send(0, messages.Abort(lease), deadlines.PROBE)
+        if self._retired:
+            connection.send(0, messages.Retire(), deadlines.PROBE)
         resets_put_off = self._resets_put_off
         if resets_put_off != self._resets_made_up:
             connection.send(0, messages.Reset(), deadlines.PROBE)

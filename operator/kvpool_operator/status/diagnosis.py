@@ -170,7 +170,7 @@ def _not_joined(pool: KVPool, pod: Pod) -> Diagnosis:
 
 
 def _partly_off(attached: list[MemberStatus]) -> dict[str, Diagnosis]:
-    """An engine that stands down is not attached, so these pods have others that work."""
+    """A member does not count an engine that has stood down, so these pods have others that work."""
     return {
         member.name: Diagnosis(Reason.PLUGIN_STOOD_DOWN, f"some engines use the pool, but not all. {notice}")
         for member in attached

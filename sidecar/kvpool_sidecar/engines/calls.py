@@ -36,6 +36,7 @@ class EngineCalls:
     """The registry keeps the holder's carving in service until `close` has returned."""
 
     def __init__(self, holder: Holder, send: Send, services: Services) -> None:
+        self.retired = False
         self._holder, self._send = holder, send
         self._pool, self._fetcher, self._directory, self._reporter, self._counters = services
         self._handling = threading.Lock()  # so that `close` can wait for a call that has begun. Never held to send.
@@ -107,6 +108,8 @@ class EngineCalls:
                     self._counters.add(cause, max(0, request.bypassed.get(cause.value, 0)))
             case messages.Reset():
                 self._pool.reset_for(self._holder)
+            case messages.Retire():
+                self.retired = True
             case messages.Withdraw():
                 self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
 

@@ -27,6 +27,8 @@ class EngineConnection(Protocol):
 
     def is_abandoned(self) -> bool: ...
 
+    def is_retired(self) -> bool: ...
+
     def admit(self, holder: Holder, index: SharedIndex) -> None:
         """Begin to handle its calls."""
 
@@ -45,7 +47,8 @@ class EngineRegistry:
 
     @property
     def count(self) -> int:
-        return len(self._attached)
+        """Of the engines that use the pool. One that has stood down is attached, but does not."""
+        return sum(not connection.is_retired() for connection in list(self._attached.values()))
 
     @property
     def refusal(self) -> str | None:

@@ -90,6 +90,10 @@ class _SocketConnection:
     def is_abandoned(self) -> bool:
         return self._poll(select.POLLHUP, 0)
 
+    def is_retired(self) -> bool:
+        calls = self._calls
+        return calls is not None and calls.retired
+
     def admit(self, holder: Holder, index: SharedIndex) -> None:
         self._calls, self._index = EngineCalls(holder, self.send, self._services), index
 

@@ -172,6 +172,9 @@ class FakeSession:
     def reset(self):
         self.slots.clear()
 
+    def retire(self):
+        pass
+
     def _grant(self, keys, slots, new):
         lease = next(self._numbers)
         self.leases[lease] = keys

@@ -44,6 +44,9 @@ class Engine:
     def is_abandoned(self):
         return self.abandoned
 
+    def is_retired(self):
+        return self.calls.retired
+
     def admit(self, holder, index):
         self.calls = EngineCalls(holder, self.replies.__setitem__, self.daemon.services)
 

@@ -10,7 +10,6 @@ has finished.
 """
 
 import itertools
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -72,7 +71,6 @@ class PoolManager:
         self._loading: dict[TrackedRequest, Grant | None] = {}
         self._awaiting_pull: dict[str, PrefillDecodeSide] = {}
         self._origin: str | None = None
-        self._detaching: threading.Thread | None = None
 
     # The engine
 
@@ -86,6 +84,8 @@ class PoolManager:
         self._origin = identity.origin
         maker = KeyMaker(identity.fingerprint, identity.block_bytes)
         self.pool = self.saves.pool = PoolHandle(session, maker, identity.block_bytes)
+        if self.retired:
+            session.retire()
 
     def end_step(self) -> None:
         self._budget.renew()
@@ -107,12 +107,8 @@ class PoolManager:
     def retire(self) -> None:
         self.retired = True
         self.saves.void()
-
-    def detach_if_retired(self) -> None:
-        """Once its copies have ended, so that the sidecar counts only engines that use the pool. Does not wait."""
-        if self.retired and self.pool and not (self._detaching or self._loading or self.saves.need_steps()):
-            self._detaching = threading.Thread(target=self.close, name="kvpool-detach", daemon=True)
-            self._detaching.start()
+        if self.pool:
+            self.pool.session.retire()
 
     def close(self) -> None:
         if self.pool:

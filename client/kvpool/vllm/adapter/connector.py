@@ -326,7 +326,6 @@ class ConnectorAdapter(OffloadingConnector):
             self._manager.end_load(*self._loads.pop(job))
         for request_id in connector_output.finished_sending or ():  # NIXL's: this connector reports none
             self._manager.note_pulled(request_id)
-        self._manager.detach_if_retired()
 
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> Any:
         holds_blocks, parameters = super().request_finished_all_groups(request, block_ids)
@@ -387,7 +386,6 @@ class ConnectorAdapter(OffloadingConnector):
         if not self._manager.retired:
             self._manager.retire()
             stand_down(self._settings.socket, cause, self._data_parallel_ranks)
-            self._manager.detach_if_retired()
 
     def _attach(self, ranks: list[RankReport]) -> None:
         config, settings = self._vllm_config, self._settings

@@ -1,4 +1,4 @@
-"""The engines of a pod share a pool, and each resets for itself alone."""
+"""The engines of a pod share a pool, and each resets or retires for itself alone."""
 
 from harness.support import eventually
 from tests.live.faults.parts import keys_of, restart_daemon
@@ -77,3 +77,14 @@ def test_a_new_daemon_gives_no_forgotten_block_back(sidecar, attach):
     restart_daemon(sidecar, engine, sibling)
 
     assert (engine.load(OLD), sibling.load(OLD)) == (0, 2)
+
+
+def test_a_retired_engine_is_not_counted_by_this_daemon_or_the_next(sidecar, attach):
+    engine, sibling = attach(sidecar), attach(sidecar)
+
+    engine.retire()
+    engine.barrier()
+    assert sidecar.get("/v1/status")["engines"] == 1
+
+    restart_daemon(sidecar, engine, sibling)
+    assert sidecar.get("/v1/status")["engines"] == 1
