@@ -28,7 +28,7 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           command: [vllm, serve, Qwen/Qwen3-4B-Instruct-2507, --max-model-len=32768, --enable-prompt-tokens-details]
           ports:
             - {name: http, containerPort: 8000}

@@ -18,7 +18,7 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           command: [vllm, serve]
           args:
             - Qwen/Qwen3-4B-Instruct-2507

@@ -11,7 +11,7 @@ spec:
     spec:
       containers:
         - name: proxy
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           command: [python3, /proxy/proxy.py, --host=0.0.0.0, --port=8000]
           args: # an engine that is not there is skipped
             - --prefill=http://prefill-0.prefill:8000

@@ -12,11 +12,17 @@ pytestmark = pytest.mark.conformance
 IMAGE_TOKEN = 5  # vLLM repeats it for each of the image's 64 patches
 TEXT = [*prompt(40, seed=1), IMAGE_TOKEN, *prompt(96, seed=2)]  # so the image is tokens 40 to 104 of 200
 IMAGE, OTHER_IMAGE = np.random.default_rng(0).integers(0, 256, (2, 64, 64, 3), np.uint8)
-OPTIONS = {"skip_tokenizer_init": False}  # the image processor needs it
 
 
-def test_a_prompt_hits_on_another_pod_only_as_far_as_its_image_is_the_same(fleet, engines):
-    _, (first, second) = two_pods(fleet, engines, "vision", **OPTIONS)
+@pytest.fixture(scope="module")
+def pair(module_fleet, nursery):
+    _, (first, second) = two_pods(module_fleet, nursery, "vision", skip_tokenizer_init=False)  # for the processor
+    with first, second:
+        yield first, second
+
+
+def test_a_prompt_hits_on_another_pod_only_as_far_as_its_image_is_the_same(pair):
+    first, second = pair
     cold = first.generate(TEXT, image=IMAGE)
     other_cold = first.generate(TEXT, image=OTHER_IMAGE, salt="shares nothing")
     assert (cold.cached, other_cold.cached) == (0, 0)
@@ -30,11 +36,11 @@ def test_a_prompt_hits_on_another_pod_only_as_far_as_its_image_is_the_same(fleet
     assert same.matches(cold)
 
 
-def test_a_hit_may_end_within_an_image(fleet, engines):
-    _, (first, second) = two_pods(fleet, engines, "vision", **OPTIONS)
-    cold = first.generate(TEXT, image=IMAGE, transfer={"max_offload_tokens": 64})
+def test_a_hit_may_end_within_an_image(pair):
+    first, second = pair
+    cold = first.generate(TEXT, image=IMAGE, salt="cut", transfer={"max_offload_tokens": 64})
 
-    from_peer = second.generate(TEXT, image=IMAGE)
+    from_peer = second.generate(TEXT, image=IMAGE, salt="cut")
 
     assert from_peer.cached == 64
     assert from_peer.matches(cold)
