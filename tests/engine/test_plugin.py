@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.engine.nursery import MODELS, REPOSITORY, EngineError, engine_options, nixl, prompt
+from harness.support import eventually
 from kvpool.protocol.notices import STOOD_DOWN, read_notices
 
 BY_HAND = {"kv_connector": "KVPoolConnector", "kv_connector_module_path": "kvpool.vllm.connector", "kv_role": "kv_both"}
@@ -154,13 +155,17 @@ def test_the_pool_does_not_let_chat_clients_send_token_ids_past_the_template(eng
 
 
 @pytest.mark.model("mamba2")
-def test_a_model_of_recurrent_layers_alone_gets_no_pool_if_its_layers_share_each_block(fleet, engines, tmp_path):
+@pytest.mark.parametrize(("layout", "refused"), [("BLHNC", True), ("LBHNC", False)])
+def test_recurrent_layers_alone_get_no_pool_if_they_share_each_block(fleet, engines, tmp_path, layout, refused):
     sidecar = fleet.sidecar()
     engines.process().call(f"{PROBES}:write_model", str(tmp_path), **RECURRENT_ONLY)
-    engine = engines.engine(tmp_path, sidecar, env={"VLLM_KV_CACHE_LAYOUT": "BLHNC"}, enable_prefix_caching=True)
+    engine = engines.engine(tmp_path, sidecar, env={"VLLM_KV_CACHE_LAYOUT": layout}, enable_prefix_caching=True)
 
     assert engine.generate(prompt(100, seed=1)).reason == "length"
-    assert "misplaces the pages" in read_notices(sidecar.socket)[STOOD_DOWN]
+    if refused:
+        eventually(lambda: "misplaces the pages" in read_notices(sidecar.socket).get(STOOD_DOWN, ""), seconds=60)
+    else:
+        engine.wait_attached()
 
 
 def test_a_fault_of_the_users_own_is_raised_as_without_kvpool(engines, socket_path):

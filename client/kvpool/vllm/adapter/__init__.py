@@ -8,7 +8,7 @@ kvpool builds on vLLM's offloading connector, which knows the cache groups, matc
 
 - Before the engine starts, `injection` adds the connector to its configuration, unless one of the `refusals` applies.
 - For the fingerprint, `fingerprint` gathers `weight_sources`, `rank_facts`, `model_reads` and `factors`. `known`
-  classifies each of vLLM's settings.
+  classifies each of vLLM's settings. Through `config`, each adapter says how its releases differ in all of this.
 - In the scheduler, `views` shows requests and cache groups to the engine package, `offloading_manager` answers lookups
   and loads, `save_collector` finds what to save, `scheduler_hooks` wraps the scheduler, and `nixl` sets apart what is
   pulled from another model.

@@ -16,7 +16,7 @@ class Reader(ConfigReader):
         return refusals.since_0_34(config) | specialized_decode(config, ("DeepseekV41", "MuseSpark"))
 
     def layer_specs(self, caches: KVCacheConfig) -> dict[str, KVCacheSpec]:
-        specs = {}
+        specs: dict[str, KVCacheSpec] = {}
         for group in caches.kv_cache_groups:
             spec = group.kv_cache_spec
             by_layer = spec.kv_cache_specs if isinstance(spec, UniformTypeKVCacheSpecs) else {}
