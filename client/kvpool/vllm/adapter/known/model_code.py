@@ -62,7 +62,7 @@ IN_ANY_MODEL = table(
     (
         HARMLESS,
         "Concerns adapters alone, whose keys cover the LoRA configuration.",
-        "enable_tower_connector_lora fully_sharded_loras lora_dtype max_lora_rank max_loras",
+        "fully_sharded_loras max_lora_rank max_loras",
     ),
     (
         HARMLESS,

@@ -81,8 +81,8 @@ KNOWN = newer.KNOWN.amended(_ADDED).without(
     in_any_model="""VLLM_DISABLE_PYNCCL VLLM_K3_SHARDED_MARKOV VLLM_MAX_AUDIO_DECODE_BYTES
     VLLM_MAX_MEDIA_PREPROCESSING_BYTES VLLM_RESIDUAL_SP_MIN_TOKENS VLLM_USE_NCCL_SYMM_MEM VLLM_USE_RUST_FRONTEND
     cudagraph_mm_encoder embedding_across_dp enable_extensible_kv_cache enable_fault_tolerance expert_placement_strategy
-    fully_sharded_loras fuse_attn_quant is_moe_model long_prefill_token_threshold lora_dtype max_logprobs max_lora_rank
-    max_loras max_num_scheduled_tokens peer_group_store prefill_backend prefill_context_kv_only rotary_embedding
+    fully_sharded_loras fuse_attn_quant is_moe_model long_prefill_token_threshold max_logprobs max_lora_rank max_loras
+    max_num_scheduled_tokens peer_group_store prefill_backend prefill_context_kv_only rotary_embedding
     rotary_embedding_query_only scheduler_cls sparse_mla_shard_q_mode target_parallel_config use_breakable_cudagraph""",
     by_module={
         "max_model_len": """models.deepseek_ocr2 models.deepseek_v41.nvidia.ops.candidate_indexer
