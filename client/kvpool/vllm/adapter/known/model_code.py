@@ -68,7 +68,7 @@ IN_ANY_MODEL = table(
         HARMLESS,
         "Checks the set-up, words an error, or reaches settings that are judged.",
         """enable_fault_tolerance enable_return_routed_experts scheduler_cls enable_prefix_caching is_submodel_config
-        kv_buffer_device kv_connector_extra_config served_model_name target_model_config""",
+        enable_sleep_mode kv_buffer_device kv_connector_extra_config served_model_name target_model_config""",
     ),
     (
         HARMLESS,
