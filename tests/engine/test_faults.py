@@ -98,9 +98,7 @@ def test_a_load_whose_slots_are_given_away_meanwhile_is_recomputed_and_leaves_no
     pod.do("go_on")
 
     assert pod.engine.collect(request).matches(right)
-    eventually(
-        lambda: pod.sidecar.get("/v1/stats")["misses"] == 6 + 2
-    )  # the blocks of the failed load
+    eventually(lambda: pod.sidecar.get("/v1/stats")["misses"] == 6 + 2)  # the blocks of the failed load
     for text, right in (pod.new_prompt() for _ in range(3)):
         assert pod.engine.generate(text, COUNT, transfer={"max_load_tokens": 0}).matches(right)
 

@@ -120,6 +120,30 @@ def test_the_plugin_stands_down_and_leaves_the_users_configuration(engines, sock
     assert cause in read_notices(socket_path)[STOOD_DOWN]
 
 
+@pytest.mark.conformance
+@pytest.mark.parametrize(
+    ("drafts", "cure"),
+    [
+        pytest.param({}, "Use vLLM 0.34 or later", marks=pytest.mark.vllm("<0.34")),
+        pytest.param({}, None, marks=pytest.mark.vllm("==0.34.*")),
+        pytest.param({"disable_lookahead_block_hashes": True}, "Remove disable_", marks=pytest.mark.vllm("==0.34.*")),
+    ],
+)
+def test_an_eagle_draft_gets_the_pool_only_if_block_hashes_look_ahead(engines, socket_path, drafts, cure):
+    process = engines.process(socket_path)
+    process.call("tests.engine.hybrid.by_release:schedule_as_for_a_gpu")
+    drafts = {"method": "eagle", "model": str(MODELS / "dense"), "num_speculative_tokens": 2, **drafts}
+    options = engine_options("dense", skip_tokenizer_init=True, speculative_config=drafts)
+
+    built = process.call("transfer_config", str(MODELS / "dense"), **options)
+
+    if cure:
+        assert built is None
+        assert cure in read_notices(socket_path)[STOOD_DOWN]
+    else:
+        assert built["kv_connector"] == "KVPoolConnector"
+
+
 def test_an_engine_starts_and_answers_under_a_setting_with_which_vllm_refuses_any_connector(engines, socket_path):
     stock = engines.engine("dense", wait=False)
     labelled = engines.engine("dense", socket_path, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})

@@ -31,12 +31,16 @@ def allow_states(config):
         config.cache_config.mamba_cache_mode = "align"
 
 
-def cache_config(groups, *, blocks, drafts, retention):
-    """`groups` maps "attention", "window" or any other name, which is a recurrent group, to its block size."""
+def cache_config(groups, *, blocks, drafts, retention, kernel_checkpoints=False):
+    """`groups` maps "attention", "window" or any other name, which is a recurrent group, to its block size.
+
+    With `kernel_checkpoints`, which is for 0.34 and older, a prefill does not stop where it keeps its last state.
+    """
     if MINOR >= 35:
         layers = [caches.KVCacheGroup.from_layers({name: _layer(name, size, drafts)}) for name, size in groups.items()]
     else:
-        layers = [caches.KVCacheGroupSpec([name], _spec(name, size, drafts)) for name, size in groups.items()]
+        specs = {name: _spec(name, size, drafts, kernel_checkpoints) for name, size in groups.items()}
+        layers = [caches.KVCacheGroupSpec([name], spec) for name, spec in specs.items()]
     config = caches.KVCacheConfig(blocks, [], layers, prefix_cache_retention_interval=retention)
     if MINOR >= 36:
         config.global_kv_cache_groups = tuple(layers)
@@ -55,13 +59,15 @@ def step_output(names, **fields):
     return ModelRunnerOutput(req_ids=names, **fields)
 
 
-def _spec(name, size, drafts):
+def _spec(name, size, drafts, kernel_checkpoints):
     attention = {"block_size": size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
     if name == "attention":
         return caches.FullAttentionSpec(**attention)
     if name == "window":
         return caches.SlidingWindowSpec(**attention, sliding_window=2 * size)
     state = {"block_size": size, "shapes": ((1, 1),), "dtypes": (torch.float32,)}
+    if kernel_checkpoints:
+        state |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
     return caches.MambaSpec(**state, mamba_cache_mode="align", num_speculative_blocks=drafts)
 
 

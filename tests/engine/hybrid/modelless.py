@@ -83,8 +83,11 @@ class ModellessEngine:
     """`groups` maps "attention", "window" or any other name, which is a recurrent group, to its block size."""
 
     def __init__(self, model, connector, *, groups, retention=0, overlap=False, drafts=0, device_blocks=400, **limits):
+        self.kernel_checkpoints = limits.pop("kernel_checkpoints", False)
         config = _config(model, connector, retention, overlap, drafts, limits)
-        cache = by_release.cache_config(groups, blocks=device_blocks, drafts=drafts, retention=retention)
+        cache = by_release.cache_config(
+            groups, blocks=device_blocks, drafts=drafts, retention=retention, kernel_checkpoints=self.kernel_checkpoints
+        )
         config.cache_config.num_gpu_blocks = device_blocks
         scheduler_class = AsyncScheduler if overlap else Scheduler
         self.scheduler = scheduler_class(config, cache, StructuredOutputManager(config), max(groups.values()), BLOCK)
@@ -119,11 +122,27 @@ class ModellessEngine:
         self.texts[name] = text
         self.positions.pop(name, None)
         self.hits.pop(name, None)
-        hashes = _request("", text[: prompt_tokens + answer_tokens], 1, None).block_hashes
-        for (number, each), group in itertools.product(enumerate(hashes, 1), range(len(self.groups))):
-            self.promised[make_offload_key(each, group)] = group, number * BLOCK, content(group, text[: number * BLOCK])
+        self._promise(text[: prompt_tokens + answer_tokens])
         self.scheduler.add_request(self.requests[name])
         return name
+
+    def stream(self, text, first_piece):
+        """Send a prompt in two pieces. The second takes the place of the token that was sampled after the first."""
+        self.texts["streamed"] = guessed = [*text[:first_piece], WRONG_DRAFT]
+        self._promise(guessed)
+        self._promise(text)
+        for piece in (text[:first_piece], text[first_piece:]):
+            self.scheduler.add_request(_request("streamed", piece, 1, None, resumable=True))
+            self.requests["streamed"] = self.scheduler.requests["streamed"]
+            while self.requests["streamed"].status != RequestStatus.WAITING_FOR_STREAMING_REQ:
+                self.step()
+            self.texts["streamed"] = [*text, 0]
+        self.abort("streamed")
+
+    def _promise(self, text):
+        hashes = _request("", text, 1, None).block_hashes
+        for (number, each), group in itertools.product(enumerate(hashes, 1), range(len(self.groups))):
+            self.promised[make_offload_key(each, group)] = group, number * BLOCK, content(group, text[: number * BLOCK])
 
     def run(self, name=None, until_tokens=None):
         """Step until request `name` has that many tokens, or else until nothing is left to do."""
@@ -144,6 +163,15 @@ class ModellessEngine:
 
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    def start_with(self, tokens):
+        """Step until a request has computed a first chunk of that many tokens."""
+        with mock.patch.object(self.scheduler, "max_num_scheduled_tokens", tokens):
+            while not self.hits:
+                self.step()
+
+    def fail(self, name):
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ERROR)
 
     def preemptions(self):
         return sum(request.num_preemptions for request in self.requests.values())
@@ -281,6 +309,8 @@ class ModellessEngine:
             else:
                 self.device[table[running]] = content(group, text[:end])
                 written = [end // size - 1] if drafted and end // size > start // size else []
+                if self.kernel_checkpoints and not drafted and start < (end - 1) // size * size:
+                    written = [(end - 1) // size - 1]
             self.device |= {table[column]: content(group, text[: (column + 1) * size]) for column in written}
         return text[end + 1 - max(1, drafted) : end + 1] if end >= request.num_tokens else []
 
@@ -336,10 +366,10 @@ class ModellessEngine:
         return {name: number for number, (name, _) in enumerate(self.groups)}
 
 
-def _request(name, prompt, answer_tokens, stop, priority=0):
+def _request(name, prompt, answer_tokens, stop, priority=0, **more):
     sampling = SamplingParams(max_tokens=answer_tokens, stop_token_ids=stop and [stop])
     hasher = get_request_block_hasher(BLOCK, sha256)
-    return Request(name, prompt, sampling, None, priority=priority, block_hasher=hasher)
+    return Request(name, prompt, sampling, None, priority=priority, block_hasher=hasher, **more)
 
 
 @functools.cache

@@ -173,3 +173,51 @@ def test_the_queue_is_not_walked_while_a_load_has_the_last_place(pods, modelless
         engine.submit([number, *TEXT], 5)
 
     assert engine.lookups_in_a_step() == 0
+
+
+def test_the_pool_can_be_reset_twice_between_two_steps_while_a_request_loads(pods, modelless):
+    engine = modelless(pods.here)
+    engine.hit(TEXT[:18])
+    engine.forget_device_cache()
+    engine.submit(TEXT, 18)
+    engine.hold_next_load()
+
+    assert engine.preempt_all(reset_pool=True)
+    assert engine.preempt_all(reset_pool=True)
+
+    engine.step()
+    assert engine.loads_under_way() == 0
+    engine.run()
+    assert not engine.leaked()
+
+
+def test_a_request_that_fails_in_its_prefill_saves_only_what_it_computed(pods, modelless):
+    engine = modelless(pods.here, 0, groups=DENSE)
+    request = engine.submit(TEXT, 20)
+    engine.start_with(6)
+
+    engine.fail(request)
+    engine.run()
+
+    assert engine.states(TEXT, group="attention") == [4]
+
+
+def test_a_streamed_prompt_is_not_saved_under_the_token_that_its_next_piece_replaced(pods, modelless):
+    engine = modelless(pods.here, 0, groups=DENSE)
+
+    engine.stream(TEXT[:13], first_piece=7)
+    engine.run()
+
+    assert engine.states(TEXT, group="attention") == [4, 8, 12]
+
+
+@pytest.mark.vllm("<0.35")
+def test_the_blocks_that_a_prefill_runs_past_are_neither_saved_nor_hit(pods, modelless):
+    engine = modelless(pods.here, 0, retention=None, drafts=3, kernel_checkpoints=True)
+    engine.submit(TEXT, 30)
+    engine.start_with(4)  # on 0.31, the blocks for drafts that follow this chunk stay in the table
+
+    engine.run()
+
+    assert engine.states(TEXT) == [4, 28]
+    assert engine.hit(leaving_at(21)) == 4

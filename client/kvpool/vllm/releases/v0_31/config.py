@@ -17,10 +17,11 @@ class Reader(newer.Reader):
     draft_fields = ("index_share_for_mtp_iteration", "kv_cache_dtype", "quantization")
 
     def own_refusals(self, config: VllmConfig) -> Refusals:
+        drafts = newer.drafts_past_the_hash(config, "Use vLLM 0.34 or later, or another method.")
         if _RELEASE == "0.33":
-            return newer.specialized_decode(config, ("DeepseekV41",))
+            return drafts | newer.specialized_decode(config, ("DeepseekV41",))
         model = config.model_config
-        return {
+        return drafts | {
             "This vLLM ends the engine if it lacks the routed experts of blocks from the pool. "
             "Remove --enable-return-routed-experts, or use vLLM 0.33 or later.": (
                 config.aux_output_config.enable_return_routed_experts

@@ -13,7 +13,9 @@ class Reader(ConfigReader):
     known = KNOWN
 
     def own_refusals(self, config: VllmConfig) -> refusals.Refusals:
-        return refusals.since_0_34(config) | specialized_decode(config, ("DeepseekV41", "MuseSpark"))
+        cure = "Remove disable_eagle_block_drop and disable_lookahead_block_hashes from --speculative-config."
+        drafts = {} if config.num_hash_lookahead_tokens else drafts_past_the_hash(config, cure)
+        return refusals.since_0_34(config) | specialized_decode(config, ("DeepseekV41", "MuseSpark")) | drafts
 
     def layer_specs(self, caches: KVCacheConfig) -> dict[str, KVCacheSpec]:
         specs: dict[str, KVCacheSpec] = {}
@@ -25,6 +27,16 @@ class Reader(ConfigReader):
         if any(getattr(spec, "non_causal", False) for spec in specs.values()):
             raise Unsupported(refusals.NOT_CAUSAL)
         return specs
+
+
+def drafts_past_the_hash(config: VllmConfig, cure: str) -> refusals.Refusals:
+    """For an engine whose block hashes do not look ahead. Two requests could then save other bytes under one key."""
+    drafts = config.speculative_config
+    return {
+        f"An EAGLE or MTP draft's block depends on the token after it, which this vLLM's hashes leave out. {cure}": (
+            drafts is not None and drafts.method in ("eagle", "eagle3", "mtp")
+        )
+    }
 
 
 def specialized_decode(config: VllmConfig, architectures: tuple[str, ...]) -> refusals.Refusals:

@@ -10,7 +10,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, group_kernel_blocks
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec
 from vllm.v1.kv_offload.base import CanonicalKVCaches
 from vllm.v1.request import Request
 
@@ -59,7 +59,7 @@ class Connector(newer.Connector):
         specs = self.config_reader.layer_specs(self._kv_cache_config)
         for group in self._offloading.groups:
             for name in group.layer_names:
-                _check_page(name, specs[name], tensors[name], self._kv_cache_config.num_blocks)
+                check_page(name, specs[name], tensors[name], self._kv_cache_config.num_blocks)
         return super()._make_worker(caches, tensors)
 
     # In the scheduler
@@ -95,13 +95,10 @@ class Connector(newer.Connector):
         return save_and_free
 
 
-def _check_page(layer: str, spec: KVCacheSpec, tensor: torch.Tensor, blocks: int) -> None:
+def check_page(layer: str, spec: KVCacheSpec, tensor: torch.Tensor, blocks: int) -> None:
     """vLLM takes a block's bytes for one piece at the start of its page, and does not check that."""
-    if not isinstance(spec, AttentionSpec):
-        return
-    has_gaps = spec.page_size_bytes > spec.unpadded_page_size_bytes and tensor.shape[0] != blocks
-    if has_gaps or group_kernel_blocks(tensor, blocks).stride(0) * tensor.element_size() < spec.page_size_bytes:
+    is_padded = isinstance(spec, AttentionSpec) and spec.page_size_bytes > spec.unpadded_page_size_bytes
+    if is_padded and len(tensor) != blocks:  # each of the kernel's smaller blocks then has its share of the padding
         raise Unsupported(
-            f"A block of {layer} is not in one piece. Unset VLLM_KV_CACHE_LAYOUT, and choose an attention back end "
-            "that takes the whole block size."
+            f"A block of {layer} is not in one piece. Choose an attention back end that takes the whole block size."
         )
