@@ -8,6 +8,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -171,6 +172,10 @@ def transfer_config(model, kv_transfer_config=None, **options):
 
 def pretend_version(version):
     vllm.__version__ = version
+
+
+def remove_name(owner, name):
+    delattr(pkgutil.resolve_name(owner), name)
 
 
 def _obey(connection):

@@ -1,8 +1,8 @@
 import pytest
-from harness.engine.releases import RELEASE, runs
 from packaging.specifiers import SpecifierSet
 
 from harness.engine.nursery import Nursery
+from harness.engine.releases import RELEASE, runs
 
 
 def pytest_collection_modifyitems(config, items):
