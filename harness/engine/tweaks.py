@@ -2,6 +2,8 @@
 
 from unittest import mock
 
+from vllm.lora.ops.torch_ops import lora_ops
+from vllm.lora.request import LoRARequest
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
 from harness.engine import inside
@@ -11,6 +13,22 @@ from kvpool.protocol import deadlines
 def be_patient():
     """These tests count every block, so a busy machine must not pass for a sick sidecar."""
     deadlines.SCHEDULER_CALL = 60
+
+
+def mend_loras():
+    """Cure two faults that old releases have without kvpool too, as newer ones do. Elsewhere this changes nothing.
+
+    On a CPU they apply an adapter to tokens that have none, for which kvpool stands down. And they end the engine if
+    a name is loaded again while its old requests run, since they take the two adapters for one.
+    """
+    shrink = lora_ops.bgmv_shrink
+
+    def shrink_own_tokens(inputs, weights, output, indices, scaling=1.0):
+        shrink(inputs.masked_fill((indices == -1).unsqueeze(-1), 0), weights, output, indices, scaling)
+
+    lora_ops.bgmv_shrink = shrink_own_tokens
+    LoRARequest.__hash__ = lambda request: hash((request.lora_name, request.lora_int_id))
+    LoRARequest.__eq__ = lambda request, other: isinstance(other, LoRARequest) and hash(request) == hash(other)
 
 
 def block_size():

@@ -5,6 +5,7 @@ import threading
 import time
 from unittest import mock
 
+import huggingface_hub.constants
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from harness.engine import inside
@@ -135,3 +136,7 @@ def _once_before(stage, action):
 def forget_lora_numbers():
     """Newer releases refuse a number that this front end has seen with another path. A second front end would not."""
     vars(inside.llm.llm_engine).get("_lora_adapters", {}).clear()
+
+
+def use_hub_cache(folder):
+    huggingface_hub.constants.HF_HUB_CACHE = folder

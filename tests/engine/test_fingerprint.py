@@ -122,6 +122,8 @@ def test_an_engine_whose_weights_are_replaced_neither_loads_nor_saves(original):
         engine.call("reload_weights", "model.layers.0.self_attn.v_proj.weight")
         first, second = engine.generate(TEXT), engine.generate(TEXT)
         engine.generate(prompt(200, seed=2))
+        retired = before["bypassedRequests"]["engine_retired"] + 2  # the first request's step brings the news
+        eventually(lambda: original.sidecar.get("/v1/stats")["bypassedRequests"]["engine_retired"] >= retired)
 
     after = original.sidecar.get("/v1/stats")
     assert (after["localHits"], after["saved"]) == (before["localHits"], before["saved"])

@@ -9,7 +9,7 @@ import pytest
 
 from harness.engine import loras
 from harness.engine.loras import write_lora
-from harness.engine.nursery import nixl, prompt
+from harness.engine.nursery import MODELS, engine_options, nixl, prompt
 from harness.support import eventually, metric
 from kvpool_cli.local.fleet import Fleet
 
@@ -68,10 +68,15 @@ def fleet():
         yield fleet
 
 
+def mend_loras(process):
+    process.call("harness.engine.tweaks:mend_loras")
+
+
 def start_pods(nursery, fleet, *options):
     sidecars = [fleet.sidecar() for _ in options]
     engines = [
-        nursery.engine("dense", sidecar, wait=False, **own) for sidecar, own in zip(sidecars, options, strict=True)
+        nursery.engine("dense", sidecar, wait=False, prepare=mend_loras, **own)
+        for sidecar, own in zip(sidecars, options, strict=True)
     ]
     fleet.wait_ready()
     for engine in engines:
@@ -210,6 +215,27 @@ def test_a_write_into_the_file_of_a_loaded_adapter_changes_nothing(odd_pod, cold
     assert odd_pod.ask(lora).matches(cold(OLD))
 
 
+def test_an_adapter_from_a_hub_hits_only_while_vllm_has_it_in_memory(pods, cold, tmp_path):
+    """The hub is its local cache, whose branch moves on to another commit."""
+    pod, repository, lora = pods[0], tmp_path / "models--team--support", named("team/support")
+    for folder in ("refs", "snapshots"):
+        (repository / folder).mkdir(parents=True)
+    for seed in (OLD, NEW):
+        write_lora(repository / "snapshots" / (str(seed) * 40), seed)
+    (repository / "refs/main").write_text(str(OLD) * 40)
+    pod.engine.call("tests.engine.mishaps:use_hub_cache", str(tmp_path))
+    pod.ask(lora)
+    in_memory = pod.ask_pool(lora)
+    pod.drop_adapter(tmp_path)
+    (repository / "refs/main").write_text(str(NEW) * 40)
+
+    reloaded = pod.ask_pool(lora)
+
+    assert in_memory.cached == 192
+    assert in_memory.matches(cold(OLD))
+    assert reloaded.matches(cold(NEW))
+
+
 def test_a_number_that_is_used_again_for_another_path_shares_nothing_wrong(pods, cold, lora, tmp_path):
     first, second = pods
     first.load(lora)
@@ -269,3 +295,12 @@ def test_settings_of_how_adapters_apply_part_their_blocks_but_not_the_base_model
     odd_pod.load(lora)
 
     assert (odd_pod.ask(lora, OTHER_TEXT).cached, odd_pod.ask(None, OTHER_TEXT).cached) == (0, 192)
+
+
+@pytest.mark.conformance
+@pytest.mark.vllm("<0.33")
+def test_kvpool_stands_down_where_vllm_applies_an_adapter_to_the_rest_of_its_batch(engines, tmp_path):
+    process = engines.process(tmp_path / "socket")
+
+    assert process.call("transfer_config", str(MODELS / "dense"), **engine_options("dense", **loras.OPTIONS)) is None
+    assert "applies a LoRA adapter to requests that have none" in process.log()

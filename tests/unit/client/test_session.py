@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from kvpool.protocol import messages
+from kvpool.protocol.bypass import Bypass
 from kvpool.protocol.key_table import KeyTable
 from kvpool.protocol.keys import MAX_KEYS
+from kvpool.session.bypass_counts import BypassCounts
 from kvpool.session.connection import Connection
 from kvpool.session.dropped_saves import DroppedSaves
 from kvpool.session.session import Session
@@ -176,6 +178,20 @@ def test_the_next_sidecar_is_told_once_of_each_dropped_block_that_its_pool_lacks
 
     assert session.attachment.attach() == [messages.AddStats(0, 0, dropped=2)]
     assert session.attachment.attach() == []
+
+
+def test_the_next_sidecar_is_told_once_of_the_requests_that_bypassed_the_pool(monkeypatch):
+    monkeypatch.setattr("kvpool.session.session.Attachment", ManualAttachment)
+    bypassed = BypassCounts()
+    session = Session("unused", engine="engine", identity=IDENTITY, deadline=0, bypassed=bypassed)
+    session.attachment.close()
+
+    for cause in (Bypass.SIDECAR_AWAY, Bypass.LORA_CHANGED, Bypass.SIDECAR_AWAY):
+        bypassed.add(cause)
+
+    assert session.attachment.attach() == [messages.AddStats(0, 0, bypassed={"sidecar_away": 2, "lora_changed": 1})]
+    assert session.attachment.attach() == []
+    session.close()
 
 
 def test_dropped_blocks_past_the_limit_count_unchecked():

@@ -1,5 +1,6 @@
 """How the configuration of vLLM 0.31 to 0.33 is read. They have two model runners, V1 and V2."""
 
+import torch
 import vllm
 from vllm.config import VllmConfig
 
@@ -29,6 +30,10 @@ class Reader(newer.Reader):
             "kvpool saves recurrent states only as the mode align keeps them. Set --mamba-cache-mode align.": (
                 (model.is_hybrid or model.is_attention_free) and config.cache_config.mamba_cache_mode == "all"
             ),
+            "On a CPU this vLLM applies a LoRA adapter to requests that have none, which would spread to all pods. "
+            "Remove --enable-lora, or use vLLM 0.33 or later.": (
+                config.lora_config is not None and config.device_config.device_type == "cpu" and _cpu_loras_leak()
+            ),
         }
 
     def derived_factors(self, config: VllmConfig) -> Factors:
@@ -41,3 +46,12 @@ class Reader(newer.Reader):
         if config.use_v2_model_runner or drafts is None or drafts.draft_model_config is None:
             return heads
         return max(heads, kv_heads.count(config, layer, is_draft=True))
+
+
+def _cpu_loras_leak() -> bool:
+    """A token with no adapter has the index -1, which the operator takes for the last adapter, unless mended."""
+    from vllm.lora.ops.torch_ops import lora_ops
+
+    output = torch.zeros(1, 1)
+    lora_ops.bgmv_shrink(torch.ones(1, 1), torch.ones(1, 1, 1), output, torch.tensor([-1]))
+    return bool(output.any())
