@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+from kvpool.engine.scheduler.loras import Loras
 from kvpool.engine.scheduler.view import group_of
 from kvpool.vllm.adapter import early_flush
 from kvpool.vllm.adapter.save_collector import SaveCollector
@@ -25,5 +26,15 @@ def _trust_stale_blocks():
     mock.patch.object(SaveCollector, "_blocks_in_table", kept_blocks).start()
 
 
+def _ignore_lora_changes():
+    """File an adapter's blocks under its latest content, whatever computed them."""
+
+    def note_content(loras, blocks, content):
+        if isinstance(content, str):
+            blocks.content = content
+
+    mock.patch.object(Loras, "_note_content", note_content).start()
+
+
 def take_out(guard):
-    {"early-flush": _flush_late, "live-table": _trust_stale_blocks}[guard]()
+    {"early-flush": _flush_late, "live-table": _trust_stale_blocks, "lora-change": _ignore_lora_changes}[guard]()

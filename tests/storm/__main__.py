@@ -14,9 +14,11 @@ from collections import Counter
 import click
 
 from harness.engine.nursery import Nursery
+from harness.engine.releases import RELEASE, runs
 from tests.storm.plan import Round
 from tests.storm.rounds import FAULTS, play
 
+_GUARDS = ("early-flush", "live-table", "lora-change")
 _SLOW_SHARE = 5  # a round that computes token by token gives this many times fewer answers
 
 
@@ -24,7 +26,7 @@ _SLOW_SHARE = 5  # a round that computes token by token gives this many times fe
 @click.option("--seed", "seeds", type=int, multiple=True, default=range(10), help="One round for each.")
 @click.option("--answers", type=click.IntRange(1), default=1500, help="Of a round; a fifth as many in bfloat16.")
 @click.option("--clients", type=click.IntRange(1), default=32)
-@click.option("--without", type=click.Choice(["early-flush", "live-table"]), help="Take a guard out: it must fail.")
+@click.option("--without", type=click.Choice(_GUARDS), help="Take a guard out: it must fail.")
 def main(seeds, answers, clients, without):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines and daemons are stopped
     total = Counter()
@@ -33,6 +35,9 @@ def main(seeds, answers, clients, without):
             slow = Round(seed, answers, clients).model.token_by_token
             plan, started = Round(seed, answers // _SLOW_SHARE if slow else answers, clients), time.monotonic()
             print(plan, flush=True)
+            if not runs(plan.model.name):
+                print(f"  left out: vLLM {RELEASE} cannot run this model on a CPU")
+                continue
             counts = play(plan, nursery, without)
             print(f"  {_told(counts)}, in {time.monotonic() - started:.0f} s", flush=True)
             total += counts

@@ -1,6 +1,6 @@
 """What happens around the clients: vLLM's routes that reset, pause or sleep, and the daemons' faults.
 
-Each of the two kinds comes from a thread of its own, one after another. Every one comes once before any comes twice.
+Each kind comes from a thread of its own, one after another. Every one comes once before any comes twice.
 """
 
 import functools
@@ -48,6 +48,7 @@ def _route(route, undo, refuses, pods, pod, draw):
 
 ROUTES = {
     route: functools.partial(_route, route, undo, refuses)
+    # Before vLLM 0.34 a sleep ignores `reset_connector`, and so always empties the pool.
     for route, undo, refuses in [
         ("/reset_prefix_cache", None, False),
         ("/reset_prefix_cache?reset_external=true", None, False),

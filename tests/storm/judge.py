@@ -20,11 +20,23 @@ def _start(nursery, model, sidecar=None, **options):
     return nursery.engine(model.name, sidecar, prepare=prepare, **common_options(model) | roomy | options)
 
 
-class Reference:
-    """It has no connector. Where chunks change nothing, it has no prefix cache either, so every answer is cold."""
+def references(nursery, model, folder, variants):
+    """Return a `Reference` for each variant, all on one engine.
 
-    def __init__(self, nursery, model):
-        self._engine = _start(nursery, model, max_num_seqs=32, enable_prefix_caching=model.name == "gdn")
+    It has no connector. Where chunks change nothing, it has no prefix cache either, so every answer is cold.
+    """
+    engine = _start(nursery, model, max_num_seqs=32, enable_prefix_caching=model.name == "gdn")
+
+    def lora_for(variant):
+        variant.write(volume := folder / f"cold-{variant.version}")
+        return variant.request(volume)
+
+    return {variant: Reference(engine, variant and lora_for(variant)) for variant in variants}
+
+
+class Reference:
+    def __init__(self, engine, lora):
+        self._engine, self._lora = engine, lora
         self._known = {}
         self.largest_gap = 0.0
 
@@ -36,7 +48,7 @@ class Reference:
         asked = [(list(text), length) for text, length in lengths.items()]
         for start in range(0, len(asked), _BATCH):
             batch = asked[start : start + _BATCH]
-            results = self._engine.call("tests.storm.inside:answer_all", batch)
+            results = self._engine.call("tests.storm.inside:answer_all", batch, self._lora)
             self._known |= {tuple(text): result for (text, _), result in zip(batch, results, strict=True)}
 
     def continuation(self, text):
@@ -58,7 +70,7 @@ class Reference:
 
 
 def audit(plan, nursery, fleet, sidecars, texts):
-    """Return how many blocks the pools hold, and what is wrong with them. `texts` has all that was computed.
+    """Return how many blocks the pools hold, and their faults. `texts` has all that each variant computed.
 
     The right bytes come from an engine that loads nothing, never has to use a device block again, and saves every
     window and state into an empty pool.
@@ -73,14 +85,22 @@ def audit(plan, nursery, fleet, sidecars, texts):
     engine = _start(nursery, model, sidecar, **options)
     engine.wait_attached()
 
-    wanted, needed = {key for key, _ in held}, []
-    for text, keys in zip(texts, engine.call("tests.storm.inside:pool_keys", texts), strict=True):
-        if not wanted.isdisjoint(keys):
-            needed.append([*text[: len(text) // model.block * model.block], 0])
-            wanted -= keys
     engine.call("set_stepping", False)
-    for request in [engine.submit(text, 1, transfer={"max_load_tokens": 0}) for text in needed]:
-        engine.collect(request)
+    (volume := fleet.folder / "audit").mkdir()
+    engine.call("os:chdir", volume)
+    wanted = {key for key, _ in held}
+    for variant, own_texts in texts.items():
+        if lora := variant and variant.request():  # the pods' path, which the hashes cover
+            variant.write(volume)
+            engine.call("add_lora", lora)
+        needed = []
+        for text, keys in zip(own_texts, engine.call("tests.storm.inside:pool_keys", own_texts, lora), strict=True):
+            if not wanted.isdisjoint(keys):
+                needed.append([*text[: len(text) // model.block * model.block], 0])
+                wanted -= keys
+        for request in [engine.submit(text, 1, transfer={"max_load_tokens": 0}, lora=lora) for text in needed]:
+            engine.collect(request)
+        assert engine.call("reset_prefix_cache")  # so that the audit does not rest on kvpool's own eviction
     right = _blocks(sidecar)
     faults = (_fault_in(block, right.get(key), bfloat16=model.token_by_token) for key, block in held)
     return len(held), list(filter(None, faults))

@@ -29,8 +29,8 @@ class Variant(NamedTuple):
         volume.mkdir(exist_ok=True)
         loras.write_lora(volume / self.name, seed=self.number)
 
-    def request(self, path):
-        return {"lora_name": self.name, "lora_int_id": self.number, "lora_path": str(path)}
+    def request(self, volume="."):
+        return {"lora_name": self.name, "lora_int_id": self.number, "lora_path": f"{volume}/{self.name}"}
 
 
 def variants_of(name):
@@ -53,7 +53,7 @@ class Volume:
 
 
 def load(pod, name, **more):
-    pod.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": name} | more)
+    pod.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": f"./{name}"} | more)
 
 
 def _unload_and_load(pod, name):

@@ -21,12 +21,13 @@ class Model(NamedTuple):
     # A stale window block takes a reset in the middle of a long answer, and then a hit on that answer's prompt. So
     # such a round has more resets, and its users often ask again after a long answer.
     windowed: bool = False
+    has_loras: bool = False
 
 
 MODELS = (
     Model("mamba2", 32, 64 << 10, 200, 30, 352, 100, recurrent=True),
     Model("window", 32, 64 << 10, 240, 44, 352, 100, windowed=True),
-    Model("dense", 32, 128 << 10, 120, 24, 352, 100),
+    Model("dense", 32, 128 << 10, 120, 24, 352, 100, has_loras=True),
     Model("gdn", 32, 32 << 10, 130, 22, 160, 34, token_by_token=True, recurrent=True),
     Model("mla", 16, 72 << 10, 90, 22, 96, 18, token_by_token=True),
 )

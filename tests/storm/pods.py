@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from harness.engine.nursery import CALL_SECONDS, answers, nixl
 from harness.support import eventually
 from kvpool.protocol.layout import size_for
+from tests.storm import loras
 
 
 def common_options(model):
@@ -16,17 +17,17 @@ def common_options(model):
     if model.name == "mla":  # with the CPU's own kernels, an MLA answer depends on the other requests in its batch
         native = {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}
         options |= {"compilation_config": {"custom_ops": ["none"]}, "ir_op_priority": native}
-    return options
+    return options | (loras.OPTIONS if model.has_loras else {})
 
 
 class Pod:
-    def __init__(self, server, sidecar):
-        self.server, self.sidecar = server, sidecar
+    def __init__(self, server, sidecar, volume):
+        self.server, self.sidecar, self.volume = server, sidecar, volume
         self.refusing = 0  # odd while a route may abort or refuse requests, and it never falls
 
-    def post(self, route):
-        with urllib.request.urlopen(self._url(route), b"", timeout=CALL_SECONDS) as response:
-            return json.loads(response.read() or "{}")
+    def post(self, route, body=None):
+        data, headers = json.dumps(body).encode() if body else b"", {"Content-Type": "application/json"}
+        urllib.request.urlopen(urllib.request.Request(self._url(route), data, headers), timeout=CALL_SECONDS).close()
 
     def metric(self, name):
         with urllib.request.urlopen(self._url("/metrics"), timeout=CALL_SECONDS) as response:
@@ -55,6 +56,8 @@ class Pods:
         fleet.wait_ready()
         for pod in self.all:
             pod.server.wait_ready()
+            for name in loras.NAMES if plan.model.has_loras else ():
+                loras.load(pod, name)
         self.wait_attached()
 
     def wait_attached(self):
@@ -84,8 +87,12 @@ class Pods:
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
         if model.recurrent:
             environment["KVPOOL_DECODE_CHECKPOINTS"] = "2"
+        if model.has_loras:
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        volume = loras.Volume(self.fleet.folder / f"loras-{number}")
 
         def prepare(process):
+            process.call("os:chdir", volume.folder)
             process.call("tests.storm.inside:prepare", token_by_token=model.token_by_token, without=without)
 
-        return Pod(nursery.server(model.name, sidecar, env=environment, prepare=prepare, **options), sidecar)
+        return Pod(nursery.server(model.name, sidecar, env=environment, prepare=prepare, **options), sidecar, volume)

@@ -4,14 +4,14 @@ import shutil
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 from harness.support import eventually
 from kvpool_cli.local.fleet import Fleet
-from tests.storm import faults
+from tests.storm import faults, loras
 from tests.storm.clients import Client, Record
-from tests.storm.judge import Reference, audit
+from tests.storm.judge import audit, references
 from tests.storm.pods import Pods
 
 FAULTS = ("wrong answers", "wrong blocks", "failed requests", "dead engines", "leaked leases", "idle checks")
@@ -46,10 +46,10 @@ def play(plan, nursery, without):
 def _storm(pods, record):
     plan, calm, stop, inflicted = pods.plan, threading.Event(), threading.Event(), Counter()
     clients = [_thread(Client(number, pods, record).run, stop) for number in range(plan.clients)]
-    troubles = [
-        _thread(faults.inflict, pods, kinds, gap, calm, record, inflicted)
-        for kinds, gap in ((faults.routes_for(plan.model), faults.ROUTE_GAP), (faults.FAULTS, faults.FAULT_GAP))
-    ]
+    schedules = [(faults.routes_for(plan.model), faults.ROUTE_GAP), (faults.FAULTS, faults.FAULT_GAP)]
+    if plan.model.has_loras:
+        schedules.append((loras.CHANGES, loras.GAP))
+    troubles = [_thread(faults.inflict, pods, kinds, gap, calm, record, inflicted) for kinds, gap in schedules]
     try:
         _wait_for_answers(pods, record, plan.answers * (1 - _CALM_SHARE))
         calm.set()
@@ -91,20 +91,30 @@ def _judge(pods, record, nursery):
         found["leaked leases"] = _leaks(pods)
         counts["loads from the pool"] = pods.metric("vllm:kv_offload_load_size_count")
         counts["preemptions"] = pods.metric("vllm:num_preemptions_total")
-        found["idle checks"] = _idle_checks(counts)
+        if plan.model.has_loras:
+            counts += _lora_counts(pods, record)
+        found["idle checks"] = _idle_checks(plan, counts)
     for pod in pods.all:
         pod.server.kill()
 
-    reference = Reference(nursery, plan.model)
-    reference.learn(record.questions)
+    questions = defaultdict(list)  # by variant: a pod may have worked on one with either version of its adapter
+    for name, text, length in record.questions:
+        for variant in loras.variants_of(name):
+            questions[variant].append((text, length))
+    cold, texts = references(nursery, plan.model, pods.fleet.folder, questions), {}
+    for variant, asked in questions.items():
+        cold[variant].learn(asked)
+        texts[variant] = [text + cold[variant].continuation(text) for text, _ in asked]
     for answer in record.answers:
-        if fault := reference.fault_in(answer.prompt, answer.tokens, answer.logprobs):
-            found["wrong answers"].append(f"{fault}, after {len(answer.prompt)} tokens with {answer.cached} cached")
-    print(f"  the largest gap in a right answer's log-probabilities is {reference.largest_gap:.1e}")
+        texts[answer.variant].append(answer.prompt + answer.tokens)
+        if fault := cold[answer.variant].fault_in(answer.prompt, answer.tokens, answer.logprobs):
+            where = f"after {len(answer.prompt)} tokens with {answer.cached} cached"
+            found["wrong answers"].append(f"{fault}, {where}, of {answer.variant or 'the base model'}")
+    largest_gap = max(each.largest_gap for each in cold.values())
+    print(f"  the largest gap in a right answer's log-probabilities is {largest_gap:.1e}")
 
-    texts = [answer.prompt + answer.tokens for answer in record.answers]
-    texts += [text + reference.continuation(text) for text, _ in record.questions]
-    texts.sort(key=len, reverse=True)  # one long text covers the blocks of many
+    for each in texts.values():
+        each.sort(key=len, reverse=True)  # one long text covers the blocks of many
     counts["blocks audited"], found["wrong blocks"] = audit(
         plan, nursery, pods.fleet, [pod.sidecar for pod in pods.all], texts
     )
@@ -124,10 +134,24 @@ def _leaks(pods):
     return held()
 
 
-def _idle_checks(counts):
+def _lora_counts(pods, record):
+    with_lora = [answer for answer in record.answers if answer.variant]
+    return Counter(
+        {
+            "answers of adapters": len(with_lora),
+            "hits of adapters": sum(bool(answer.cached) for answer in with_lora),
+            "changes of adapters": sum(state.changes for pod in pods.all for state in pod.volume.states.values()),
+            "answers not compared during those": len(record.during_changes),
+        }
+    )
+
+
+def _idle_checks(plan, counts):
     """A round in which the pool had little to do would pass whatever kvpool does."""
     loads, answers = counts["loads from the pool"], counts["answers"]
-    return [] if loads > answers / 2 else [f"only {loads} loads from the pool in {answers} answers"]
+    complaints = [] if loads > answers / 2 else [f"only {loads} loads from the pool in {answers} answers"]
+    needed = ("hits of adapters", "changes of adapters") if plan.model.has_loras else ()
+    return complaints + [f"no {name}" for name in needed if not counts[name]]
 
 
 def _keep_logs(nursery, fleet):
