@@ -50,6 +50,10 @@ def test_two_ranks_of_a_pod_read_the_weights_once_share_and_reset_together(fleet
     assert sidecar.get("/v1/stats")["localHits"] == 6
     assert server.log().count(READ_THE_WEIGHTS) == 1
 
+    post_route(server.port, "/sleep?level=1")
+    post_route(server.port, "/wake_up")
+    assert resident(sidecar) == 6
+
     post_route(server.port, "/reset_prefix_cache?reset_external=true")
     assert resident(sidecar) == 0
 

@@ -64,6 +64,7 @@ ROUTES = {
         ("/sleep?level=1&mode=keep&reset_connector=false", "/wake_up", False),
         ("/sleep?level=1&mode=wait&reset_connector=false", "/wake_up", False),
         ("/sleep?level=1&mode=abort", "/wake_up", True),
+        ("/sleep?level=2&mode=keep", "/wake_up", False),  # a CPU keeps its weights, and the checksums must show that
     ]
 }
 

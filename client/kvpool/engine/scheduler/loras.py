@@ -61,7 +61,9 @@ class LoraUse(NamedTuple):
 
     def origin(self, model_origin: str | None) -> str | None:
         """Return the name of the model with this adapter, if both are known."""
-        return None if self.bypass or model_origin is None else digest([model_origin, self.blocks.content])[:32]
+        if self.bypass or model_origin is None:
+            return None
+        return f"{digest(self.blocks.content)[:32]}+{model_origin}"  # which ends in vLLM's version
 
 
 class Loras:

@@ -5,7 +5,8 @@ has to end its copies first. Not every release tells a connector to do that.
 
 Level 1 restores the same weights. Before level 2 the rank takes checksums of its models, and its weights are then in
 doubt: they may be loaded again, and no block goes in or out. Before each step of a rank that is wholly awake, they are
-compared. Equal ones end the doubt, and others retire the engine once it runs the model.
+compared. Equal ones end the doubt, and others retire the engine once it runs the model. That the files are
+unchanged would prove nothing: on a CPU, vLLM's reload of a mixture of experts gives other weights than its first load.
 
 Invariant: while the weights are in doubt, no block is copied, and none is computed unless the engine retires.
 """
