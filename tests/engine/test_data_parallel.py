@@ -5,8 +5,9 @@ from contextlib import suppress
 
 import pytest
 
-from harness.engine.nursery import answers, complete, post_route, prompt
+from harness.engine.nursery import MODELS, answers, complete, engine_options, post_route, prompt
 from harness.support import eventually
+from kvpool.protocol.notices import STOOD_DOWN, read_notices
 
 pytestmark = pytest.mark.conformance
 
@@ -137,3 +138,20 @@ def test_of_expert_ranks_in_lock_step_with_a_port_each_one_resets_and_retires_al
     eventually(lambda: status(sidecar)["engines"] == 1)
     assert status(sidecar)["notices"]["stoodDown"].startswith("Data parallel rank 1: ")
     assert ask(first).cached == warm.cached
+
+
+def test_a_server_that_stands_down_names_its_own_ranks_and_another_servers_start_leaves_that(engines, tmp_path):
+    socket_path = str(tmp_path / "socket")
+
+    def configure(first_rank, **more):
+        process = engines.process(socket_path)
+        ranks = {"data_parallel_size": 16, "data_parallel_size_local": 4, "data_parallel_start_rank": first_rank}
+        options = engine_options("dense", skip_tokenizer_init=True, data_parallel_address="127.0.0.1", **ranks | more)
+        return process, process.call("transfer_config", str(MODELS / "dense"), **options)
+
+    (refused, without_pool), (_, with_pool) = configure(8, worker_extension_cls="trainer.Extension"), configure(12)
+
+    assert (without_pool, with_pool["kv_connector"]) == (None, "KVPoolConnector")
+    assert read_notices(socket_path)[STOOD_DOWN].startswith("Data parallel ranks 8 to 11: --worker-extension-cls")
+    refused.kill()
+    eventually(lambda: not read_notices(socket_path))
