@@ -2,7 +2,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from harness.engine.nursery import Nursery
-from harness.engine.releases import RELEASE, runs
+from harness.engine.releases import RELEASE
 
 
 def pytest_collection_modifyitems(config, items):
@@ -11,8 +11,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _applies(item):
-    runnable = all(runs(*mark.args) for mark in item.iter_markers("model"))
-    return runnable and all(RELEASE in SpecifierSet(*mark.args) for mark in item.iter_markers("vllm"))
+    return all(RELEASE in SpecifierSet(*mark.args) for mark in item.iter_markers("vllm"))
 
 
 @pytest.fixture(scope="session")

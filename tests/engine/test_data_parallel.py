@@ -91,7 +91,6 @@ def test_ranks_in_two_pods_share_through_their_sidecars(fleet, engines):
     assert there.get("/v1/stats")["peerHits"] == 6
 
 
-@pytest.mark.model("gdn")
 def test_of_expert_ranks_in_lock_step_with_a_port_each_one_resets_and_retires_alone(fleet, engines, two_ports):
     """This is the shape of the example."""
     sidecar = fleet.sidecar()

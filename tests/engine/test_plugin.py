@@ -178,7 +178,6 @@ def test_the_pool_does_not_let_chat_clients_send_token_ids_past_the_template(eng
     assert process.call(f"{PROBES}:reuses_a_clients_token_ids", str(MODELS / "dense"), **options) is reuses
 
 
-@pytest.mark.model("mamba2")
 @pytest.mark.parametrize(("layout", "refused"), [("BLHNC", True), ("LBHNC", False)])
 def test_recurrent_layers_alone_get_no_pool_if_they_share_each_block(fleet, engines, tmp_path, layout, refused):
     sidecar = fleet.sidecar()

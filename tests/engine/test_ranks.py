@@ -13,7 +13,7 @@ PROBES = "tests.engine.rank_probes"
 ROUNDING = 1e-3
 
 
-@pytest.mark.parametrize("model", ["window", pytest.param("mamba2", marks=pytest.mark.model("mamba2"))])
+@pytest.mark.parametrize("model", ["window", "mamba2"])
 def test_a_copy_that_fails_in_one_of_two_ranks_changes_no_output(fleet, engines, tmp_path, model):
     def prepare(process):
         process.call(f"{PROBES}:fail_copies_of_the_second_rank", str(tmp_path))

@@ -53,7 +53,6 @@ def test_only_what_the_engines_own_cache_lacks_is_fetched_and_only_once(fleet, e
     assert there.get("/v1/stats")["fetchedBytes"] == 4 * there.get("/v1/classes")["blockBytes"]
 
 
-@pytest.mark.model("mamba2")
 def test_a_hit_may_end_inside_a_block(fleet, engines):
     _, (first, second) = two_pods(fleet, engines, "mamba2", enable_prefix_caching=True, prefix_match_unit=8)
 
@@ -65,7 +64,6 @@ def test_a_hit_may_end_inside_a_block(fleet, engines):
     assert from_peer.matches(cold)
 
 
-@pytest.mark.model("mla")
 def test_mla_is_stored_once_for_all_ranks(fleet, engines):
     (here, _), (first, second) = two_pods(fleet, engines, "mla", tensor_parallel_size=2, block_size=MLA_BLOCK)
     whole = first.generate(TEXT[:80], 17)

@@ -122,7 +122,6 @@ def test_an_engine_that_runs_on_discarded_weights_saves_nothing(engines, sidecar
     eventually(lambda: not sidecar.get("/v1/status")["engines"])
 
 
-@pytest.mark.model("mamba2")
 def test_a_hybrid_hits_after_a_reload_but_not_after_a_sleep_that_its_scheduler_missed(engines, sidecar):
     engine = start(engines, sidecar, "mamba2")
     cold = engine.generate(TEXT, 4)

@@ -14,7 +14,7 @@ from collections import Counter
 import click
 
 from harness.engine.nursery import Nursery
-from harness.engine.releases import RELEASE, runs
+from harness.engine.releases import RELEASE
 from tests.storm.plan import Round
 from tests.storm.rounds import FAULTS, play
 
@@ -29,15 +29,13 @@ _SLOW_SHARE = 5  # a round that computes token by token gives this many times fe
 @click.option("--without", type=click.Choice(_GUARDS), help="Take a guard out: it must fail.")
 def main(seeds, answers, clients, without):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines and daemons are stopped
+    print(f"vLLM {RELEASE}")
     total = Counter()
     with Nursery() as nursery:
         for seed in seeds:
             slow = Round(seed, answers, clients).model.token_by_token
             plan, started = Round(seed, answers // _SLOW_SHARE if slow else answers, clients), time.monotonic()
             print(plan, flush=True)
-            if not runs(plan.model.name):
-                print(f"  left out: vLLM {RELEASE} cannot run this model on a CPU")
-                continue
             counts = play(plan, nursery, without)
             print(f"  {_told(counts)}, in {time.monotonic() - started:.0f} s", flush=True)
             total += counts

@@ -33,7 +33,7 @@ class Pair:
         return computed + 1 - self.block * 3 // 2
 
 
-@pytest.fixture(scope="class", params=[pytest.param(name, marks=pytest.mark.model(name)) for name in ("mamba2", "gdn")])
+@pytest.fixture(scope="class", params=["mamba2", "gdn"])
 def pair(request, nursery, pods):
     first, second = pods.start_engines(nursery, request.param)
     with first, second:
@@ -99,7 +99,6 @@ class TestTurnTwoOnAnotherPod:
         assert not wrong.matches(own_hit, 10 * ROUNDING)
 
 
-@pytest.mark.model("mamba2")
 def test_checkpoints_work_beside_hits_that_end_inside_a_block(pods, engines):
     first, second = pods.start_engines(engines, "mamba2", options=[{"prefix_match_unit": 8}] * 2)
     pods.begin()
@@ -120,7 +119,6 @@ def split(nursery, pods):
         yield prefill, decode
 
 
-@pytest.mark.model("mamba2")
 class TestPrefillAndDecode:
     @pytest.mark.parametrize(("seed", "policy"), list(enumerate(["two-class", "lru", "keeper"])))
     def test_a_state_saved_on_decode_is_a_hit_on_prefill(self, pods, split, seed, policy):

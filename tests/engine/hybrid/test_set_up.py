@@ -72,7 +72,6 @@ def test_a_sliding_window_model_in_a_pool_with_checkpoints_starts_and_shares(pod
     assert pods.count(pods.here, "saved") > 0
 
 
-@pytest.mark.model("mamba2")
 def test_a_hybrid_with_prefix_caching_off_starts_without_the_pool(pods, engines):
     engine = engines.engine("mamba2", pods.there, env={"KVPOOL_DECODE_CHECKPOINTS": "2"}, enable_prefix_caching=False)
 
