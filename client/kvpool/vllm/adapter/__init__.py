@@ -4,7 +4,7 @@ It is written for what the newest releases have in common, and imports only what
 `kvpool.vllm.releases` override it where theirs differ.
 
 kvpool builds on vLLM's offloading connector, which knows the cache groups, matches prefixes and reaches the ranks.
-`connector` subclasses it, and uses the rest:
+`pool_spec` makes the pool its storage. `rank_connector` and `connector` subclass it, and use the rest:
 
 - Before the engine starts, `injection` adds the connector to its configuration, unless one of the `refusals` applies.
 - For the fingerprint, `fingerprint` gathers `weight_sources`, `rank_facts`, `model_reads` and `factors`. `known`

@@ -1,7 +1,7 @@
-"""The connector's hooks. vLLM's OffloadingConnector handles cache groups, lookups and ranks; the pool is its storage.
+"""The connector's hooks in the scheduler. `rank_connector` has those in the ranks.
 
-One instance lives in the scheduler and one in each rank. At start-up the ranks report their pages, and the scheduler
-then names the engine's blocks and attaches. No hook raises or waits because of the sidecar.
+At start-up the ranks report their pages, and the scheduler then names the engine's blocks and attaches. No hook raises
+or waits because of the sidecar.
 
 A save is ordered in the step that computes its blocks, and vLLM starts its copy in the next one. On the device the
 copy follows all work queued so far, so it is right under async scheduling too.
@@ -17,24 +17,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
-    OffloadingConnectorMetadata,
-    OffloadingWorkerMetadata,
     TransferJob,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
-from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import CanonicalKVCaches, GPULoadStoreSpec, OffloadingSpec, get_offload_group_idx
-from vllm.v1.kv_offload.factory import OffloadingSpecFactory
+from vllm.v1.kv_offload.base import GPULoadStoreSpec, get_offload_group_idx
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
@@ -45,25 +37,19 @@ from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
 from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
 from kvpool.engine.scheduler.view import CacheView
-from kvpool.engine.stand_down import Unsupported, describe, logger, stand_down
+from kvpool.engine.stand_down import Unsupported, logger, stand_down
 from kvpool.protocol import deadlines, notices
 from kvpool.protocol.bypass import Bypass
 from kvpool.session.session import Session
-from kvpool.vllm.adapter import early_flush, fingerprint, injection, nixl, rank_facts, weight_changes
-from kvpool.vllm.adapter.config import ConfigReader
+from kvpool.vllm.adapter import fingerprint, injection, nixl
 from kvpool.vllm.adapter.engine_sleep import EngineSleep
-from kvpool.vllm.adapter.kv_heads import map_layers
-from kvpool.vllm.adapter.lora_ranks import LoraWatcher
 from kvpool.vllm.adapter.lora_requests import LoraRequests
-from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
-from kvpool.vllm.adapter.pages import RankReport, check_strides, plan_slot_part
-from kvpool.vllm.adapter.rank_metadata import RankMetadata
-from kvpool.vllm.adapter.rank_sleep import RankSleep
+from kvpool.vllm.adapter.pages import RankReport
+from kvpool.vllm.adapter.rank_connector import RankConnector
 from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
 from kvpool.vllm.adapter.views import VllmRequestView, cache_view
-from kvpool.vllm.adapter.worker import IdleWorker, PoolWorker
-from kvpool.vllm.settings import FROM_PLUGIN, ConnectorSettings, checkpoints_to_keep
+from kvpool.vllm.settings import FROM_PLUGIN, checkpoints_to_keep
 
 _START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
 _REST_SECONDS = 0.001
@@ -74,48 +60,16 @@ class _Load(NamedTuple):
     blocks: int
 
 
-class PoolSpec(OffloadingSpec):
-    caches: CanonicalKVCaches
-
-    @classmethod
-    def get_extra_config_keys(cls, extra_config: dict[str, Any]) -> frozenset[str]:
-        return frozenset(extra_config)  # which are the connector's own
-
-    def get_manager(self) -> ManagerAdapter:
-        manager: ManagerAdapter = self.extra_config["manager_class"]()
-        return manager
-
-    def get_worker(self, kv_caches: CanonicalKVCaches) -> IdleWorker:
-        """The connector puts the real one in its place, if these caches can use the pool."""
-        self.caches = kv_caches
-        return IdleWorker()
-
-
-class ConnectorAdapter(OffloadingConnector):
+class ConnectorAdapter(RankConnector):
     """A release's adapter subclasses this, and names the parts that differ there."""
 
-    config_reader: ConfigReader
     view_class: type[VllmRequestView]
-    manager_class: type[ManagerAdapter] = ManagerAdapter
-    worker_class: type[PoolWorker] = PoolWorker
     hooks_class: type[SchedulerHooks] = SchedulerHooks
     collector_class: type[SaveCollector] = SaveCollector
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
-        transfer = vllm_config.kv_transfer_config
-        self._settings = ConnectorSettings.read(transfer.kv_connector_extra_config)
-        if self._settings.by_hand:
-            self.config_reader.check_engine(vllm_config)
-            if self._settings.loads:
-                transfer.kv_load_failure_policy = "recompute"  # the default turns a lost block into a failed request
-        super().__init__(self._as_offloading(vllm_config), role, kv_cache_config)
-        self._offloading = build_offloading_config(self._vllm_config, kv_cache_config)
+        super().__init__(vllm_config, role, kv_cache_config)
         if role is KVConnectorRole.WORKER:
-            # Not the engine id, which a user may fix: the name must be new at each start.
-            name = get_pp_group().broadcast_object(get_tp_group().broadcast_object(uuid.uuid4().hex))
-            self._report = RankReport(name, self._offloading.parallel.rank)
-            self._lora_watcher = LoraWatcher(vllm_config, self._report.rank, self.config_reader.known)
-            early_flush.install(ConnectorAdapter)
             return
         scheduler = self.scheduler
         self._cache_view = self.describe_cache()
@@ -131,74 +85,13 @@ class ConnectorAdapter(OffloadingConnector):
         # An engine core in a process of its own sleeps after an empty step. One in its caller's process spins, and a
         # copying thread then waits 5 ms for the interpreter's lock after each piece.
         self._steps_without_rest = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        from_plugin = transfer.get_from_extra_config(FROM_PLUGIN, None)
+        from_plugin = vllm_config.kv_transfer_config.get_from_extra_config(FROM_PLUGIN, None)
         self._snapshot = from_plugin or fingerprint.snapshot(vllm_config, self.config_reader)
 
     @classmethod
     def build_config(cls, args: Any, create: Callable[[], VllmConfig]) -> VllmConfig:
         """Return what `create` makes of `args` once this connector is among their connectors."""
         return injection.build_config(args, create, cls, cls.config_reader)
-
-    @classmethod
-    def build_prom_metrics(cls, vllm_config: VllmConfig, *more: Any) -> Any:
-        return super().build_prom_metrics(cls._as_offloading(vllm_config), *more)
-
-    @classmethod
-    def _as_offloading(cls, config: VllmConfig) -> VllmConfig:
-        """Return `config` with the settings that the parent class reads, in place of the user's."""
-        extra = {
-            "spec_name": PoolSpec.__name__,
-            "manager_class": cls.manager_class,
-            "offload_prompt_only": False,
-            "access_mode": "read",  # `SaveQueue` makes the store jobs, since vLLM's own can read a reused block
-        }
-        config = copy.copy(config)
-        config.kv_transfer_config = dataclasses.replace(config.kv_transfer_config, kv_connector_extra_config=extra)
-        return config
-
-    # In each rank
-
-    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        try:
-            super().register_kv_caches(kv_caches)
-            self.connector_worker.worker = self._make_worker(self.connector_worker.spec.caches, kv_caches)
-        except Exception as error:
-            if self._settings.by_hand:
-                raise
-            self.connector_worker.worker = IdleWorker()
-            self._report.refusal = describe(error)
-
-    def get_handshake_metadata(self) -> RankReport:
-        return self._report
-
-    def on_kv_cache_ready(self) -> None:
-        self.connector_worker.worker.allow_pinning()
-
-    def unregister_kv_caches(self) -> None:
-        """The cache's memory is about to go, and an engine in its caller's process has not waited for the copies."""
-        self.handle_preemptions(OffloadingConnectorMetadata({}, {}))  # starts those that wait for the next step
-        self.connector_worker.worker.drain()
-
-    def build_connector_worker_meta(self) -> RankMetadata | None:
-        jobs, news = super().build_connector_worker_meta(), self.connector_worker.worker.take_news()
-        return RankMetadata(jobs or OffloadingWorkerMetadata(), news) if jobs or news else None
-
-    def _make_worker(self, caches: CanonicalKVCaches, tensors: dict[str, torch.Tensor]) -> PoolWorker:
-        config = self._offloading
-        layers = map_layers(self._vllm_config, self._kv_cache_config, tensors, self.config_reader.count_kv_heads)
-        check_strides(config, caches, tensors)
-        groups = zip(config.groups, caches.group_data_refs, strict=True)
-        self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
-        self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
-        self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config, self.config_reader)
-        worker = self.worker_class(
-            self._settings.socket, self._report, config.parallel.world_size, caches, self._lora_watcher.loras
-        )
-        sleep = RankSleep(self.unregister_kv_caches, [each.tensor for each in caches.tensors])
-        weight_changes.watch(worker, self.config_reader.known.calls, sleep)
-        return worker
-
-    # In the scheduler
 
     @property
     def job_statuses(self) -> dict[int, Any]:
@@ -418,6 +311,3 @@ def _data_parallel_ranks(config: VllmConfig) -> range:
     index = config.parallel_config.data_parallel_index
     is_data_parallel = config.kv_transfer_config.engine_id.endswith(f"_dp{index}")
     return range(index, index + 1) if is_data_parallel else notices.NO_RANKS
-
-
-OffloadingSpecFactory.register_spec(PoolSpec.__name__, __name__, PoolSpec.__name__)
