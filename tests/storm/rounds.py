@@ -149,7 +149,8 @@ def _lora_counts(pods, record):
 def _idle_checks(plan, counts):
     """A round in which the pool had little to do would pass whatever kvpool does."""
     loads, answers = counts["loads from the pool"], counts["answers"]
-    complaints = [] if loads > answers / 2 else [f"only {loads} loads from the pool in {answers} answers"]
+    least = answers / (3 if plan.model.has_loras else 2)  # the requests of an adapter that changes bypass the pool
+    complaints = [] if loads > least else [f"only {loads} loads from the pool in {answers} answers"]
     needed = ("hits of adapters", "changes of adapters") if plan.model.has_loras else ()
     return complaints + [f"no {name}" for name in needed if not counts[name]]
 
