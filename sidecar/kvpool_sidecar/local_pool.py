@@ -136,7 +136,11 @@ class LocalPool:
         """End its read leases."""
         with self._lock:
             self._leases_on(engine.pool_id).release_all(engine)
-            self._resets.detach(engine.name)
+            self._resets.leave_out(engine.name)
+
+    def retire(self, engine: Holder) -> None:
+        with self._lock:
+            self._resets.leave_out(engine.name)
 
     def reset_for(self, engine: Holder) -> None:
         with self._lock:

@@ -110,6 +110,7 @@ class EngineCalls:
                 self._pool.reset_for(self._holder)
             case messages.Retire():
                 self.retired = True
+                self._pool.retire(self._holder)
             case messages.Withdraw():
                 self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
 

@@ -88,3 +88,16 @@ def test_a_retired_engine_is_not_counted_by_this_daemon_or_the_next(sidecar, att
 
     restart_daemon(sidecar, engine, sibling)
     assert sidecar.get("/v1/status")["engines"] == 1
+
+
+def test_a_retired_engine_keeps_no_block_through_a_siblings_reset_and_its_own_takes_none(sidecar, attach):
+    retired, sibling = attach(sidecar), attach(sidecar)
+    sibling.save(OLD)
+    retired.retire()
+
+    retired.reset()
+    assert sibling.load(OLD) == 2
+
+    sibling.save(NEW)
+    sibling.reset()
+    assert resident(sidecar) == 0
