@@ -4,7 +4,7 @@ import pytest
 
 from kvpool.protocol import deadlines
 from kvpool.protocol.messages import PoolInfo
-from tests.unit.client.fake_engine import HYBRID, FakeRequest, FakeScheduler, offer, pool_keys
+from tests.unit.client.fake_engine import HYBRID, IDENTITY, FakeRequest, FakeScheduler, offer, pool_keys
 
 
 @pytest.fixture
@@ -138,6 +138,17 @@ def test_a_reset_ends_loads_and_searches_and_empties_the_pool(scheduler):
     assert (scheduler.session.leases, scheduler.session.slots) == ({}, {})
     assert (scheduler.session.counts["hits"], scheduler.session.counts["cancelled"]) == (0, 1)
     assert not scheduler.manager.is_waiting()
+
+
+def test_a_reset_while_the_weights_are_being_read_is_made_before_the_first_search(scheduler):
+    loading(scheduler)
+    starting = FakeScheduler(opened=False)
+
+    starting.manager.reset()
+    assert scheduler.session.slots
+    starting.manager.open(scheduler.session, IDENTITY)
+
+    assert not scheduler.session.slots
 
 
 def test_a_retired_engine_finds_nothing_stores_nothing_and_names_no_model(scheduler):

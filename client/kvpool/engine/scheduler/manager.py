@@ -10,6 +10,7 @@ has finished.
 """
 
 import itertools
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -71,6 +72,8 @@ class PoolManager:
         self._loading: dict[TrackedRequest, Grant | None] = {}
         self._awaiting_pull: dict[str, PrefillDecodeSide] = {}
         self._origin: str | None = None
+        self._opening = threading.Lock()
+        self._owes_reset = False  # one came before `open`
 
     # The engine
 
@@ -83,7 +86,10 @@ class PoolManager:
         """May be called from another thread."""
         self._origin = identity.origin
         maker = KeyMaker(identity.fingerprint, identity.block_bytes)
-        self.pool = self.saves.pool = PoolHandle(session, maker, identity.block_bytes)
+        with self._opening:
+            if self._owes_reset:
+                session.reset()
+            self.pool = self.saves.pool = PoolHandle(session, maker, identity.block_bytes)
         if self.retired:
             session.retire()
 
@@ -101,8 +107,11 @@ class PoolManager:
             _drop_search(request)
         for request in list(self._loading):
             self._release(request, hit=False)
-        if self.pool:
-            self.pool.session.reset()
+        with self._opening:
+            if self.pool:
+                self.pool.session.reset()
+            else:
+                self._owes_reset = True
 
     def retire(self) -> None:
         self.retired = True
