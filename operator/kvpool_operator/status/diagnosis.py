@@ -137,7 +137,7 @@ def _check_engine(pool: KVPool, pod: Pod, member: MemberStatus | None, now: floa
     if member is None:
         return _not_joined(pool, pod) if ready.status == "True" else STARTING
     for kind, reason in _NOTICES.items():
-        if kind in member.notices and not (reason is Reason.PLUGIN_STOOD_DOWN and member.engines):
+        if kind in member.notices and not (reason is Reason.PLUGIN_STOOD_DOWN and _is_partly_off(member)):
             return Diagnosis(reason, member.notices[kind], transient=reason is Reason.TRANSPORT_UNAVAILABLE)
     if member.engines:
         return None
@@ -169,12 +169,17 @@ def _not_joined(pool: KVPool, pod: Pod) -> Diagnosis:
     return Diagnosis(Reason.SIDECAR_NOT_JOINED, text, transient=True)
 
 
+def _is_partly_off(member: MemberStatus) -> bool:
+    """The count alone does not tell: a sidecar that names no ranks also counts an engine that has stood down."""
+    return bool(member.engines) and member.notices.get("stoodDown", "").startswith("Data parallel rank")
+
+
 def _partly_off(attached: list[MemberStatus]) -> dict[str, Diagnosis]:
-    """A member does not count an engine that has stood down, so these pods have others that work."""
+    text = "some engines use the pool, but not all."
     return {
-        member.name: Diagnosis(Reason.PLUGIN_STOOD_DOWN, f"some engines use the pool, but not all. {notice}")
+        member.name: Diagnosis(Reason.PLUGIN_STOOD_DOWN, f"{text} {member.notices['stoodDown']}")
         for member in attached
-        if (notice := member.notices.get("stoodDown"))
+        if _is_partly_off(member)
     }
 
 

@@ -136,6 +136,12 @@ def test_a_pod_with_one_rank_that_stands_down_is_not_called_off_and_is_still_com
     assert lasting([pod("a"), pod("b")], [member("a"), other]).condition.reason == "FingerprintsDiffer"
 
 
+def test_an_earlier_sidecar_that_counts_its_retired_engine_is_not_called_partly_off():
+    retired = member("b", notices={"stoodDown": "Restart it."}, fingerprint="g")
+
+    assert lasting([pod("a"), pod("b")], [member("a"), retired]).warnings == {"PluginStoodDown": "Pod b: Restart it."}
+
+
 def test_an_unreachable_peer_counts_only_while_it_is_a_member():
     members = [member("a", unreachablePeers=["b", "gone"]), member("b")]
     assert lasting([pod("a"), pod("b")], members).condition.message.startswith("Pod b: a cannot fetch from there.")
