@@ -13,6 +13,8 @@ from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, Cano
 from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 
 from kvpool.engine.job_slots import JobSlots
+from kvpool.engine.weights.lora_files import RankLoras
+from kvpool.engine.weights.state import WeightState
 from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.pages import RankReport, plan_slot_part
 from kvpool.vllm.connector import KVPoolConnector
@@ -87,7 +89,9 @@ class Rank:
     def attach(self, pool):
         """No sidecar listens, so the worker is given its mapping."""
         with tempfile.TemporaryDirectory() as folder:
-            self.worker = KVPoolConnector.worker_class(f"{folder}/socket", self._report, self._ranks, self.caches)
+            self.worker = KVPoolConnector.worker_class(
+                f"{folder}/socket", self._report, self._ranks, self.caches, RankLoras(self._report.rank), WeightState()
+            )
         self.pool, self.worker.jobs._attachment.mapping = pool, pool.mapping
         return self
 

@@ -21,6 +21,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from harness.engine import inside
 from kvpool.engine.stand_down import Unsupported
 from kvpool.engine.weights import buckets, naming
+from kvpool.engine.weights.state import WeightState
 from kvpool.vllm.adapter import fingerprint, rank_facts, refusals, weight_changes
 from kvpool.vllm.adapter.weight_sources import weight_sources
 from kvpool.vllm.connector import KVPoolConnector
@@ -165,10 +166,6 @@ def write_model(folder, **recipe):
     AutoModelForCausalLM.from_config(AutoConfig.for_model(**recipe)).save_pretrained(folder)
 
 
-class _Watched:
-    retired = weights_in_doubt = False
-
-
 def _flip_weights(model):
     weight = model.model.layers[0].self_attn.qkv_proj.weight
     weight.data.copy_(weight.flip(0))
@@ -179,7 +176,7 @@ def flip_weights():
 
 
 def counts_as_a_change(route):
-    llm, watched = inside.llm, _Watched()
+    llm, watched = inside.llm, WeightState()
     rank = inside.core().model_executor.driver_worker
     routes = {
         "function": lambda: llm.collective_rpc(lambda worker: None),
@@ -192,7 +189,7 @@ def counts_as_a_change(route):
     }
     weight_changes.watch(watched, READER.known.calls, mock.Mock())
     routes[route]()
-    return watched.retired
+    return watched.changed
 
 
 def why_unnamed(stamp, *, before_loading=True):

@@ -1,6 +1,7 @@
 """Data parallel ranks are engines of their own. They share through their pod's sidecar, or through their peers'."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -91,7 +92,7 @@ def test_ranks_in_two_pods_share_through_their_sidecars(fleet, engines):
     assert there.get("/v1/stats")["peerHits"] == 6
 
 
-def test_of_expert_ranks_in_lock_step_with_a_port_each_one_resets_and_retires_alone(fleet, engines, two_ports):
+def test_expert_ranks_in_lock_step_reset_alone_but_retire_together_on_new_weights(fleet, engines, two_ports):
     """This is the shape of the example."""
     sidecar = fleet.sidecar()
     first, second = two_ports
@@ -132,11 +133,23 @@ def test_of_expert_ranks_in_lock_step_with_a_port_each_one_resets_and_retires_al
     assert (kept.cached, kept.matches(own_hit)) == (warm.cached, True)
     assert (forgotten.cached, forgotten.matches(cold)) == (0, True)
 
-    post_route(second, "/collective_rpc", method="update_config", args=[{}])
+    with ThreadPoolExecutor() as callers:  # the ranks pause together. A CPU keeps its weights.
+        list(callers.map(post_route, two_ports, ["/sleep?level=2"] * 2))
+        list(callers.map(post_route, two_ports, ["/wake_up"] * 2))
+    eventually(lambda: ask(first).cached == warm.cached, 60)  # a load may come before the other rank has compared
+    assert server.log().count("the same as before the sleep") == 2
+
+    post_route(second, "/collective_rpc", method="sleep")  # which changes no weight
     ask(second)
     eventually(lambda: status(sidecar)["engines"] == 1)
     assert status(sidecar)["notices"]["stoodDown"].startswith("Data parallel rank 1: ")
     assert ask(first).cached == warm.cached
+
+    post_route(second, "/collective_rpc", method="update_config", args=[{}])  # which may change its experts
+    saved = status(sidecar)["stats"]["saved"]
+    complete(first, prompt(200, seed=2), 4)
+    eventually(lambda: not status(sidecar)["engines"])
+    assert status(sidecar)["stats"]["saved"] == saved
 
 
 def test_a_server_that_stands_down_names_its_own_ranks_and_another_servers_start_leaves_that(engines, tmp_path):

@@ -13,19 +13,15 @@ Invariant: while the weights are in doubt, no block is copied, and none is compu
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from kvpool.engine.stand_down import logger
 from kvpool.engine.weights.checksums import ModelChecksums
+from kvpool.engine.weights.state import WeightState
 
 _ALL_MEMORY = ("weights", "kv_cache")  # vLLM's tags
-
-
-class Retirable(Protocol):
-    retired: bool
-    weights_in_doubt: bool
 
 
 class RankSleep:
@@ -38,41 +34,43 @@ class RankSleep:
         self._checksums: ModelChecksums | None = None
 
     def before_call(
-        self, worker: Retirable, rank: Any, method: object, args: Sequence[Any], named: Mapping[str, Any]
+        self, weights: WeightState, rank: Any, method: object, args: Sequence[Any], named: Mapping[str, Any]
     ) -> None:
         """Each of the methods that matter here has at most one argument."""
         argument = next(iter([*args, *named.values()]), None)
         if method == "sleep":
             self._finish_copies()
-            if argument not in (None, 1) and not worker.retired and not worker.weights_in_doubt:
-                self._begin_doubt(worker, rank)
+            if argument not in (None, 1) and not weights.changed and not weights.in_doubt:
+                self._begin_doubt(weights, rank)
             self._asleep.update(_ALL_MEMORY)
         elif method == "discard":
             self._finish_copies()
-            worker.retired |= "weights" in str(argument)
+            if "weights" in str(argument):
+                weights.note_change()
             self._asleep.add("kv_cache")
         elif method == "wake_up":
             self._asleep.difference_update(_ALL_MEMORY if argument is None else argument)
-        elif method in ("execute_model", "execute_dummy_batch") and worker.weights_in_doubt and not worker.retired:
-            computes_blocks = method == "execute_model" and bool(argument and argument.total_num_scheduled_tokens)
-            self._compare(worker, rank, last_chance=computes_blocks)
+        elif method in ("execute_model", "execute_dummy_batch") and weights.in_doubt and not weights.changed:
+            # In a dummy batch, this rank's experts work for the other data parallel ranks.
+            computes_blocks = method == "execute_dummy_batch" or bool(argument and argument.total_num_scheduled_tokens)
+            self._compare(weights, rank, last_chance=computes_blocks)
 
     def _finish_copies(self) -> None:
         if end_copies := self._end_copies():
             end_copies()
 
-    def _begin_doubt(self, worker: Retirable, rank: Any) -> None:
-        worker.weights_in_doubt = True
+    def _begin_doubt(self, weights: WeightState, rank: Any) -> None:
+        weights.begin_doubt()
         if self._asleep:  # reading memory that is unmapped would end the engine
-            worker.retired = True
+            weights.note_change()
             return
         try:
             self._checksums = ModelChecksums(_models(rank), skipped=self._cache_addresses, follows=_may_hold_weights)
         except Exception:
             logger.exception("kvpool: the weights have no checksums, so they will count as replaced.")
-            worker.retired = True
+            weights.note_change()
 
-    def _compare(self, worker: Retirable, rank: Any, *, last_chance: bool) -> None:
+    def _compare(self, weights: WeightState, rank: Any, *, last_chance: bool) -> None:
         assert self._checksums is not None
         try:
             difference = "what is still asleep" if self._asleep else self._checksums.difference_from(_models(rank))
@@ -80,10 +78,11 @@ class RankSleep:
             difference = f"what could not be read ({type(error).__name__})"
         if difference is None:
             logger.info("kvpool: the weights are the same as before the sleep.")
-            worker.weights_in_doubt, self._checksums = False, None
+            weights.end_doubt()
+            self._checksums = None
         elif last_chance:
             logger.warning("kvpool: since the sleep, the model differs in %s.", difference)
-            worker.retired = True
+            weights.note_change()
 
 
 def _models(rank: Any) -> dict[str, Any]:

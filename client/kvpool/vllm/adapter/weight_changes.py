@@ -12,30 +12,32 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from kvpool.engine.weights.state import WeightState
 from kvpool.vllm.adapter.known import HARMLESS, Table
 from kvpool.vllm.adapter.lora_ranks import TAKE_REPORTS
-from kvpool.vllm.adapter.rank_sleep import RankSleep, Retirable
+from kvpool.vllm.adapter.rank_sleep import RankSleep
 
-_watched: "weakref.WeakKeyDictionary[Retirable, RankSleep]" = weakref.WeakKeyDictionary()
+_watched: "weakref.WeakKeyDictionary[WeightState, RankSleep]" = weakref.WeakKeyDictionary()
 _watched_models: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _calls: Table = {}  # of the release that this process runs
 
 
-def watch(worker: Retirable, calls: Table, sleep: RankSleep) -> None:
-    """Set `worker.retired` before this rank's weights change."""
+def watch(weights: WeightState, calls: Table, sleep: RankSleep) -> None:
+    """Tell `weights` before this rank's weights change."""
     _calls.update(calls)
     _wrap_dispatchers()
-    _watched[worker] = sleep
+    _watched[weights] = sleep
 
 
 def _retire() -> None:
-    for worker in _watched:
-        worker.retired = True
+    for weights in _watched:
+        weights.note_change()
 
 
 def _before_loading() -> None:
-    for worker in _watched:
-        worker.retired |= not worker.weights_in_doubt
+    for weights in _watched:
+        if not weights.in_doubt:
+            weights.note_change()
 
 
 @functools.cache
@@ -70,8 +72,8 @@ def _before_call(rank: Any, method: object, args: Sequence[Any], named: Mapping[
         if hasattr(model, "load_weights") and model not in _watched_models:  # it comes again after each sleep
             _watched_models.add(model)
             model.load_weights = _retiring(model.load_weights)
-    for worker, sleep in _watched.items():
-        sleep.before_call(worker, rank, method, args, named)
+    for weights, sleep in _watched.items():
+        sleep.before_call(weights, rank, method, args, named)
 
 
 def _retiring(change: Callable[..., Any]) -> Callable[..., Any]:

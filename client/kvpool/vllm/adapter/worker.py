@@ -11,6 +11,7 @@ from kvpool.engine.copies.jobs import CopyJobs, JobPages, RankCache
 from kvpool.engine.job_slots import JobSlots
 from kvpool.engine.rank_news import RankNews
 from kvpool.engine.weights.lora_files import RankLoras
+from kvpool.engine.weights.state import WeightState
 from kvpool.vllm.adapter.pages import RankReport
 
 
@@ -37,12 +38,16 @@ class IdleWorker(OffloadingWorker):
 
 class PoolWorker(OffloadingWorker):
     def __init__(
-        self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches, loras: RankLoras
+        self,
+        socket_path: str,
+        report: RankReport,
+        ranks: int,
+        caches: CanonicalKVCaches,
+        loras: RankLoras,
+        weights: WeightState,
     ) -> None:
-        self.retired = False  # set before the weights change
-        self.weights_in_doubt = False  # from a sleep that discards them until they are shown to be the same
         self._has_told_retirement = False
-        self._loras = loras
+        self._loras, self._weights = loras, weights
         layers = [
             [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
             for refs in caches.group_data_refs
@@ -53,7 +58,7 @@ class PoolWorker(OffloadingWorker):
             make_copier(caches.tensors[0].tensor.device, largest_page),
             socket_path=socket_path,
             engine=report.engine,
-            is_retired=lambda: self.retired or self.weights_in_doubt,
+            is_retired=weights.forbids_copies,
             will_compute_with=loras.will_compute_with,
         )
 
@@ -75,8 +80,9 @@ class PoolWorker(OffloadingWorker):
         return JobPages(pointers.ptrs.view(np.int64), pointers.group_block_counts)
 
     def take_news(self) -> RankNews:
-        news = RankNews(retired=self.retired and not self._has_told_retirement, lora_loads=self._loras.take_reports())
-        self._has_told_retirement = self.retired
+        retired = self._weights.changed  # read once, since a thread that copies may set it
+        news = RankNews(retired=retired and not self._has_told_retirement, lora_loads=self._loras.take_reports())
+        self._has_told_retirement = retired
         return news
 
     def wait(self, job_ids: set[int]) -> None:

@@ -7,13 +7,13 @@ Invariant: a failure reaches the scheduler in the same output as the end of its 
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.kv_offload.base import CanonicalKVCaches, GPULoadStoreSpec, TransferResult
 
 from kvpool.engine.copies.jobs import JobPages
-from kvpool.engine.weights.lora_files import RankLoras
 from kvpool.vllm.adapter.pages import RankReport
 from kvpool.vllm.adapter.worker import PoolWorker
 
@@ -28,10 +28,8 @@ class JobReports(OffloadingWorkerMetadata):
 
 
 class Worker(PoolWorker):
-    def __init__(
-        self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches, loras: RankLoras
-    ) -> None:
-        super().__init__(socket_path, report, ranks, caches, loras)
+    def __init__(self, socket_path: str, report: RankReport, ranks: int, caches: CanonicalKVCaches, *more: Any) -> None:
+        super().__init__(socket_path, report, ranks, caches, *more)
         self.failed_jobs: set[int] = set()  # until the connector reports them
         by_group = [[caches.tensors[ref.tensor_idx].tensor for ref in refs] for refs in caches.group_data_refs]
         self._starts = [np.array([layer.data_ptr() for layer in layers], np.int64) for layers in by_group]
