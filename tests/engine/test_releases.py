@@ -27,6 +27,7 @@ FEATURES = {
     "Data parallel": {"data_parallel_size": 2},
     "Prefill and decode": {"kv_transfer_config": nixl("kv_consumer")},
     "LoRA adapters": {"enable_lora": True},
+    "LoRA adapters, on a CPU": {"enable_lora": True},
     "Sleep mode": {"enable_sleep_mode": True},
     "N-gram drafts": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
     "EAGLE drafts": {"speculative_config": EAGLE},
@@ -50,6 +51,8 @@ def test_the_table_says_whether_an_engine_with_a_feature_gets_the_pool(engines, 
     model, process = options.pop("model", "dense"), engines.process(tmp_path / "socket")
     if "speculative_config" in options:
         process.call("tests.engine.hybrid.by_release:schedule_as_for_a_gpu")
+    if feature == "LoRA adapters":  # a GPU has other operators
+        process.call("harness.engine.tweaks:mend_loras")
     if "enable_sleep_mode" in options:
         process.call("tests.engine.sleeping:install")
 
