@@ -25,7 +25,10 @@ def start(fleet, engines, model, *, without=None, **options):
     return sidecar, engine
 
 
-@pytest.mark.parametrize("without", [None, "early-flush"])
+@pytest.mark.parametrize(
+    "without",
+    [None, pytest.param("early-flush", marks=pytest.mark.vllm(">=0.34"))],  # the V1 runner flushes in time by itself
+)
 def test_a_finished_requests_block_is_saved_before_its_next_owner_has_it_zeroed(fleet, engines, without):
     _, engine = start(fleet, engines, "mamba2", without=without, max_model_len=352, num_gpu_blocks_override=16)
     first = prompt(7 * BLOCK, seed=1)

@@ -3,7 +3,7 @@
 At the end of a round, each block in the pools is compared with a cold computation of it.
 
 The CPU's runner has no async scheduling and no drafts: `tests/engine/hybrid/test_crowds.py` covers those. Nothing
-crowds an engine of several ranks, and no test uses streaming input.
+crowds an engine of several ranks, or one with streaming input.
 """
 
 import signal

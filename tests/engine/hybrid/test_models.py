@@ -6,12 +6,15 @@ Chats are replayed as token ids, since a random model's text does not tokenize b
 from dataclasses import dataclass
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from harness.engine.nursery import Engine, nixl, prompt
+from harness.engine.releases import RELEASE
 from harness.support import eventually
 
 pytestmark = pytest.mark.conformance
 
+KEEPS_AN_ANSWERS_STATE = RELEASE in SpecifierSet(">=0.35")  # in vLLM's own cache
 END_OF_CALL = 5
 FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 NEXT_MESSAGE = prompt(5, seed=9)
@@ -51,9 +54,11 @@ class TestTurnTwoOnAnotherPod:
         assert pods.count(pods.there, "peerHits") == at // pair.block + 1
         assert pods.count(pods.here, "checkpointHits") == is_checkpoint
 
-        pods.begin()
+        is_on_device = KEEPS_AN_ANSWERS_STATE or not is_checkpoint
+        if is_on_device:
+            pods.begin()
         own_hit = pair.first.generate(chat, 8)
-        assert (own_hit.cached, pods.count(pods.here, "localHits")) == (at, 0)
+        assert (own_hit.cached, pods.count(pods.here, "localHits") == 0) == (at, is_on_device)
         assert resumed.matches(own_hit, tolerance=0)
         if pair.model == "mamba2":  # in bfloat16, merely chunking a prompt otherwise changes the output
             cold = pair.second.generate(chat, 8, salt="cold")

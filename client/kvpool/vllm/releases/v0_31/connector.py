@@ -5,6 +5,7 @@ others, so nothing here asks which one runs.
 """
 
 import copy
+import dataclasses
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -12,6 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvpool.engine.scheduler.view import CacheGroup, CacheView
 from kvpool.vllm.adapter.rank_metadata import RankMetadata
 from kvpool.vllm.releases.v0_31.config import Reader
 from kvpool.vllm.releases.v0_31.hooks import Hooks
@@ -58,6 +60,11 @@ class Connector(newer.Connector):
 
     # In the scheduler
 
+    def describe_cache(self) -> CacheView:
+        view = super().describe_cache()
+        groups = tuple(_with_state_before_tail(group) if group.is_recurrent else group for group in view.groups)
+        return dataclasses.replace(view, groups=groups)
+
     def hash_lookahead_tokens(self) -> int:
         return 0  # also in 0.33, as soon as there is a connector
 
@@ -95,3 +102,8 @@ class Connector(newer.Connector):
     def _note_failed_load(self, view: object) -> None:
         assert isinstance(view, RequestView)
         view.load_failed = True
+
+
+def _with_state_before_tail(group: CacheGroup) -> CacheGroup:
+    """vLLM finds a hit that ends inside a block only after one at that block's start, so a fetch needs both states."""
+    return dataclasses.replace(group, blocks_to_load=lambda end: 2 if end % group.block_tokens else 1)
