@@ -2,7 +2,7 @@
 
 To vLLM such a request is still waiting, yet it holds device blocks, cannot be preempted, and lingers when it is
 aborted. Left at that, hits would overtake urgent requests, make resets fail, and keep their ids from being used again.
-vLLM shows a connector neither its scheduler nor these events, so this module wraps five of the scheduler's methods,
+vLLM shows a connector neither its scheduler nor these events, so this module wraps some of the scheduler's methods,
 and the block pool's allocation. Then a request that loads:
 
 - takes one of --max-num-seqs. So does one that asks peers, for `deadlines.QUEUE_PLACE`; after that, others may pass it.

@@ -69,9 +69,9 @@ class Connector(newer.Connector):
         return 0  # also in 0.33, as soon as there is a connector
 
     def may_load(self, request: Request, status: Any) -> bool:
-        if self._hooks.has_loaded(request):
-            self._note_failed_load(self._manager.requests[request.request_id].view)
         tracked = self._manager.requests.get(request.request_id)
+        if tracked and self._hooks.has_loaded(request):
+            self._note_failed_load(tracked.view)
         return not (request.skip_reading_prefix_cache or (tracked and tracked.view.load_failed))
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
