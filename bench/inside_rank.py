@@ -20,10 +20,12 @@ from harness.gpu.rank import Rank
 from harness.gpu.simulator import Gpu
 from kvpool.engine.copies import device
 from kvpool.vllm.adapter import kernels
+from kvpool.vllm.connector import KVPoolConnector
 
 _LAYERS, _KV_HEADS, _RANKS = 80, 8, 8
 _PAGE_BYTES = 16 * 2 * 128 * 2  # tokens, K and V, one head's numbers, bfloat16
 _BLOCKS = 1024  # on the device and in the pool, whose slots then start in the middle of a page
+_TRITON_MODULE = KVPoolConnector.worker_class.triton_module
 
 
 class Stopwatch:
@@ -98,7 +100,7 @@ def measure(jobs: list[tuple[str, int]], rounds: int, repeats: int) -> list[dict
     number = -pool.rows.ctypes.data % (_RANKS * _PAGE_BYTES) // _PAGE_BYTES
     rank = Rank([_KV_HEADS] * _LAYERS, rank=number, ranks=_RANKS, blocks=_BLOCKS)
     with Gpu() as gpu, mock.patch.object(kernels, "HAS_TRITON", True):
-        copier = gpu.copier(kernels.VllmKernels(_PAGE_BYTES))
+        copier = gpu.copier(kernels.VllmKernels(_PAGE_BYTES, _TRITON_MODULE))
         copier.pin(pool.mapping, lambda: True)
         with mock.patch.object(device, "copier_for", return_value=copier):
             stopwatch = Stopwatch(rank.attach(pool), number)
@@ -106,7 +108,7 @@ def measure(jobs: list[tuple[str, int]], rounds: int, repeats: int) -> list[dict
         gpu,
         rank,
         mock.patch("vllm._custom_ops.swap_blocks_batch", stopwatch.kernel),
-        mock.patch("vllm.v1.kv_offload.cpu.swap_blocks_triton.swap_blocks_batch", stopwatch.kernel),
+        mock.patch(f"{_TRITON_MODULE}.swap_blocks_batch", stopwatch.kernel),
     ):
         for way, count in jobs:
             samples = defaultdict(list)

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 import torch
 from vllm import _custom_ops as ops
-from vllm.v1.kv_offload.base import CanonicalKVCacheRef
-from vllm.v1.kv_offload.cpu import gpu_worker, swap_blocks_triton
+from vllm.v1.kv_offload.cpu.platforms import cuda
 
 from harness.gpu.pools import Pool
 from harness.gpu.simulator import Gpu
 from kvpool.engine.copies.plan import Page, Planner
 from kvpool.vllm.adapter import kernels
-from kvpool.vllm.adapter.worker import make_copier
+from kvpool.vllm.connector import KVPoolConnector
 
 SLOTS, MIB = 40, 1 << 20
+make_copier = KVPoolConnector.worker_class.make_copier
 
 
 @pytest.fixture
@@ -35,9 +35,9 @@ def calls(monkeypatch):
         return record
 
     monkeypatch.setattr(ops, "swap_blocks_batch", recorder("engines", ops.swap_blocks_batch))
-    twin = recorder("triton", swap_blocks_triton.swap_blocks_batch)
-    monkeypatch.setattr(swap_blocks_triton, "swap_blocks_batch", twin)
-    for module in (kernels, gpu_worker):
+    twin = recorder("triton", cuda.swap_blocks_batch)
+    monkeypatch.setattr(cuda, "swap_blocks_batch", twin)
+    for module in (kernels, cuda):
         monkeypatch.setattr(module, "HAS_TRITON", True)
     return calls
 
@@ -60,13 +60,13 @@ def copy(copier, pool, page, slots, *, saving=False):
 @pytest.mark.parametrize("pinned", [True, False])
 @pytest.mark.parametrize("size", [1000, 1004, 8192, 18432, (28 << 10) - 8, 28 << 10, 64 << 10])
 def test_the_kernel_is_the_one_that_vllm_would_choose(calls, gpu, monkeypatch, size, pinned, saving):
-    monkeypatch.setattr(gpu_worker, "triton", SimpleNamespace(next_power_of_2=lambda n: 2 ** int(np.ceil(np.log2(n)))))
+    monkeypatch.setattr(cuda, "triton", SimpleNamespace(next_power_of_2=lambda n: 2 ** int(np.ceil(np.log2(n)))))
     copier, pool = make_copier(torch.device("cuda:0"), size), Pool(SLOTS, MIB)
     copier.pin(pool.mapping, lambda: pinned)
 
     copy(copier, pool, Page(0, size), range(SLOTS), saving=saving)
 
-    theirs = gpu_worker._select_swap_blocks_fn([[CanonicalKVCacheRef(0, size)]], saving, pinned)
+    theirs = cuda.CudaRuntime()._select_copy_fn(saving, pinned, [size])
     chunk = theirs.keywords["bytes_per_chunk"] if isinstance(theirs, functools.partial) else None
     assert calls == [("triton" if chunk else "engines", not saving, chunk)]
 
@@ -88,7 +88,7 @@ def test_the_copy_engines_take_over_if_triton_fails(calls, gpu, monkeypatch):
         calls.append(("failed",))
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(swap_blocks_triton, "swap_blocks_batch", fail)
+    monkeypatch.setattr(cuda, "swap_blocks_batch", fail)
     copier, pool = make_copier(torch.device("cuda:0"), 8192), Pool(SLOTS, MIB)
     copier.pin(pool.mapping, lambda: True)
 

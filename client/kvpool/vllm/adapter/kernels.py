@@ -5,11 +5,12 @@ reads host memory from the GPU in words of 8 bytes: it would fault on memory tha
 Once that kernel has failed, the copy engines take all loads. To them a plan is one `cuMemcpyBatchAsync`.
 """
 
+import importlib
+
 import numpy as np
 import torch
 from vllm import _custom_ops as ops
 from vllm.triton_utils import HAS_TRITON
-from vllm.v1.kv_offload.cpu import swap_blocks_triton
 
 from kvpool.engine.copies.plan import Plan
 from kvpool.engine.stand_down import logger
@@ -23,8 +24,9 @@ class VllmKernels:
 
     name = "vLLM's swap_blocks_batch"
 
-    def __init__(self, largest_page: int) -> None:
-        self._use_triton = HAS_TRITON and largest_page < swap_blocks_triton.THRESHOLD_BYTES
+    def __init__(self, largest_page: int, triton_module: str) -> None:
+        self._triton = importlib.import_module(triton_module)
+        self._use_triton = HAS_TRITON and largest_page < self._triton.THRESHOLD_BYTES
         self._chunk_bytes = min(1 << (largest_page - 1).bit_length(), _MAX_CHUNK_BYTES)
 
     def save(self, plan: Plan) -> None:
@@ -36,7 +38,7 @@ class VllmKernels:
         tensors = list(map(torch.from_numpy, plan))
         if self._use_triton and pinned and _is_aligned(plan):
             try:
-                swap_blocks_triton.swap_blocks_batch(
+                self._triton.swap_blocks_batch(
                     *tensors, is_src_access_order_any=True, bytes_per_chunk=self._chunk_bytes
                 )
                 return

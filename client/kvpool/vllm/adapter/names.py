@@ -36,6 +36,7 @@ IN_ALL_RELEASES = (
     ("vllm.v1.core.block_pool:BlockPool", "blocks cached_block_hash_to_block get_new_blocks"),
     ("vllm.v1.core.sched.output:SchedulerOutput", "kv_connector_block_state new_block_ids_to_zero"),
     ("vllm.v1.request:Request", "num_in_flight_tokens replay_start update_block_hashes"),
+    ("vllm._custom_ops", "swap_blocks_batch"),
     ("vllm.v1.worker.worker_base:WorkerWrapperBase", "execute_model"),
     ("vllm.v1.executor.multiproc_executor:WorkerProc", "_execute_worker_rpc"),
     ("vllm.v1.executor.uniproc_executor", "run_method"),

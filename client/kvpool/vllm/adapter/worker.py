@@ -12,6 +12,7 @@ from kvpool.engine.job_slots import JobSlots
 from kvpool.engine.rank_news import RankNews
 from kvpool.engine.weights.lora_files import RankLoras
 from kvpool.engine.weights.state import WeightState
+from kvpool.vllm.adapter.kernels import VllmKernels
 from kvpool.vllm.adapter.pages import RankReport
 
 
@@ -37,6 +38,8 @@ class IdleWorker(OffloadingWorker):
 
 
 class PoolWorker(OffloadingWorker):
+    triton_module = "vllm.v1.kv_offload.cpu.swap_blocks_triton"  # has the kernel that loads small pages
+
     def __init__(
         self,
         socket_path: str,
@@ -55,12 +58,17 @@ class PoolWorker(OffloadingWorker):
         largest_page = max(page.size for part in report.slot_parts for page in part.pages)
         self.jobs = CopyJobs(
             RankCache(report.rank, ranks, layers, report.slot_parts),
-            make_copier(caches.tensors[0].tensor.device, largest_page),
+            self.make_copier(caches.tensors[0].tensor.device, largest_page),
             socket_path=socket_path,
             engine=report.engine,
             is_retired=weights.forbids_copies,
             will_compute_with=loras.will_compute_with,
         )
+
+    @classmethod
+    def make_copier(cls, torch_device: torch.device, largest_page: int) -> device.Copier:
+        kernels = VllmKernels(largest_page, cls.triton_module)  # on a CPU too, so that every test of a release finds it
+        return device.copier_for(torch_device, lambda driver: kernels)
 
     def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: JobSlots) -> bool:
         self.jobs.start_save(job_id, self.job_pages(device_ptrs), dst_spec)
@@ -96,12 +104,3 @@ class PoolWorker(OffloadingWorker):
 
     def shutdown(self) -> None:
         self.jobs.close()
-
-
-def make_copier(torch_device: torch.device, largest_page: int) -> device.Copier:
-    def make_kernels(driver: object) -> device.Kernels:
-        from kvpool.vllm.adapter.kernels import VllmKernels  # late, since only an engine on a GPU needs Triton
-
-        return VllmKernels(largest_page)
-
-    return device.copier_for(torch_device, make_kernels)

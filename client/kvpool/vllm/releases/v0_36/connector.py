@@ -44,6 +44,8 @@ class Collector(SaveCollector):
 
 
 class Worker(PoolWorker):
+    triton_module = "vllm.v1.kv_offload.cpu.platforms.cuda"
+
     def make_compute_wait(self, job_ids: set[int]) -> None:
         """The copies are queued by threads of their own, so the device cannot wait in the host's place."""
         self.wait(job_ids)

@@ -17,5 +17,6 @@ NAMES = (
     (f"{OFFLOADING}.state:_RequestKeyIndex", "get_position"),
     ("vllm.v1.request:Request", "has_failed_kv_load"),
     ("vllm.v1.kv_offload.base:OffloadingWorker", "make_compute_wait"),
+    ("vllm.v1.kv_offload.cpu.platforms.cuda", "THRESHOLD_BYTES swap_blocks_batch"),
     ("vllm.renderers.online_renderer", "_OFFLOAD_ONLY_CONNECTORS"),
 )
