@@ -85,12 +85,13 @@ class Rank:
             map_layers(config, cache_config, tensors, KVPoolConnector.config_reader.count_kv_heads),
         )
         self._report, self._ranks = RankReport("engine", rank, [self.part]), ranks
+        self.weights = WeightState()
 
     def attach(self, pool):
         """No sidecar listens, so the worker is given its mapping."""
         with tempfile.TemporaryDirectory() as folder:
             self.worker = KVPoolConnector.worker_class(
-                f"{folder}/socket", self._report, self._ranks, self.caches, RankLoras(self._report.rank), WeightState()
+                f"{folder}/socket", self._report, self._ranks, self.caches, RankLoras(self._report.rank), self.weights
             )
         self.pool, self.worker.jobs._attachment.mapping = pool, pool.mapping
         return self

@@ -45,7 +45,7 @@ def after_the_copy(rank, action):
 FAULTS = {
     "no grant": lambda rank, job: setattr(job, "grant", None),
     "no mapping": lambda rank, job: setattr(rank.worker.jobs._attachment, "mapping", None),
-    "retired": lambda rank, job: setattr(rank.worker, "retired", True),
+    "retired": lambda rank, job: rank.weights.note_change(),
     "another slot size": lambda rank, job: setattr(job, "block_bytes", 2 * job.block_bytes),
     "too few slots": lambda rank, job: setattr(job, "slots", job.slots[:-1]),
     "a slot past the pool": lambda rank, job: setattr(job, "slots", job.slots + 1),
