@@ -72,6 +72,27 @@ def test_files_that_change_while_they_are_loaded_name_no_content_even_if_they_ch
     assert not rank.will_compute_with(ExpectedLora(1, earlier))
 
 
+def test_a_link_that_is_switched_names_what_it_leads_to_and_nothing_if_it_is_switched_back_in_a_load(rank, folder):
+    link, other = folder / "current", folder / "other"
+    other.mkdir()
+    (other / WEIGHTS).write_text("new")
+
+    def switch(*targets):
+        os.link(link, folder / f"kept{len(targets)}", follow_symlinks=False)  # so that its inode is not used again
+        for target in targets:
+            (folder / "next").symlink_to(target)
+            os.replace(folder / "next", link)
+
+    link.symlink_to(folder)
+    old = load(rank, link)
+    switch(other)
+
+    assert not rank.will_compute_with(ExpectedLora(1, old))
+    assert [report.content for report in rank.take_reports()] == [Bypass.LORA_CHANGED]
+    assert load(rank, link) == load(rank, other) != old
+    assert load(rank, link, meanwhile=lambda: switch(folder, other)) == Bypass.LORA_UNIDENTIFIED
+
+
 def test_an_adapter_without_files_names_no_content(rank, tmp_path):
     assert load(rank, tmp_path) == Bypass.LORA_UNIDENTIFIED
 
@@ -109,10 +130,14 @@ def test_blocks_of_an_adapter_from_a_hub_are_loaded_only_while_it_is_in_memory(r
     assert [rank.will_compute_with(expected) for _ in range(2)] == [True, False]
 
 
-def test_a_volume_that_hangs_fails_the_load_and_does_not_hold_it(rank, folder, monkeypatch):
+def test_a_volume_that_hangs_fails_the_loads_and_holds_only_the_first(rank, folder, monkeypatch):
     expected, answers = ExpectedLora(1, load(rank, folder)), threading.Event()
     monkeypatch.setattr(lora_files, "_CHECK_SECONDS", 0)
     monkeypatch.setattr(rank, "look_at", lambda folder: answers.wait() and None)
 
-    assert not rank.will_compute_with(expected)
-    answers.set()
+    try:
+        assert not rank.will_compute_with(expected)
+        monkeypatch.setattr(lora_files, "_CHECK_SECONDS", None)
+        assert not rank.will_compute_with(expected)
+    finally:
+        answers.set()

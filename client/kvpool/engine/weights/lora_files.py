@@ -11,10 +11,11 @@ Invariant: the content that is reported for a load is that of the bytes that the
 """
 
 import itertools
+import stat
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class _Status(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int
+    links: tuple[tuple[int, int], ...]  # inode and time of each symbolic link in its path, which may be switched back
 
     def is_settled(self, now_ns: int) -> bool:
         return now_ns - self.changed_ns > (_TICK_NS if self.changed_ns % 10**9 else _WHOLE_SECONDS_TICK_NS)
@@ -55,12 +57,13 @@ class _Held(NamedTuple):
 
 
 class RankLoras:
-    """The rank's own thread notes loads and takes the reports. Any thread may call `will_compute_with`."""
+    """The rank's own thread notes loads and takes the reports. One other thread calls `will_compute_with`."""
 
     def __init__(self, rank: int, *, clock_ns: Callable[[], int] = time.time_ns) -> None:
         self._rank, self._clock_ns = rank, clock_ns
         self._settled: dict[Path, FolderState] = {}
         self._checker = ThreadPoolExecutor(1, "kvpool-lora")
+        self._check: Future[bool] | None = None  # the latest
         self._lock = threading.Lock()
         self._serials = itertools.count()
         self._held: dict[int, _Held] = {}
@@ -107,11 +110,12 @@ class RankLoras:
             return False
         if held.is_still_in_memory:
             return held.is_still_in_memory()
-        check = self._checker.submit(self._has_same_files, expected.number, held)
+        if self._check and not self._check.done():  # or each of the adapters' loads would hold up the others again
+            return False
+        self._check = self._checker.submit(self._has_same_files, expected.number, held)
         try:
-            return check.result(_CHECK_SECONDS)
+            return self._check.result(_CHECK_SECONDS)
         except TimeoutError:
-            check.cancel()
             return False
 
     def take_reports(self) -> tuple[LoraLoad, ...]:
@@ -139,5 +143,11 @@ def _statuses(folder: Path) -> dict[str, _Status]:
     for name in _FILES:
         with suppress(FileNotFoundError):
             status = (folder / name).stat()
-            found[name] = _Status(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            links = _links_to(folder / name)
+            found[name] = _Status(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, links)
     return found
+
+
+def _links_to(file: Path) -> tuple[tuple[int, int], ...]:
+    steps = map(Path.lstat, (file, *file.parents))
+    return tuple((step.st_ino, step.st_ctime_ns) for step in steps if stat.S_ISLNK(step.st_mode))
