@@ -3,10 +3,13 @@
 import os
 import threading
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import huggingface_hub.constants
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.input_processor import InputProcessor
 
 from harness.engine import inside
 from kvpool.engine.copies.device import HostCopier
@@ -140,3 +143,9 @@ def forget_lora_numbers():
 
 def use_hub_cache(folder):
     huggingface_hub.constants.HF_HUB_CACHE = folder
+
+
+def name_of_image(lora):
+    """Return the key in vLLM's encoder cache of one image under this adapter."""
+    processor = SimpleNamespace(lora_config=SimpleNamespace(enable_tower_connector_lora=True))
+    return InputProcessor._get_mm_identifier(processor, "image", LoRARequest(**lora))

@@ -304,3 +304,17 @@ def test_kvpool_stands_down_where_vllm_applies_an_adapter_to_the_rest_of_its_bat
 
     assert process.call("transfer_config", str(MODELS / "dense"), **engine_options("dense", **loras.OPTIONS)) is None
     assert "applies a LoRA adapter to requests that have none" in process.log()
+
+
+@pytest.mark.conformance
+def test_an_adapter_in_the_encoder_gets_the_pool_only_if_vllm_knows_its_images_by_its_path(engines, tmp_path):
+    process = engines.process(tmp_path / "socket")
+    options = engine_options("vision", **loras.OPTIONS, enable_tower_connector_lora=True)
+    mend_loras(process)
+    process.call("tests.engine.hybrid.by_release:schedule_as_for_a_gpu")
+    names = {process.call("tests.engine.mishaps:name_of_image", named(path)) for path in ("old", "new")}
+
+    built = process.call("transfer_config", str(MODELS / "vision"), **options)
+
+    assert (built is None) == (len(names) == 1)
+    assert ("by the adapter's name alone" in process.log()) == (built is None)

@@ -2,6 +2,9 @@
 
 Every load passes `_load_adapter`: by `add_lora`, in place, or within a step. That method resolves the adapter's path to
 a folder, from a hub if need be, just before it reads the files.
+
+Data parallel ranks of a mixture of experts compute each other's tokens, with whichever adapter each has in the token's
+slot. No rank knows what the others hold, so no adapter has a content there.
 """
 
 import functools
@@ -36,6 +39,7 @@ class LoraWatcher:
         self._config = config.lora_config  # kept, so that its id stays its own
         if self._config is None:
             return
+        self._shares_experts = config.parallel_config.data_parallel_size > 1  # a dense model's ranks believe it is 1
         self._settings = {
             setting.path: setting.value
             for setting in factors.settings(self._config, known)
@@ -52,7 +56,7 @@ class LoraWatcher:
         finally:
             _on_folder.reset(token)
         _part_from_files(adapter)
-        before = seen[0] if len(seen) == 1 and _is_plain(request) else None
+        before = seen[0] if len(seen) == 1 and _is_plain(request) and not self._shares_experts else None
         is_local = before and os.path.abspath(before.folder) == os.path.abspath(os.path.expanduser(request.lora_path))
         in_memory = weakref.ref(adapter)
         self.loras.note_load(

@@ -19,10 +19,11 @@ class Reader(newer.Reader):
 
     def own_refusals(self, config: VllmConfig) -> Refusals:
         drafts = newer.drafts_past_the_hash(config, "Use vLLM 0.34 or later, or another method.")
+        in_all = drafts | newer.loras_in_encoder(config)
         if _RELEASE == "0.33":
-            return drafts | newer.specialized_decode(config, ("DeepseekV41",))
+            return in_all | newer.specialized_decode(config, ("DeepseekV41",))
         model = config.model_config
-        return drafts | {
+        return in_all | {
             "This vLLM ends the engine if it lacks the routed experts of blocks from the pool. "
             "Remove --enable-return-routed-experts, or use vLLM 0.33 or later.": (
                 config.aux_output_config.enable_return_routed_experts

@@ -15,7 +15,8 @@ class Reader(ConfigReader):
     def own_refusals(self, config: VllmConfig) -> refusals.Refusals:
         cure = "Remove disable_eagle_block_drop and disable_lookahead_block_hashes from --speculative-config."
         drafts = {} if config.num_hash_lookahead_tokens else drafts_past_the_hash(config, cure)
-        return refusals.since_0_34(config) | specialized_decode(config, ("DeepseekV41", "MuseSpark")) | drafts
+        specialized = specialized_decode(config, ("DeepseekV41", "MuseSpark"))
+        return refusals.since_0_34(config) | specialized | drafts | loras_in_encoder(config)
 
     def layer_specs(self, caches: KVCacheConfig) -> dict[str, KVCacheSpec]:
         specs: dict[str, KVCacheSpec] = {}
@@ -35,6 +36,16 @@ def drafts_past_the_hash(config: VllmConfig, cure: str) -> refusals.Refusals:
     return {
         f"An EAGLE or MTP draft's block depends on the token after it, which this vLLM's hashes leave out. {cure}": (
             drafts is not None and drafts.method in ("eagle", "eagle3", "mtp")
+        )
+    }
+
+
+def loras_in_encoder(config: VllmConfig) -> refusals.Refusals:
+    """An adapter from a new path would get the old one's images, and save their blocks under its own content."""
+    return {
+        "This vLLM caches what a LoRA adapter makes of an image by the adapter's name alone. "
+        "Remove --enable-tower-connector-lora, or use vLLM 0.35 or later.": (
+            config.lora_config is not None and config.lora_config.enable_tower_connector_lora
         )
     }
 
