@@ -15,7 +15,7 @@ OBSTACLES = {
     "dense": ({"groups": {"attention": 4}}, "no Mamba layers.*decodeCheckpoints"),
     "only windows": ({"groups": {"window": 4}}, "no Mamba layers.*decodeCheckpoints"),
     "windows too": ({"groups": HYBRID | {"window": 4}}, "sliding windows.*decodeCheckpoints"),
-    "no interval": ({"retention": None}, "--prefix-cache-retention-interval to 0 or a multiple of 4"),
+    "no interval": ({"retention": None}, "--prefix-cache-retention-interval to 0."),
     "long drafts": ({"drafts": 4}, "num_speculative_tokens in --speculative-config below 4"),
 }
 each_obstacle = pytest.mark.parametrize(("options", "reason"), OBSTACLES.values(), ids=OBSTACLES)

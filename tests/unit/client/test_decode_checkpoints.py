@@ -104,7 +104,7 @@ def test_states_of_the_prompt_and_periodic_ones_are_no_checkpoints():
     [
         ({"groups": DENSE.groups}, "no Mamba layers"),
         ({"groups": (ATTENTION, STATE, WINDOW)}, "sliding windows"),
-        ({"retention_interval": None}, "a multiple of 4"),
+        ({"retention_interval": None}, "interval to 0."),
         ({"groups": (ATTENTION, dataclasses.replace(STATE, draft_tokens=4))}, "below 4"),
     ],
 )

@@ -33,7 +33,7 @@ def obstacle(cache: CacheView) -> str | None:
     if cache.retention_interval is None:  # vLLM then also frees an answer's last state before a connector sees it
         return (
             "With no retention interval, vLLM asks to keep every state. "
-            f"Set --prefix-cache-retention-interval to 0 or a multiple of {_stride(cache)}."
+            "Set --prefix-cache-retention-interval to 0."
         )
     if recurrent.draft_tokens >= recurrent.block_tokens:
         return (
