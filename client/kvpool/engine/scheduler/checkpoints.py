@@ -31,10 +31,7 @@ def obstacle(cache: CacheView) -> str | None:
     if any(group.is_sliding_window for group in cache.groups):
         return f"The model also has sliding windows, which vLLM does not save beside a checkpoint. {turn_off}"
     if cache.retention_interval is None:  # vLLM then also frees an answer's last state before a connector sees it
-        return (
-            "With no retention interval, vLLM asks to keep every state. "
-            "Set --prefix-cache-retention-interval to 0."
-        )
+        return "With no retention interval, vLLM asks to keep every state. Set --prefix-cache-retention-interval to 0."
     if recurrent.draft_tokens >= recurrent.block_tokens:
         return (
             "One step could cross two block boundaries, and only the last has a state. "
