@@ -152,6 +152,23 @@ def test_expert_ranks_in_lock_step_reset_alone_but_retire_together_on_new_weight
     assert status(sidecar)["stats"]["saved"] == saved
 
 
+def test_expert_ranks_in_two_pods_stand_down_if_they_name_different_models(fleet, engines):
+    """The salt is a part of that name, like the weights."""
+    sidecars = fleet.sidecar(), fleet.sidecar()
+    options = {"data_parallel_size": 2, "data_parallel_size_local": 1, "data_parallel_address": "127.0.0.1"}
+    options |= {"data_parallel_rpc_port": fleet.free_port(), "enable_prefix_caching": True}
+    options["prepare"] = lambda process: process.call("tests.engine.lock_step:install")
+    leader = engines.server("gdn", sidecars[0], api_server_count=1, **options)
+    engines.server("gdn", sidecars[1], env={"KVPOOL_SALT": "b"}, headless=True, data_parallel_start_rank=1, **options)
+    leader.wait_ready()
+
+    reasons = eventually(lambda: all(each := [status(s)["notices"].get("stoodDown") for s in sidecars]) and each, 60)
+
+    assert all(f"rank {1 - rank} shares its experts" in reason for rank, reason in enumerate(reasons))
+    assert complete(leader.port, TEXT, 2).reason == "length"
+    assert [status(each)["engines"] for each in sidecars] == [0, 0]
+
+
 def test_a_server_that_stands_down_names_its_own_ranks_and_another_servers_start_leaves_that(engines, tmp_path):
     socket_path = str(tmp_path / "socket")
 

@@ -2,5 +2,6 @@
 
 `naming` has the rules, `buckets` lists a model that lies in an object store, and `shared_digests` reads a folder once
 for all the engines of a pod. `checksums` shows that the weights after a sleep are those from before it.
-`state` says whether they still are those that were named.
+`state` says whether they still are those that were named, and `agreement` whether ranks that share experts have the
+same.
 """

@@ -43,6 +43,7 @@ from kvpool.protocol.bypass import Bypass
 from kvpool.session.session import Session
 from kvpool.vllm.adapter import fingerprint, injection, nixl
 from kvpool.vllm.adapter.engine_sleep import EngineSleep
+from kvpool.vllm.adapter.expert_group import ExpertGroup, shares_experts
 from kvpool.vllm.adapter.lora_requests import LoraRequests
 from kvpool.vllm.adapter.pages import RankReport
 from kvpool.vllm.adapter.rank_connector import RankConnector
@@ -81,6 +82,7 @@ class ConnectorAdapter(RankConnector):
         keep = checkpoints_to_keep(self._settings, self._cache_view, self._data_parallel_ranks)
         self._checkpoints = DecodeCheckpoints(self._cache_view, keep=keep)
         self._loads: dict[int, _Load] = {}  # by job
+        self._experts = ExpertGroup(vllm_config) if shares_experts(vllm_config) else None
         self._has_met_ranks = False
         # An engine core in a process of its own sleeps after an empty step. One in its caller's process spins, and a
         # copying thread then waits 5 ms for the interpreter's lock after each piece.
@@ -110,7 +112,8 @@ class ConnectorAdapter(RankConnector):
         ranks = sorted(metadata.values(), key=lambda report: report.rank)
         attaching = threading.Thread(target=self._attach, args=(ranks,), name="kvpool-identify", daemon=True)
         attaching.start()
-        attaching.join(_START_UP_WAIT_SECONDS)
+        if self._experts is None:  # who cannot meet before the engine runs
+            attaching.join(_START_UP_WAIT_SECONDS)
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -290,6 +293,8 @@ class ConnectorAdapter(RankConnector):
             if [(rank.engine, rank.rank) for rank in ranks] != expected:
                 raise Unsupported("Not all of the engine's ranks reported their pages.")
             identity = fingerprint.identify(config, self._cache_view, ranks, settings, self._snapshot)
+            if self._experts:
+                self._experts.check_same_model(identity.origin)
             session = Session(
                 settings.socket,
                 engine=ranks[0].engine,

@@ -22,6 +22,7 @@ from vllm.lora.request import LoRARequest
 from kvpool.engine.lora_content import LoraLoad
 from kvpool.engine.weights.lora_files import FolderState, RankLoras
 from kvpool.vllm.adapter import factors
+from kvpool.vllm.adapter.expert_group import shares_experts
 from kvpool.vllm.adapter.known import HARMLESS
 from kvpool.vllm.adapter.known.classified import Classified
 
@@ -39,7 +40,7 @@ class LoraWatcher:
         self._config = config.lora_config  # kept, so that its id stays its own
         if self._config is None:
             return
-        self._shares_experts = config.parallel_config.data_parallel_size > 1  # a dense model's ranks believe it is 1
+        self._shares_experts = shares_experts(config)
         self._settings = {
             setting.path: setting.value
             for setting in factors.settings(self._config, known)

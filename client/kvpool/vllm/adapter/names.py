@@ -48,6 +48,8 @@ IN_ALL_RELEASES = (
     ("vllm.v1.engine.core:EngineCore", "add_lora model_executor scheduler"),
     ("vllm.v1.worker.worker_base:WorkerBase", "lora_config"),
     ("vllm.v1.engine.core:EngineCore", "_reset_caches collective_rpc release_kv_cache_memory sleep"),
+    ("vllm.v1.engine.core:DPEngineCoreProc", "run_busy_loop"),
+    ("torch.distributed.distributed_c10d", "_get_default_store"),
     ("vllm.config:ParallelConfig", "data_parallel_index"),
     # Not every layer or spec has these, so the fingerprint would leave out one that was renamed.
     ("vllm.model_executor.layers.attention_layer_base:AttentionLayerBase", "is_draft_layer"),

@@ -24,6 +24,7 @@ from kvpool.engine.stand_down import describe
 from kvpool.engine.weights.state import WeightState
 from kvpool.vllm.adapter import early_flush, rank_facts, weight_changes
 from kvpool.vllm.adapter.config import ConfigReader
+from kvpool.vllm.adapter.expert_group import shares_experts
 from kvpool.vllm.adapter.kv_heads import map_layers
 from kvpool.vllm.adapter.lora_ranks import LoraWatcher
 from kvpool.vllm.adapter.offloading_manager import ManagerAdapter
@@ -93,9 +94,8 @@ class RankConnector(OffloadingConnector):
         self._report.slot_parts = [plan_slot_part(config, group, refs, layers) for group, refs in groups]
         self._report.backends = [backend.full_cls_name() for backend in get_current_attn_backends(self._vllm_config)]
         self._report.facts = rank_facts.gather(self._vllm_config, self._kv_cache_config, self.config_reader)
-        # Only the ranks of a mixture of experts know of each other. The world's store is then that of them all.
-        shares_experts = self._vllm_config.parallel_config.data_parallel_size > 1
-        weights = WeightState(torch.distributed.distributed_c10d._get_default_store() if shares_experts else None)
+        get_world_store = torch.distributed.distributed_c10d._get_default_store
+        weights = WeightState(get_world_store() if shares_experts(self._vllm_config) else None)
         worker = self.worker_class(
             self._settings.socket, self._report, config.parallel.world_size, caches, self._lora_watcher.loras, weights
         )
