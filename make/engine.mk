@@ -1,8 +1,11 @@
 ENGINE := tests/rigs/engine/engine
 
-RELEASES ?= $(shell $(ENGINE) releases)
+RELEASES = $(shell $(ENGINE) releases)
+MARK = conformance
+# The window model, and the dense one with adapters in prefill and decode.
+ROUNDS = --seed 1 --seed 2 --answers 300
 
-.PHONY: engine-rig test-engine test-releases test-conformance bench-prefill-decode
+.PHONY: engine-rig test-engine test-releases test-older-releases test-conformance bench-prefill-decode
 
 engine-rig:
 	$(ENGINE) install
@@ -19,10 +22,13 @@ test-releases:
 		KVPOOL_ENGINE_VLLM=$$release $(MAKE) test-conformance || failed="$$failed $$release"; \
 	done; [ -z "$$failed" ] || { echo "Failed on vLLM$$failed" >&2; exit 1; }
 
-# On the release that KVPOOL_ENGINE_VLLM names. The storm has the window model, and the dense one in prefill and decode.
+test-older-releases:
+	$(MAKE) test-releases RELEASES='0.31.0 0.35.0' MARK=smoke ROUNDS='--seed 1 --answers 200'
+
+# On the release that KVPOOL_ENGINE_VLLM names.
 test-conformance: $(VENV)/installed-dev engine-rig
-	$(BIN)/pytest --timeout 900 -m conformance tests/engine
-	$(BIN)/python -m tests.storm --seed 1 --seed 2 --answers 300
+	$(BIN)/pytest --timeout 900 -m $(MARK) tests/engine
+	$(BIN)/python -m tests.storm $(ROUNDS)
 
 bench-prefill-decode: $(VENV)/installed-dev engine-rig
 	$(BIN)/python -m bench.prefill_decode

@@ -64,7 +64,9 @@ def pod(started):
     started.recover()
 
 
-@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
+@pytest.mark.parametrize(
+    "fault", [pytest.param(signal.SIGSTOP, marks=pytest.mark.smoke), signal.SIGKILL], ids=["frozen", "killed"]
+)
 @pytest.mark.parametrize("stage", ["lookup", "locate", "fetch", "pin", "load", "reserve", "save", "commit"])
 def test_a_sidecar_that_fails_changes_no_output(pod, stage, fault):
     (text, right), daemon = pod.new_prompt(), pod.sidecar.daemon_pid()
@@ -84,6 +86,7 @@ def test_a_sidecar_that_fails_changes_no_output(pod, stage, fault):
     assert afterwards.matches(right)
 
 
+@pytest.mark.smoke
 def test_a_load_whose_slots_are_given_away_meanwhile_is_recomputed_and_leaves_no_litter(pod):
     text, right = pod.new_prompt()
     pod.do("hold_at", "load")

@@ -7,7 +7,7 @@ from kvpool.vllm.adapter.known import FINGERPRINTED, QUANTIZED, REFUSED
 
 SOURCE, PROBES = "tests.engine.vllm_source", "tests.engine.fingerprint_probes"
 
-pytestmark = pytest.mark.conformance
+pytestmark = [pytest.mark.conformance, pytest.mark.smoke]
 
 # Each of these lists is for all releases together.
 # The dataclasses in vllm.config that no field of VllmConfig holds directly.

@@ -108,6 +108,7 @@ def lora(tmp_path):
 
 
 @pytest.mark.conformance
+@pytest.mark.smoke
 def test_a_pod_that_has_loaded_the_same_adapter_hits_on_its_first_request(pods, cold, lora):
     first, second = pods
     before = first.bypassed("lora_not_loaded")
@@ -158,6 +159,7 @@ def test_an_adapter_that_vllm_dropped_hits_until_its_files_are_replaced(pods, co
 
 
 @pytest.mark.conformance
+@pytest.mark.smoke
 def test_what_vllm_mixes_after_a_silent_reload_reaches_no_pool(pods, cold, lora, tmp_path):
     first, second = pods
     first.ask(lora, TEXT[:100])

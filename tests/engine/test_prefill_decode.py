@@ -131,6 +131,7 @@ def test_prefill_hits_what_decode_saved_under_any_tensor_parallel_sizes(fleet, e
 
 
 @pytest.mark.conformance
+@pytest.mark.smoke
 def test_a_save_that_ends_after_the_pull_is_demoted_too_but_not_the_blocks_that_were_there(fleet, engines):
     pair, chat = Pair(fleet, engines, "dense", (1, 1), enable_prefix_caching=False), prompt(200, seed=1)
     pair.prefill.generate(chat[:70], 1)

@@ -67,6 +67,7 @@ def test_the_table_says_whether_an_engine_with_a_feature_gets_the_pool(engines, 
     assert (STOOD_DOWN in read_notices(str(tmp_path / "socket"))) == (found == "No")
 
 
+@pytest.mark.smoke
 def test_a_build_that_lacks_a_hook_serves_without_the_pool_and_names_it(fleet, engines):
     sidecar = fleet.sidecar()
     hook = (

@@ -13,6 +13,7 @@ MLA_PAGE_BYTES = MLA_BLOCK * (512 + 64) * 2  # the latent vector and its positio
 
 
 @pytest.mark.parametrize(("model", "ranks"), [("dense", 1), ("dense", 2), ("window", 1)])
+@pytest.mark.smoke
 def test_a_second_engine_loads_the_first_ones_prompt(fleet, engines, model, ranks):
     (here, there), (first, second) = two_pods(fleet, engines, model, tensor_parallel_size=ranks)
 

@@ -74,6 +74,7 @@ def test_a_servers_sleep_keeps_the_blocks_and_its_resets_do_not(engines, sidecar
     assert resident(sidecar) == 0
 
 
+@pytest.mark.smoke
 def test_copies_end_before_the_memory_goes_and_one_changed_bit_retires_the_engine(engines, sidecar):
     engine = start(engines, sidecar)
     worker = engine.call(f"{SLEEPING}:worker_identity")

@@ -50,6 +50,7 @@ def probe(engine, text):
 
 @each_mode
 @pytest.mark.parametrize(("keep", "stored", "hits"), [(0, [4], (4, 4)), (2, [4, 8, 12, 16, 20], (16, 20))])
+@pytest.mark.smoke
 def test_a_branch_and_a_replay_resume_on_another_pod(pods, modelless, mode, keep, stored, hits):
     first, second = modelless(pods.here, keep, **mode), modelless(pods.there, keep, **mode)
 
