@@ -26,6 +26,8 @@ from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
 
+from harness.engine.process_groups import end_group
+
 llm = None
 stepping = True
 _answers = {}
@@ -201,7 +203,7 @@ def _end_with_the_tests(children):
     sys.stdin.read()
     for child in children:
         if os.path.exists(f"/proc/{child}") and os.getpgid(child) == child:
-            os.killpg(child, signal.SIGKILL)
+            end_group(child)
     os._exit(0)
 
 

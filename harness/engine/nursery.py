@@ -11,7 +11,6 @@ kvpool gets into an engine as it does in a pod: by a folder on PYTHONPATH, and K
 import json
 import os
 import random
-import signal
 import subprocess
 import tempfile
 import time
@@ -22,6 +21,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Client
 from pathlib import Path
 
+from harness.engine.process_groups import end_group
 from harness.support import eventually
 from kvpool_cli.local.ports import Ports
 
@@ -145,8 +145,7 @@ class Process:
 
     def kill(self):
         if not self._connection.closed:
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+            end_group(self.pid)
             self._connection.close()
 
 
