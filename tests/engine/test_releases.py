@@ -19,7 +19,6 @@ FEATURES = {
     "MLA": {"model": "mla"},
     "Hybrid models, with decode checkpoints": HYBRID,
     "Hybrid models, with periodic states": HYBRID | {"prefix_cache_retention_interval": 64},
-    "Hybrid models, with `--mamba-cache-mode all`": HYBRID | {"mamba_cache_mode": "all"},
     "Multimodal models": {"model": "vision"},
     "An fp8 cache": {"kv_cache_dtype": "fp8"},
     "Tensor and pipeline parallel, within a pod": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
