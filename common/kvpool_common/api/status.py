@@ -4,17 +4,14 @@ Counts only, never keys or bytes. The reader may be of another release, so it sk
 field that is added needs a default.
 """
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationInfo, field_validator
-from pydantic.alias_generators import to_camel
+from pydantic import TypeAdapter, ValidationInfo, field_validator
 
 from kvpool_common.api.defaults import DEFAULT_POLICY
+from kvpool_common.api.hand_over import HandOver
+from kvpool_common.api.model import Model
 from kvpool_common.api.roles import Role
 
 _ANY_ROLE = "any role"  # a validation context
-
-
-class Model(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
 
 
 class ClassCounts(Model):
@@ -50,6 +47,8 @@ class Stats(Model):
     checkpoints_admitted: int = 0
     checkpoints_withdrawn: int = 0
     checkpoint_hits: int = 0
+    handed_over: int = 0
+    taken_over: int = 0
     bypassed_requests: dict[str, int] = {}  # in requests, by cause
 
 
@@ -64,6 +63,7 @@ class MemberStatus(Occupancy):
     stats: Stats = Stats()
     unreachable_peers: list[str] = []
     notices: dict[str, str] = {}
+    hand_over: HandOver | None = None  # once it is leaving
 
     @field_validator("role", mode="before")
     @classmethod
