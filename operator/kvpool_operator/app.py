@@ -115,7 +115,7 @@ def _post_event(pool: KVPool, event: KubeEvent) -> None:
 def settings(listen: Address, tls_dir: Path) -> kopf.OperatorSettings:
     chosen = kopf.OperatorSettings()
     chosen.scanning.disabled = True  # it needs the right to watch all namespaces and CRDs
-    chosen.posting.reporting_component = chosen.posting.reporting_instance = "kvpool-operator"
+    chosen.posting.reporting_component = chosen.posting.reporting_instance = names.OPERATOR
     chosen.posting.event_name_prefix = "kvpool-"
     chosen.queueing.idle_timeout = 1
     chosen.networking.connect_timeout = 10

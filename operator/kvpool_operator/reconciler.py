@@ -19,12 +19,14 @@ from enum import Enum, auto
 import msgspec
 
 from kvpool_common.address import Address
+from kvpool_common.api.hand_over import HandOver
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
 from kvpool_operator.kube.models import Image, Json, KVPool, Pod
 from kvpool_operator.resources.metaserver import is_ours, metaserver_deployment, metaserver_service, token_secret
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.events import KubeEvent, events_for
+from kvpool_operator.status.hand_overs import LAST_EVENT_FIELD, events_to_post
 from kvpool_operator.status.metaserver_client import MetaserverStatus
 from kvpool_operator.status.pool_status import FIGURES, HitRate, status_of
 from kvpool_operator.status.sharing import SharingMonitor
@@ -82,6 +84,7 @@ class Reconciler:
         self._sharing = SharingMonitor()
         self._hit_rate = HitRate()
         self._posted: set[KubeEvent] = set()
+        self._hand_overs_at = 0.0
 
     def objects_changed(self) -> None:
         self._stale.add(_Stale.OBJECTS)
@@ -181,7 +184,10 @@ class Reconciler:
         sharing = self._sharing.evaluate(self._pool, self._pods, members, now)
         hit_rate = self._hit_rate.observe(self._pods, members or [], now)
         conditions = {"Ready": ready, "Sharing": sharing.condition}
-        await self._write_status(status_of(self._pool, conditions, metaserver, hit_rate, now))
+        status = status_of(self._pool, conditions, metaserver, hit_rate, now)
+        if last_event := await self._post_hand_overs(metaserver.hand_overs if metaserver else []):
+            status[LAST_EVENT_FIELD] = last_event
+        await self._write_status(status)
         self._post_new_events(events_for(ready, sharing))
 
     async def _ask_metaserver(self) -> tuple[Condition, MetaserverStatus | None]:
@@ -206,6 +212,21 @@ class Reconciler:
         await self._api.set_status(self._pool, status)
         self._pool = msgspec.structs.replace(self._pool, status=status)
         self._figures_at = self._clock.monotonic() + FIGURES_SECONDS
+
+    async def _post_hand_overs(self, hand_overs: list[HandOver]) -> str | None:
+        """Return the name of the pool's latest such Event. One that is refused waits, and holds up no status."""
+        last: str | None = self._pool.status.get(LAST_EVENT_FIELD)
+        if self._clock.monotonic() < self._hand_overs_at:
+            return last
+        try:
+            for name, event in events_to_post(self._pool, hand_overs).items():
+                await self._api.create_if_absent(event.manifest(self._pool, name=name, now=self._clock.time()))
+                log.info("%s: %s: %s", self._label, event.reason, event.message)
+                last = name
+        except ApiError as error:
+            log.warning("%s: cannot post the Event of a hand-over, and will try again: %s", self._label, error)
+            self._hand_overs_at = self._clock.monotonic() + RESYNC_SECONDS
+        return last
 
     def _post_new_events(self, events: set[KubeEvent]) -> None:
         for event in sorted(events - self._posted):

@@ -107,6 +107,8 @@ def test_the_api_server_accepts_the_data_parallel_examples_pool_and_pods(http, t
         ({"reclaim": {"policy": "LRU"}}, "spec.reclaim.policy", '"two-class", "lru", "keeper"'),
         ({"reclaim": {"ownerThreshold": 1}}, "spec.reclaim.ownerThreshold", "from 2"),
         ({"decodeCheckpoints": -1}, "spec.decodeCheckpoints", "write 2"),
+        ({"handOverSeconds": -1}, "spec.handOverSeconds", "write 0 to turn it off"),
+        ({"handOverSeconds": "20s"}, "spec.handOverSeconds", "must be of type integer"),
         ({"salt": "a\n"}, "spec.salt", "remove line breaks"),
         ({"sidecar": {"port": 65530}}, "spec.sidecar.port", "leave it out"),
         ({"sidecar": {"image": "kvpool "}}, "spec.sidecar.image", "no spaces"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvpool_common.api.hand_over import EXIT_SECONDS
 from kvpool_operator.injection.engines import likely_engines
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import Container, KVPool, Pod, amount
@@ -27,6 +28,7 @@ class PodSettings(NamedTuple):
     engines: list[str]
     size: int
     role: str  # empty where the engine is to work it out
+    hand_over_seconds: int  # 0 is off
 
     def checksums(self) -> str:
         """A short digest of each setting that takes a restart to change, to be kept on the pod."""
@@ -38,16 +40,24 @@ class PodSettings(NamedTuple):
             "salt": spec.salt,
             "sidecar": spec.sidecar,
             "role": self.role,
+            "handOverSeconds": spec.hand_over_seconds,
         }
-        return ",".join(
-            f"{name}={hashlib.sha256(msgspec.json.encode(value, order='sorted')).hexdigest()[:8]}"
-            for name, value in settings.items()
-        )
+        return ",".join(f"{name}={_digest(value)}" for name, value in settings.items())
 
     def changed_since(self, checksums: str) -> list[str]:
         """Name the settings that differ from those with which the pod was injected."""
-        injected = checksums.split(",")
-        return [entry.partition("=")[0] for entry in self.checksums().split(",") if entry not in injected]
+        injected, current = _by_name(checksums), _by_name(self.checksums())
+        # A setting that is newer than the pod counts as unset there.
+        return [name for name, digest in current.items() if digest != injected.get(name, _digest(None))]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:8]
+
+
+def _by_name(checksums: str) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in checksums.split(","))
+    return {name: digest for name, _, digest in entries}
 
 
 def has_sidecar(pod: Pod) -> bool:
@@ -66,6 +76,7 @@ def pod_settings(pod: Pod, pool: KVPool) -> PodSettings:
         engines=[engine.name for engine in engines],
         size=_size(pool, annotations.get(names.SIZE_ANNOTATION, "")),
         role=_role(annotations.get(names.ROLE_ANNOTATION, "")),
+        hand_over_seconds=_hand_over_seconds(pod, pool),
     )
 
 
@@ -101,6 +112,12 @@ def _role(annotation: str) -> str:
             f"The annotation {names.ROLE_ANNOTATION} is {annotation[:63]!r}. Write one of: {', '.join(_ROLES)}."
         )
     return annotation.lower()
+
+
+def _hand_over_seconds(pod: Pod, pool: KVPool) -> int:
+    allowed = max(0, pod.spec.termination_grace_period_seconds - EXIT_SECONDS)
+    wanted = pool.spec.hand_over_seconds
+    return allowed if wanted is None else min(wanted, allowed)
 
 
 def _check_containers(pod: Pod, pool: KVPool, engines: list[Container]) -> None:

@@ -10,6 +10,7 @@ from kvpool_operator.resources.containers import IMAGE_USER, MOUNT_ROOT, PYTHON_
 
 SOCKET = f"{MOUNT_ROOT}/run/kvpool.sock"
 _MEMORY_FOLDER = f"{MOUNT_ROOT}/memory"
+_LEAVE_FILE = f"{MOUNT_ROOT}/tmp/leave"  # in a volume that only the sidecar mounts
 _MIB = 1 << 20
 
 
@@ -39,6 +40,8 @@ def sidecar(pod: Pod, settings: PodSettings, image: Image, metaserver_ip: str | 
         # Variables, which an earlier release in spec.sidecar.image ignores, where it would refuse a flag.
         {"name": "KVPOOL_DUAL_STACK", "value": "true"},
         {"name": "KVPOOL_OPEN_SOCKET", "value": "true"},  # an engine may run as any user; only engines mount it
+        {"name": "KVPOOL_HAND_OVER_SECONDS", "value": str(settings.hand_over_seconds)},
+        {"name": "KVPOOL_LEAVE_FILE", "value": _LEAVE_FILE},
         *pool.spec.sidecar.env,
     ]
     return {
@@ -56,6 +59,8 @@ def sidecar(pod: Pod, settings: PodSettings, image: Image, metaserver_ip: str | 
             "--keep-trying",
         ],
         "env": list({variable["name"]: variable for variable in env}.values()),
+        # This hook runs at the pod's deletion, but SIGTERM comes only once the engines have ended.
+        "lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", f": >{_LEAVE_FILE}"]}}},
         # On the host's network a declared port is a host port, which could leave the pod with no node to run on.
         "ports": [] if pod.spec.host_network else containers.daemon_ports(admin=admin, grpc=grpc),
         "resources": resources(pod, settings),

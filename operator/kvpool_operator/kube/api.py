@@ -36,6 +36,7 @@ _POOLS = Resource(
 _OWNED = {
     resource.kind: resource
     for resource in (
+        Resource(prefix="api", api_version="v1", kind="Event", name="events", namespaced=True),
         Resource(prefix="api", api_version="v1", kind="Secret", name="secrets", namespaced=True),
         Resource(prefix="api", api_version="v1", kind="Service", name="services", namespaced=True),
         Resource(prefix="apis", group="apps", api_version="v1", kind="Deployment", name="deployments", namespaced=True),

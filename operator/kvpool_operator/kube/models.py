@@ -1,6 +1,6 @@
 """Typed views of the Kubernetes objects that the operator reads. Each has only the fields that it needs."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,6 +12,10 @@ Quantity = str | int
 
 def amount(quantity: Quantity) -> float:
     return float(parse_quantity(quantity))
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class KubeStruct(msgspec.Struct, frozen=True, rename="camel"):
@@ -99,6 +103,7 @@ class KVPoolSpec(KubeStruct, frozen=True):
     sidecar: SidecarSpec
     metaserver: MetaserverSpec
     huge_page_size: str = ""
+    hand_over_seconds: int | None = None
 
 
 class KVPool(KubeStruct, frozen=True):
@@ -166,6 +171,7 @@ class PodSpec(KubeStruct, frozen=True):
     security_context: SecurityContext = SecurityContext()
     host_network: bool = False
     dns_policy: str = "ClusterFirst"
+    termination_grace_period_seconds: int = 30
 
     @property
     def all_containers(self) -> list[Container]:

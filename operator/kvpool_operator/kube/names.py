@@ -14,6 +14,7 @@ PATH_RECORDER = "kvpool-path-"  # and a number
 NAME_LABEL = "app.kubernetes.io/name"
 INSTANCE_LABEL = "app.kubernetes.io/instance"
 METASERVER = "kvpool-metaserver"
+OPERATOR = "kvpool-operator"
 
 ADMIN_PORT_NAME = "kvpool-admin"
 GRPC_PORT_NAME = "kvpool-grpc"

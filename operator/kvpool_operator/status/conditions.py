@@ -37,6 +37,8 @@ class Reason(StrEnum):
 
     # Events only
     CHECKPOINTS_OFF = "CheckpointsOff"
+    HAND_OVER_FINISHED = "HandOverFinished"
+    HAND_OVER_CUT_SHORT = "HandOverCutShort"
 
 
 class Condition(NamedTuple):

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from kvpool_operator.kube import names
+from kvpool_operator.kube.models import Json, KVPool, timestamp
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.sharing import SharingStatus
 
@@ -10,6 +12,23 @@ class KubeEvent(NamedTuple):
     type: Literal["Normal", "Warning"]
     reason: Reason
     message: str
+
+    def manifest(self, pool: KVPool, *, name: str, now: float) -> Json:
+        """For an Event whose name matters. kopf, which posts the others, draws a random one."""
+        namespace = pool.metadata.namespace
+        return {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": name, "namespace": namespace},
+            "involvedObject": pool.reference | {"namespace": namespace},
+            "type": self.type,
+            "reason": self.reason.value,
+            "message": self.message,
+            "source": {"component": names.OPERATOR},
+            "firstTimestamp": timestamp(now),
+            "lastTimestamp": timestamp(now),
+            "count": 1,
+        }
 
 
 def events_for(ready: Condition, sharing: SharingStatus) -> set[KubeEvent]:

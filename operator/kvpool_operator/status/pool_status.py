@@ -4,10 +4,9 @@ The same facts give an equal status at any time, so the reconciler writes only w
 """
 
 from collections import deque
-from datetime import UTC, datetime
 
 from kvpool_common.api.status import MemberStatus
-from kvpool_operator.kube.models import Json, KVPool, Pod
+from kvpool_operator.kube.models import Json, KVPool, Pod, timestamp
 from kvpool_operator.status.conditions import Condition
 from kvpool_operator.status.metaserver_client import MetaserverStatus
 
@@ -69,7 +68,7 @@ def status_of(
 
 
 def _condition_json(pool: KVPool, kind: str, condition: Condition, now: float) -> Json:
-    changed = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    changed = timestamp(now)
     for before in pool.status.get("conditions", []):
         if (before["type"], before["status"]) == (kind, condition.status):
             changed = before["lastTransitionTime"]

@@ -1,14 +1,21 @@
 """Tell the pods that are here to stay from those on their way out, whose faults need no cure."""
 
+from kvpool_common.api.status import MemberStatus
 from kvpool_operator.kube.models import Pod
 
 _LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io"
 _REVISION_LABELS = (f"{_LEADER_WORKER_SET}/template-revision-hash", "pod-template-hash", "controller-revision-hash")
 
 
-def running(pods: list[Pod]) -> list[Pod]:
+def running(pods: list[Pod], members: list[MemberStatus]) -> list[Pod]:
+    """A pod that its kubelet ends, as in a node's shutdown, is not deleted. Only its sidecar says that it leaves."""
+    handing_over = {member.name for member in members if member.hand_over}
     return [
-        pod for pod in pods if not pod.metadata.deletion_timestamp and pod.status.phase not in ("Succeeded", "Failed")
+        pod
+        for pod in pods
+        if not pod.metadata.deletion_timestamp
+        and pod.status.phase not in ("Succeeded", "Failed")
+        and pod.metadata.name not in handing_over
     ]
 
 

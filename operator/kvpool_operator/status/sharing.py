@@ -35,7 +35,7 @@ class SharingMonitor:
         self._since: dict[tuple[str, Reason], float] = {}
 
     def evaluate(self, pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, now: float) -> SharingStatus:
-        running = rollouts.running(pods)
+        running = rollouts.running(pods, members or [])
         leaving = rollouts.superseded(running)
         staying = [pod for pod in running if pod.metadata.name not in leaving]
         diagnoses = diagnose(pool, staying, members, now)

@@ -11,7 +11,7 @@ from kvpool_operator.injection.inject import injected
 from kvpool_operator.kube.models import Image, KVPool, Pod
 
 ROOT = Path(__file__).parents[3]
-CRD = yaml.safe_load((ROOT / "crds/kvpools.yaml").read_text())
+CRD = yaml.safe_load((ROOT / "charts/kvpool/templates/crd.yaml").read_text())
 SCHEMA = CRD["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
 IMAGE = Image("registry.example/kvpool:1", "IfNotPresent")
 NOW = 1_800_000_000

@@ -1,6 +1,8 @@
 """One test for each shape of pod that vLLM is known to run in."""
 
 import copy
+import subprocess
+from pathlib import Path
 
 import jsonpatch
 import msgspec
@@ -65,6 +67,34 @@ def test_the_sidecar_is_native_and_cannot_make_the_pod_unready():
     assert (container["name"], container["restartPolicy"]) == ("kvpool", "Always")
     assert "--keep-trying" in container["args"]
     assert not [field for field in container if field.endswith("Probe")]
+
+
+@pytest.mark.parametrize(
+    ("grace", "wanted", "given"),
+    [(None, None, 25), (600, None, 595), (600, 20, 20), (None, 100, 25), (600, 0, 0), (5, None, 0), (0, 20, 0)],
+)
+def test_a_hand_over_gets_what_the_pool_asks_for_within_the_pods_grace_period(grace, wanted, given):
+    pod = manifest() if grace is None else manifest(terminationGracePeriodSeconds=grace)
+    spec = inject(pod) if wanted is None else inject(pod, handOverSeconds=wanted)
+    assert env(sidecar(spec))["KVPOOL_HAND_OVER_SECONDS"] == str(given)
+    assert spec.get("terminationGracePeriodSeconds") == grace
+
+
+def test_the_sidecars_hook_creates_the_leave_file_where_no_other_container_can(tmp_path):
+    spec = inject()
+    leave_file = Path(env(sidecar(spec))["KVPOOL_LEAVE_FILE"])
+    mounts = [
+        (container["name"], mount["mountPath"], mount["readOnly"])
+        for container in spec["initContainers"] + spec["containers"]
+        for mount in container["volumeMounts"]
+        if mount["name"] == "kvpool-tmp"
+    ]
+    assert mounts == [("kvpool", str(leave_file.parent), False)]
+
+    hook = sidecar(spec)["lifecycle"]["preStop"]["exec"]["command"]
+    subprocess.run([word.replace(str(leave_file.parent), str(tmp_path)) for word in hook], check=True)
+
+    assert list(tmp_path.iterdir()) == [tmp_path / leave_file.name]
 
 
 @pytest.mark.parametrize("headless", [False, True], ids=["a port for each rank", "a headless worker"])

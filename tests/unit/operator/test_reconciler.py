@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvpool_common.address import Address
+from kvpool_common.api.hand_over import HandOver
 from kvpool_operator.kube.api import ApiError
 from kvpool_operator.reconciler import FIGURES_SECONDS, PASS_SECONDS, RESYNC_SECONDS, RETRY_SECONDS, Reconciler
 from kvpool_operator.status.metaserver_client import MetaserverStatus
@@ -39,6 +40,7 @@ class FakeApi:
     def __init__(self):
         self.turn = asyncio.Semaphore()
         self.stored_pool, self.stored_pods, self.objects = pool(), [pod("a")], {}
+        self.stored_events = {}
         self.ready_replicas = 1
         self.failures, self.calls = {}, []
 
@@ -70,13 +72,20 @@ class FakeApi:
 
     async def create_if_absent(self, manifest):
         self.called("create_if_absent")
-        self.objects.setdefault(manifest["kind"], manifest)
+        if manifest["kind"] == "Event":
+            self.stored_events.setdefault(manifest["metadata"]["name"], manifest)
+        else:
+            self.objects.setdefault(manifest["kind"], manifest)
 
 
 class PoolUnderTest:
     def __init__(self):
         self.api, self.clock, self.events = FakeApi(), FakeClock(), []
         self.members, self.answers_to_lose = [member("a")], 0
+        self.hand_overs = []
+        self.start_operator()
+
+    def start_operator(self):
         self.reconciler = Reconciler(
             self.api.stored_pool,
             IMAGE,
@@ -91,7 +100,7 @@ class PoolUnderTest:
         if self.answers_to_lose:
             self.answers_to_lose -= 1
             return None
-        return MetaserverStatus(self.members, 1.0)
+        return MetaserverStatus(self.members, 1.0, self.hand_overs)
 
     def reconcile(self, *, after=0):
         """Make a pass so many seconds later, and return the calls that it made."""
@@ -105,6 +114,13 @@ class PoolUnderTest:
         edited = replace(stored, spec=pool(**spec).spec)
         self.api.stored_pool = with_metadata(edited, generation=stored.metadata.generation + 1)
         self.reconciler.pool_changed(self.api.stored_pool)
+
+    def leave(self, *pods):
+        self.hand_overs += [HandOver(id=name, name=name, finished=True, handed_over=8) for name in pods]
+
+    @property
+    def pods_with_events(self):
+        return [event["message"].partition(":")[0] for event in self.api.stored_events.values()]
 
     @property
     def status(self):
@@ -315,3 +331,68 @@ def test_a_fault_is_posted_once_while_it_lasts_and_again_if_it_returns(serving):
         serving.reconcile(after=PASS_SECONDS)
 
     assert serving.events == [("Warning", "EngineRefused"), ("Normal", "AllPodsSharing"), ("Warning", "EngineRefused")]
+
+
+def test_each_hand_over_gets_one_event_also_once_the_last_pod_has_gone(serving):
+    serving.leave("x", "y")
+    serving.reconcile()
+    serving.leave("a")
+    serving.members, serving.api.stored_pods = [], []
+    serving.reconciler.pods_changed(2)
+    serving.reconcile()
+
+    assert serving.reasons == ["Serving", "NoPods"]
+    assert serving.pods_with_events == ["Pod x", "Pod y", "Pod a"]
+    assert serving.reconcile() == set()
+
+
+def test_an_event_that_has_expired_is_not_posted_again_after_an_outage_and_a_restart(serving):
+    serving.leave("x", "y")
+    serving.reconcile()
+    serving.api.stored_events.clear()
+    serving.answers_to_lose = 2
+    serving.reconcile()
+
+    serving.leave("z")
+    serving.start_operator()
+    serving.reconcile()
+
+    assert serving.pods_with_events == ["Pod z"]
+
+
+def test_an_operator_that_ends_between_an_event_and_the_status_does_not_post_it_twice(serving):
+    serving.leave("x")
+    serving.api.failures["set_status"] = ApiError("the API server does not answer")
+    serving.reconcile()
+    serving.api.failures.clear()
+
+    serving.start_operator()
+    serving.reconcile()
+
+    assert serving.pods_with_events == ["Pod x"]
+    assert [serving.status["lastHandOverEvent"]] == list(serving.api.stored_events)
+
+
+def test_the_hand_overs_of_a_new_metaserver_are_all_posted(serving):
+    serving.leave("x")
+    serving.reconcile()
+
+    serving.hand_overs.clear()
+    serving.leave("y", "z")
+    serving.reconcile()
+
+    assert serving.pods_with_events == ["Pod x", "Pod y", "Pod z"]
+
+
+def test_a_refused_event_holds_up_no_status_and_is_posted_later(serving):
+    serving.leave("x")
+    serving.members = [member("a"), member("b")]
+    serving.api.failures["create_if_absent"] = OVER_QUOTA
+    serving.reconcile()
+    assert (serving.status["members"], serving.pods_with_events) == (2, [])
+    assert serving.reconcile(after=PASS_SECONDS) == set()
+
+    serving.api.failures.clear()
+    serving.reconcile(after=RESYNC_SECONDS)
+
+    assert serving.pods_with_events == ["Pod x"]

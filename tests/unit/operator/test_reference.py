@@ -45,7 +45,8 @@ def test_the_reference_lists_the_crds_fields():
 
 def test_the_reference_lists_every_reason_and_annotation():
     listed = re.findall(r"^\| (?:True|False|Unknown) \| `(\w+)`", REFERENCE, re.MULTILINE)
-    assert listed == [reason for reason in Reason if reason is not Reason.CHECKPOINTS_OFF]
+    listed_events = re.findall(r"^\| (?:Normal|Warning) \| `(\w+)`", REFERENCE, re.MULTILINE)
+    assert listed + listed_events == [reason for reason in Reason if reason is not Reason.CHECKPOINTS_OFF]
     annotations = {value for name, value in vars(names).items() if name.endswith("_ANNOTATION")}
     assert set(re.findall(r"^\| `(kvpool.io/\w+)`", REFERENCE, re.MULTILINE)) == annotations
 

@@ -226,3 +226,38 @@ def test_the_condition_stays_small_and_the_same_at_500_faulty_members(distinct, 
     assert len(sharing.condition.message) < 3000
     assert ("496 more causes" if distinct else "engine-002 and 497 more") in sharing.condition.message
     assert lasting(pods[::-1], members[::-1]) == sharing
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, {"handOverSeconds": 0}), ({"handOverSeconds": 9}, {})])
+def test_setting_or_removing_the_hand_overs_limit_needs_a_restart(before, after):
+    condition = lasting([pod("a", pool(**before))], [member("a")], pool(**after)).condition
+
+    assert condition.reason == "RestartNeeded"
+    assert "a change of handOverSeconds." in condition.message
+
+
+def test_a_pod_from_before_hand_overs_needs_a_restart_only_once_the_limit_is_set():
+    checksums = pod("a").metadata.annotations["kvpool.io/injected"].split(",")
+    released = ",".join(each for each in checksums if not each.startswith("handOverSeconds="))
+    pods = [pod("a", annotations={"kvpool.io/injected": released})]
+
+    assert lasting(pods, [member("a")]).condition.reason == "AllPodsSharing"
+    assert lasting(pods, [member("a")], pool(handOverSeconds=20)).condition.reason == "RestartNeeded"
+
+
+@pytest.mark.parametrize("metadata", [{"deletionTimestamp": moment(20)}, {}], ids=["deleted", "ended by its kubelet"])
+def test_a_member_that_is_leaving_is_no_fault(metadata):
+    members = [member("a", unreachablePeers=["old"]), member("old", engines=0, handOver={"lost": 5})]
+
+    condition, warnings, _ = lasting([pod("a"), pod("old", **metadata)], members)
+
+    assert (condition.reason, warnings) == ("AllPodsSharing", {})
+
+
+@pytest.mark.parametrize("new", [pod("new", ready=False), pod("new", base=manifest(), age=60)], ids=["probed", "not"])
+def test_a_pod_that_has_taken_blocks_before_its_engine_attaches_is_only_starting(new):
+    taker = member("new", engines=0, fingerprint="", capacityBlocks=9, classes={"retained": {"blocks": 5}})
+
+    condition, warnings, _ = lasting([pod("a"), new], [member("a", fingerprintParts=PARTS), taker])
+
+    assert (condition.reason, warnings) == ("PodsStarting", {})

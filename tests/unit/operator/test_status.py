@@ -30,7 +30,7 @@ def test_the_hit_rate_survives_restarts_of_the_metaserver_and_of_a_daemon():
 def test_status_adds_up_the_members():
     classes = {"retained": {"blocks": 5}, "reclaimable": {"blocks": 2}}
     status = status_of(
-        pool(), SERVING, MetaserverStatus([member(name, classes=classes) for name in "ab"], 1.2345), 0.5, NOW
+        pool(), SERVING, MetaserverStatus([member(name, classes=classes) for name in "ab"], 1.2345, []), 0.5, NOW
     )
     del status["conditions"]
     assert status == {
