@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from fastapi import FastAPI
 from prometheus_client import Metric
 
+from kvpool_common.api.hand_over import HandOver
 from kvpool_common.api.roles import Role
 from kvpool_common.api.status import MemberStatus, Redundancy
 from kvpool_common.api.upgrades import meant_to_share
-from kvpool_common.serving.admin import admin_app, gauge
+from kvpool_common.serving.admin import admin_app, counter, gauge
+from kvpool_metaserver.directory.hand_overs import HandOverSummary
 from kvpool_metaserver.service import DirectoryService
 
 
@@ -20,9 +22,17 @@ def metaserver_app(service: DirectoryService) -> FastAPI:
     def members() -> list[MemberStatus]:
         return service.statuses()
 
-    app = admin_app("metaserver", unready=lambda: None, metrics=lambda: _metrics(redundancy(), members()))
+    def hand_overs() -> list[HandOver]:
+        return service.hand_overs().latest
+
+    def metrics() -> Iterator[Metric]:
+        yield from _metrics(redundancy(), members())
+        yield from _hand_over_metrics(service.hand_overs())
+
+    app = admin_app("metaserver", unready=lambda: None, metrics=metrics)
     app.get("/v1/redundancy", summary="How many copies the pool holds of its blocks")(redundancy)
     app.get("/v1/members", summary="The live sidecars")(members)
+    app.get("/v1/hand-overs", summary="What the latest sidecars to leave handed over, and lost")(hand_overs)
     return app
 
 
@@ -36,3 +46,13 @@ def _metrics(redundancy: Redundancy, members: list[MemberStatus]) -> Iterator[Me
     yield gauge("directory_blocks", "Distinct blocks, by how many members hold them.", redundancy.by_owners, "owners")
     yield gauge("owner_records", "Copies of blocks, over all members.", redundancy.owner_records)
     yield gauge("redundancy", "Copies per distinct block.", redundancy.average)
+
+
+def _hand_over_metrics(summary: HandOverSummary) -> Iterator[Metric]:
+    yield counter("hand_over_blocks", "Last copies of the sidecars that have left.", summary.blocks, by="outcome")
+    yield counter("hand_over_bytes", "The same, in bytes.", summary.bytes, by="outcome")
+    yield gauge(
+        "hand_over_grace_seconds_needed",
+        "The grace period that would have saved what the last hour's hand-overs had no time for.",
+        summary.grace_seconds_needed,
+    )

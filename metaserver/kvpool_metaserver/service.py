@@ -6,7 +6,7 @@ request is answered whole under one lock, so an answer's owners and its roster a
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import grpc
@@ -24,6 +24,7 @@ from kvpool_common.policy.base import Policy
 from kvpool_common.serving.rpc import caller_of
 from kvpool_metaserver.directory.directory import Directory, RedundancyCounts
 from kvpool_metaserver.directory.groups import Group
+from kvpool_metaserver.directory.hand_overs import HandOverSummary
 from kvpool_metaserver.directory.members import Member, Members
 from kvpool_metaserver.directory.ownership import DirectoryFull
 
@@ -98,6 +99,10 @@ class DirectoryService(DirectoryServicer):
         with self._lock:
             return sorted((member.status for member in self._members.visible()), key=lambda status: status.name)
 
+    def hand_overs(self) -> HandOverSummary:
+        with self._lock:
+            return self._members.hand_overs.summary(time.monotonic())
+
     def keep_up(self) -> None:
         while True:
             self._end_streams_of_old_tokens()
@@ -118,9 +123,11 @@ class DirectoryService(DirectoryServicer):
         caller = caller_of(context)
         if address.is_wildcard or (address.is_loopback and not caller.is_loopback):
             raise ValueError(f"Peers cannot reach this sidecar at {address}. Set --advertise to its own IP address.")
-        return self._members.join(
+        member = self._members.join(
             str(address), Group(hello.group), status, now=time.monotonic(), hang_up=context.cancel
         )
+        member.takes_over = hello.takes_over
+        return member
 
     def _answer(self, member: Member, request: pb.Request, told: _Told) -> pb.Answer:
         answer = pb.Answer()
@@ -132,10 +139,13 @@ class DirectoryService(DirectoryServicer):
             answer.owner_masks = self._directory.owners(keys, asker=member.number).tobytes()
             if told.roster != self._members.version:
                 told.roster = self._members.version
-                answer.roster.members.extend(
-                    pb.Member(number=m.number, address=m.address, name=m.status.name, stream=m.stream)
-                    for m in self._members.visible()
-                )
+                answer.roster.CopyFrom(_roster(self._members.visible()))
+        if request.HasField("leaving"):
+            self._members.note_going(member)
+            answer.takers.CopyFrom(_roster(self._members.takers(member, request.leaving.fingerprint)))
+        if query := request.staying_query:
+            keys = member.group.translate(unpack_keys(query))
+            answer.held_by_staying = self._directory.held_by_those_staying(keys).tobytes()
         share = self._members.decode_share(member)
         if told.pool_info != (share,):
             told.pool_info = (share,)
@@ -157,8 +167,14 @@ class DirectoryService(DirectoryServicer):
         answer.more_hints = bool(member.hints)
 
 
+def _roster(members: Iterable[Member]) -> pb.Roster:
+    return pb.Roster(
+        members=[pb.Member(number=m.number, address=m.address, name=m.status.name, stream=m.stream) for m in members]
+    )
+
+
 def _read_report(report: pb.Report, group: Group) -> Report:
-    fields = report.removed, report.saved, report.spare, report.retained
+    fields = report.removed, report.saved, report.spare, report.retained, report.taken_over
     return Report(report.number, *(group.translate(unpack_keys(packed)) if packed else NO_KEYS for packed in fields))
 
 

@@ -19,6 +19,8 @@ from kvpool_sidecar.engines.calls import Services
 from kvpool_sidecar.engines.registry import EngineRegistry
 from kvpool_sidecar.engines.server import EngineServer
 from kvpool_sidecar.fetch.fetcher import Fetcher
+from kvpool_sidecar.hand_over.departure import Departure
+from kvpool_sidecar.hand_over.taker import Taker
 from kvpool_sidecar.lifecycle import PoolLifecycle
 from kvpool_sidecar.local_pool import LocalPool
 from kvpool_sidecar.peers.client import PeerClient
@@ -45,8 +47,13 @@ class Sidecar:
             pool, self._directory, counters, status=self.status, group=lambda: self._transport.group
         )
         self._peers = PeerClient(token)
-        self.peer_service = PeerService(pool, self._transport, counters, token=token, address=settings.listen)
-        fetcher = Fetcher(pool, PeerSource(self._directory, self._peers, self._transport, counters), counters)
+        source = PeerSource(self._directory, self._peers, self._transport, counters)
+        fetcher = Fetcher(pool, source, counters)
+        taker = Taker(pool, self._engines, source, fetcher, self._reporter)
+        self.peer_service = PeerService(
+            pool, self._transport, counters, token=token, address=settings.listen, take_over=taker.answer
+        )
+        self.departure = Departure(settings, pool, self._engines, self._directory, self._peers, self._reporter)
         services = Services(pool, fetcher, self._directory, self._reporter, counters)
         self._engine_server = EngineServer(file, self._engines, services)
         self._has_served = False
@@ -63,10 +70,11 @@ class Sidecar:
         self.peer_service.end_stale_leases()
         self._peers.keep_only(self._directory.roster)
 
-    def leave(self) -> None:
-        """Leave the directory, and let peers finish reading."""
+    def leave(self, *, stopped_at: float) -> None:
+        """Leave the directory, and let peers finish reading. A hand-over's overtime comes out of their time."""
         self._reporter.leave()
-        self.peer_service.drain(deadlines.DRAIN)
+        overtime = max(0.0, time.monotonic() - max(stopped_at, self.departure.deadline))
+        self.peer_service.drain(deadlines.DRAIN - overtime)
 
     def close(self) -> None:
         self._engines.close()
@@ -88,7 +96,7 @@ class Sidecar:
         return None if self._has_served else "Starting to share."
 
     def readings(self) -> metrics.Readings:
-        agent = self._transport.agent
+        agent, hand_over = self._transport.agent, self.departure.record
         return metrics.Readings(
             self._pool.usage(),
             self._counters,
@@ -96,6 +104,7 @@ class Sidecar:
             allocated=self._lifecycle.allocated,
             joined=self._directory.joined,
             network=agent.network if agent else None,
+            handed_over=hand_over.handed_over if hand_over else 0,
         )
 
     def status(self) -> MemberStatus:
@@ -118,6 +127,7 @@ class Sidecar:
             transport=readings.network or "none",
             unreachable_peers=self._peers.unreachable(),
             notices=read_notices(self.settings.socket) | {kind: text for kind, text in troubles.items() if text},
+            hand_over=self.departure.record,
         )
 
     def _allocate_then_share(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import time
 from pathlib import Path
 
 from kvpool.protocol import deadlines
@@ -34,11 +35,21 @@ def run(settings: Settings, heartbeat_fd: int) -> None:
     peer_server.start()
     serve_admin(sidecar_app(sidecar), admin_listener)
     tune_for_latency()
-    while not stop.is_set():
+
+    def beat() -> None:
         sidecar.keep_up()  # takes the pool's lock, so a deadlock also stops the heartbeat
         os.write(heartbeat_fd, b".")
+
+    while not stop.is_set():
+        beat()
+        if sidecar.unready() is None:
+            sidecar.departure.watch_leave_file()
         stop.wait(HEARTBEAT_SECONDS)
-    sidecar.leave()
+    stopped_at = time.monotonic()
+    sidecar.departure.stop()
+    while not sidecar.departure.wait(HEARTBEAT_SECONDS):
+        beat()
+    sidecar.leave(stopped_at=stopped_at)
     peer_server.stop(grace=1).wait(deadlines.LAST_ANSWERS)  # the answer to the last Release may still be on its way
     sidecar.close()
     os.unlink(settings.socket)

@@ -35,6 +35,11 @@ class PoolLifecycle:
         self.index: SharedIndex | None = None  # of the carving in service
         self._memory_log = StateLog()
 
+    @property
+    def has_blocks(self) -> bool:
+        usage = self._pool.usage()
+        return usage.free < usage.capacity
+
     def allocate(self) -> bool:
         """Try to get the pool's memory, and serve the blocks that it holds."""
         try:
@@ -43,6 +48,7 @@ class PoolLifecycle:
             self.memory_trouble = str(error)
             self._memory_log.note(logging.ERROR, self.memory_trouble, state="short")
             return False
+        self._pool.keep_reset_time_in(self.file.reset_time)
         try:
             if self.file.header.block_bytes:
                 self._serve_carving()
@@ -98,13 +104,17 @@ class PoolLifecycle:
     def reset(self) -> None:
         self._pool.reset()
 
+    def drop_blocks(self) -> None:
+        self._pool.drop_blocks()
+
     def close(self) -> None:
         self._pool.take_out_of_service(even_if_writing=True)
         self.file.close()
 
     def _serve_carving(self) -> None:
         header = self.file.header
-        blocks = BlockPool(header.table(self.file.memory), pool_id=header.pool_id, index_type=SharedIndex)
+        table = header.table(self.file.memory)
+        blocks = BlockPool(table, pool_id=header.pool_id, index_type=SharedIndex, now=self._pool.now())
         assert isinstance(blocks.slots.index, SharedIndex)
         self._pool.put_in_service(header, blocks)
         self.index = blocks.slots.index  # last, since it says that the carving is in service

@@ -9,6 +9,7 @@ the old carving still names its pool id, and `_leases_on` refuses it with `Stale
 
 import copy
 import threading
+import time
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +26,9 @@ from kvpool_common.policy import POLICIES
 from kvpool_common.policy.base import Policy
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.counts import BlockCounts
-from kvpool_sidecar.cache.leases import Holder, Leases
+from kvpool_sidecar.cache.inventory import Inventory
+from kvpool_sidecar.cache.leases import Holder, HolderKind, Leases
+from kvpool_sidecar.cache.offers import Offer, Room
 from kvpool_sidecar.cache.reports import ReportQueue
 from kvpool_sidecar.cache.resets import EngineResets
 from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED
@@ -63,11 +66,12 @@ class Usage(NamedTuple):
 
 
 class LocalPool:
-    """`header` describes the carving in service. It and `policy` may be read at any time."""
+    """`header` describes the carving in service. It, `policy` and `leaving` may be read at any time."""
 
     def __init__(self) -> None:
         self.header: Header | None = None
         self.policy = POLICIES[DEFAULT_POLICY]
+        self.leaving = False
         self.changed = threading.Event()  # set when there is something to report
         self._lock = threading.Lock()
         self._owner_threshold = DEFAULT_OWNER_THRESHOLD
@@ -75,6 +79,13 @@ class LocalPool:
         self._leases: Leases | None = None
         self._reports: ReportQueue | None = None
         self._resets = EngineResets()  # the pool is not carved again while an engine is attached
+        self._reset_time: NDArray[np.int64] = np.zeros(1, np.int64)
+        self._inventory = Inventory()
+        self._clock_offset = time.time_ns() - time.monotonic_ns()
+
+    def now(self) -> int:
+        """In nanoseconds since 1970, so that stamps outlive a restart. It does not jump when the clock is set."""
+        return time.monotonic_ns() + self._clock_offset
 
     # The carving.
 
@@ -83,7 +94,7 @@ class LocalPool:
         leases = Leases(blocks)
         with self._lock:
             assert self._leases is None, "the earlier carving is out of service"
-            blocks.counts = self._counts
+            blocks.counts, blocks.leaving = self._counts, self.leaving
             blocks.set_policy(self.policy, self._owner_threshold)
             self.header, self._leases = header, leases
         self.changed.set()
@@ -104,6 +115,14 @@ class LocalPool:
                 self._leases.pool.set_policy(policy, owner_threshold)
 
     def reset(self) -> None:
+        with self._lock:
+            self._note_reset()
+            if self._leases:
+                self._leases.pool.reset()
+                self._pass_changes_on(self._leases)
+
+    def drop_blocks(self) -> None:
+        """Unlike a reset, this says nothing of the blocks that other pods may offer."""
         with self._lock:
             if self._leases:
                 self._leases.pool.reset()
@@ -145,6 +164,7 @@ class LocalPool:
     def reset_for(self, engine: Holder) -> None:
         with self._lock:
             leases = self._leases_on(engine.pool_id)
+            self._note_reset()
             self._resets.reset(engine.name, leases.pool)
             self._pass_changes_on(leases)
 
@@ -252,6 +272,47 @@ class LocalPool:
             if self._leases:
                 self._leases.free_inherited()
 
+    # Hand-over. No block that was written before a pool's last reset leaves or enters that pool this way.
+
+    @property
+    def reset_at(self) -> int:
+        return int(self._reset_time[0])
+
+    def keep_reset_time_in(self, cell: NDArray[np.int64]) -> None:
+        """`cell` outlives this process."""
+        with self._lock:
+            self._reset_time = cell.clip(0, self.now(), out=cell)
+
+    def begin_leaving(self) -> None:
+        """Take no more blocks in."""
+        with self._lock:
+            self.leaving = True
+            if self._leases:
+                self._leases.pool.leaving = True
+
+    def is_writing(self) -> bool:
+        with self._lock:
+            return self._leases is not None and self._leases.is_writing()
+
+    def inventory(self, pool_id: int) -> Offer:
+        """For one thread, once the pool is leaving."""
+        with self._lock:
+            snapshot = self._leases_on(pool_id).pool.snapshot()
+        return self._inventory.list(snapshot, reset_at=self.reset_at)
+
+    def room(self, pool_id: int) -> Room:
+        with self._lock:
+            return self._leases_on(pool_id).pool.room()._replace(reset_at=self.reset_at)
+
+    def write_offered(self, holder: Holder, lease: int, offer: Offer) -> tuple[Indices, SlotIds]:
+        """Lease slots for the absent blocks, as far as they are worth it. Return their positions and their slots."""
+        with self._lock:
+            leases = self._leases_on(holder.pool_id)
+            wanted = np.flatnonzero(~leases.pool.has(offer.keys) & (offer.written_at > self.reset_at))
+            write = leases.write_offered(holder, lease, offer.part(wanted[: 0 if self.leaving else None]))
+            self._pass_changes_on(leases)
+            return wanted[: len(write.slots)], write.slots
+
     # Reporting to the directory.
 
     def start_reports(self) -> int | None:
@@ -287,7 +348,18 @@ class LocalPool:
     def _leases_on(self, pool_id: int) -> Leases:
         if self._leases is None or self._leases.pool.pool_id != pool_id:
             raise StalePool
+        self._leases.pool.slots.advance(self.now())
         return self._leases
+
+    def _note_reset(self) -> None:
+        leases = self._leases
+        self._reset_time[0] = max(self.now(), leases.pool.slots.clock if leases else 0)
+        if leases and self.leaving:
+            # Any block may have been offered already. Takers must not find it, nor keep what they are reading.
+            leases.pool.reset()
+            for reader in leases.readers():
+                if reader.kind is HolderKind.PEERS:
+                    leases.release_all(reader)
 
     def _reports_on(self, pool_id: int) -> ReportQueue:
         self._leases_on(pool_id)

@@ -21,6 +21,7 @@ class Readings(NamedTuple):
     allocated: bool
     joined: bool
     network: str | None  # that the NIXL agent uses, while it runs
+    handed_over: int
 
 
 def occupancy(usage: Usage) -> Occupancy:
@@ -52,6 +53,8 @@ def stats(readings: Readings) -> Stats:
         checkpoints_admitted=blocks.checkpoints_admitted,
         checkpoints_withdrawn=blocks.checkpoints_withdrawn,
         checkpoint_hits=blocks.checkpoint_hits,
+        handed_over=readings.handed_over,
+        taken_over=blocks.taken_over,
         bypassed_requests={cause.value: counters[cause] for cause in Bypass},
     )
 
@@ -78,6 +81,8 @@ def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
     yield counter("dropped_saves", "Blocks that could not be saved.", totals.dropped_saves)
     yield counter("fetched_bytes", "Bytes fetched from peers.", totals.fetched_bytes)
     yield counter("failed_fetches", "Pieces that a peer failed to supply.", counters[Stat.FAILED_FETCHES])
+    yield counter("handed_over_blocks", "Blocks that other pods took from this one.", totals.handed_over)
+    yield counter("taken_over_blocks", "Blocks taken from pods that were leaving.", totals.taken_over)
     checkpoints = {
         "admitted": totals.checkpoints_admitted,
         "withdrawn": totals.checkpoints_withdrawn,

@@ -23,6 +23,8 @@ class Settings:
     token_file: str | None
     open_nixl: bool  # no gate in front of NIXL's ports
     keep_trying: bool
+    hand_over_seconds: float  # 0 is off
+    leave_file: str | None  # the hand-over begins when this appears
     memory_file: int | None = None  # the supervisor's descriptor, if the pool is not in pool_dir
 
     def to_json(self) -> str:

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from kvpool.protocol import deadlines
@@ -44,6 +45,9 @@ class _DaemonRun(NamedTuple):
 def supervise(settings: Settings) -> int:
     stop, crash_loop = stop_requested(), CrashLoop()
     settings = dataclasses.replace(settings, memory_file=memory_file_in_place_of(settings.pool_dir))
+    if settings.leave_file:
+        with suppress(OSError):  # Kubernetes also runs the hook that creates it when it restarts a container
+            Path(settings.leave_file).unlink()
     ever_served = False
     while True:
         run = _run_daemon(settings, stop, crash_loop)
@@ -73,7 +77,7 @@ def _run_daemon(settings: Settings, stop: threading.Event, crash_loop: CrashLoop
     elif stop.is_set():
         daemon.terminate()
     with suppress(subprocess.TimeoutExpired):
-        daemon.wait(deadlines.STOP_DAEMON)
+        daemon.wait(_wait_for_hand_over(heartbeats, settings.hand_over_seconds))
     daemon.kill()
     status = daemon.wait()
     os.close(heartbeats)
@@ -98,6 +102,17 @@ def _watch(daemon: int, heartbeats: int, stop: threading.Event, crash_loop: Cras
             return True, served_seconds
         _reap_orphans(daemon)
     return False, served_seconds
+
+
+def _wait_for_hand_over(heartbeats: int, seconds: float) -> float:
+    """A daemon that is told to stop beats for as long as it hands over. Return how long it still has to end."""
+    last_beat = time.monotonic()
+    deadline = last_beat + seconds
+    while time.monotonic() < deadline and select.select([heartbeats], [], [], deadlines.STOP_DAEMON)[0]:
+        if not os.read(heartbeats, 4096):
+            break
+        last_beat = time.monotonic()
+    return max(0.0, last_beat + deadlines.STOP_DAEMON - time.monotonic())
 
 
 def _relay_log(output: IO[bytes], crash_loop: CrashLoop) -> None:

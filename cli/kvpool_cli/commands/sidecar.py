@@ -1,8 +1,10 @@
 """`kvpool sidecar`: check the flags, and become the sidecar's supervisor."""
 
 import grp
+import math
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -18,6 +20,7 @@ from kvpool_cli.commands.options import (
     token_file_option,
 )
 from kvpool_common.address import Address
+from kvpool_common.api.defaults import DEFAULT_HAND_OVER_SECONDS
 from kvpool_common.api.roles import Role
 from kvpool_sidecar.settings import Settings
 
@@ -49,6 +52,13 @@ def _group(text: str) -> int:
     return group
 
 
+def _seconds(text: str | float) -> float:
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise ValueError(f"{text!r} is not a number of seconds. Give one with no unit, such as 25, or 0 for no hand-over.")
+
+
 def _addresses(text: str) -> list[str]:
     return [str(Address.parse(each)) for each in text.split(",")]
 
@@ -68,6 +78,14 @@ def _addresses(text: str) -> list[str]:
 @option("--name", help="In the directory. By default the advertised address.")
 @token_file_option
 @option("--open-nixl", is_flag=True, help="Let anyone who reaches NIXL's ports read and write the pool.")
+@option(
+    "--hand-over-seconds",
+    type=_seconds,
+    default=DEFAULT_HAND_OVER_SECONDS,
+    metavar="SECONDS",
+    help="How long it may take to give its blocks to other sidecars when it leaves. 0 is off.",
+)
+@option("--leave-file", metavar="PATH", help="Begin that as soon as this file appears, ahead of the signal to stop.")
 @option("--keep-trying", is_flag=True, help="Never exit, even if a port is busy.")
 def command(
     *,
@@ -85,6 +103,8 @@ def command(
     name: str | None,
     token_file: Path | None,
     open_nixl: bool,
+    hand_over_seconds: float,
+    leave_file: str | None,
     keep_trying: bool,
 ) -> None:
     """Hold one pod's blocks, and exchange them with peers."""
@@ -108,6 +128,8 @@ def command(
         token_file=str(token_file) if token_file else None,
         open_nixl=open_nixl,
         keep_trying=keep_trying,
+        hand_over_seconds=hand_over_seconds,
+        leave_file=leave_file,
     )
     # A fresh interpreter, so that the long-lived supervisor carries none of this command's imports.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "kvpool_sidecar.supervisor", settings.to_json()])

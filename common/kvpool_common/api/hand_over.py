@@ -4,7 +4,6 @@ from enum import StrEnum
 
 from kvpool_common.api.model import Model
 
-DEFAULT_HAND_OVER_SECONDS = 25
 # Of a pod's grace period, this much is kept for what follows a hand-over: peers' last reads, and the exit.
 EXIT_SECONDS = 5
 

@@ -22,6 +22,7 @@ class Report(NamedTuple):
     saved: Keys = NO_KEYS  # answered with owner counts
     spare: Keys = NO_KEYS  # fetched, or listed as reclaimable on a new stream
     retained: Keys = NO_KEYS  # listed as retained on a new stream
+    taken_over: Keys = NO_KEYS  # retained, from a member that is leaving
 
 
 class Hint(NamedTuple):

@@ -39,6 +39,9 @@ class DirectoryHooks:
     def on_copied(self, member: int, rows: Rows, *, retained: bool) -> None:
         """The member has fetched these blocks, or lists them on a new stream."""
 
+    def on_taken_over(self, member: int, rows: Rows) -> None:
+        """A leaving member has handed it these blocks, which were retained there and are so here."""
+
     def on_removed(self, member: int, rows: Rows) -> None:
         """The member has lost these blocks, or has left."""
 

@@ -1,8 +1,9 @@
 """`keeper`: each block has one retained copy in the whole pool, at the pod that saved it last. All others are spares.
 
 The directory remembers each block's keeper. It tells the earlier keeper when another pod saves the block, and names
-the lowest remaining owner when the keeper loses it. Where prefill and decode are split, only one side saves a prompt,
-in proportion to the sides' memory. So a prompt whose chosen side aborts it is saved nowhere.
+the lowest remaining owner when the keeper loses it. A keeper that hands a block over hands that role over too. Where
+prefill and decode are split, only one side saves a prompt, in proportion to the sides' memory. So a prompt whose chosen
+side aborts it is saved nowhere.
 
 Invariant: once all reports and hints have arrived, each resident block has exactly one retained copy.
 """
@@ -61,6 +62,9 @@ class _Keepers(DirectoryHooks):
             self._directory.send_hint(member, rows[(keepers != _NOBODY) & (keepers != member)], promote=False)
         else:
             self._directory.send_hint(member, unkept, promote=True)
+
+    def on_taken_over(self, member: int, rows: Rows) -> None:
+        self.on_saved(member, rows)
 
     def on_removed(self, member: int, rows: Rows) -> None:
         rows = rows[self._keepers.take(rows) == member + 1]

@@ -2,5 +2,5 @@
 
 `ownership` is the table, with a row for each key and a bit for each member. `directory` applies reports to it and runs
 the policy's hooks. `members` ties the members' numbers to sidecars, and `groups` keeps apart those that cannot fetch
-from each other.
+from each other. `hand_overs` keeps what leaving members have reported.
 """

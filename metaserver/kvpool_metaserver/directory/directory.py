@@ -37,7 +37,7 @@ class Directory:
     def __init__(self, policy: Policy, *, index_type: type[KeyTable] = KeyTable) -> None:
         self.policy = policy
         self._table = Ownership(index_type)
-        self._joined = self._visible = 0  # sets of members, as bits
+        self._joined = self._visible = self._going = 0  # sets of members, as bits
         self._is_joined = np.zeros(MAX_MEMBERS + 1, bool)  # the last entry answers for -1, nobody
         self._last_reports: dict[int, int] = {}
         self._hints: dict[int, list[Hint]] = {}
@@ -61,9 +61,14 @@ class Directory:
     def hide(self, member: int) -> None:
         self._visible &= ~(1 << member)
 
+    def note_going(self, member: int) -> None:
+        """It is handing its blocks over. They can still be fetched, but nobody may count on them."""
+        self._going |= 1 << member
+
     def leave(self, member: int) -> None:
         self.hide(member)
         self._joined &= ~(1 << member)
+        self._going &= ~(1 << member)
         self._is_joined[member] = False
         del self._last_reports[member], self._hints[member]
         self._leaving[member] = 0
@@ -92,12 +97,18 @@ class Directory:
             self._hooks.on_copied(member, self._table.add(member, distinct(report.spare)), retained=False)
         if len(report.retained):
             self._hooks.on_copied(member, self._table.add(member, distinct(report.retained)), retained=True)
+        if len(report.taken_over):
+            self._hooks.on_taken_over(member, self._table.add(member, distinct(report.taken_over)))
         return counts
 
     def owners(self, keys: Keys, *, asker: int | None = None) -> OwnerMasks:
         """Return the visible owners of each key, less the one who asks."""
         members = self._visible if asker is None else self._visible & ~(1 << asker)
         return self._table.masks(self._table.find(keys), members)
+
+    def held_by_those_staying(self, keys: Keys) -> Mask:
+        held: Mask = np.bitwise_or.reduce(self._table.masks(self._table.find(keys), self._staying), axis=1) != 0
+        return held
 
     def take_hints(self, member: int) -> list[Hint]:
         """Hints must be applied in this order."""
@@ -119,11 +130,15 @@ class Directory:
         if len(rows):
             self._hints[member].append(Hint(promote, self._table.keys.take(rows, 0), self._last_reports[member]))
 
+    @property
+    def _staying(self) -> int:
+        return self._visible & ~self._going
+
     def _save(self, member: int, keys: Keys) -> OwnerCounts:
         rows = self._table.add(member, keys)
         self._hooks.on_saved(member, rows)
-        if self._leaving or self._visible != self._joined:
-            counts: OwnerCounts = np.bitwise_count(self._table.masks(rows, self._visible)).sum(1, dtype=np.uint16)
+        if self._leaving or self._staying != self._joined:
+            counts: OwnerCounts = np.bitwise_count(self._table.masks(rows, self._staying)).sum(1, dtype=np.uint16)
             return counts
         return self._table.counts(rows)
 

@@ -4,6 +4,7 @@ A member that falls silent is hidden, and later forgotten.
 """
 
 import logging
+import random
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -14,6 +15,10 @@ from kvpool_common.api.reports import Hint
 from kvpool_common.api.status import MemberStatus
 from kvpool_metaserver.directory.directory import Directory
 from kvpool_metaserver.directory.groups import Group
+from kvpool_metaserver.directory.hand_overs import HandOvers
+
+# A leaving sidecar calls each of its takers, so it is told of the best few alone.
+_TAKERS_WITH_ENGINE, _TAKERS_WITHOUT = 12, 4
 
 
 @dataclass(eq=False)
@@ -26,6 +31,8 @@ class Member:
     hang_up: Callable[[], object]
     stream: int = field(default_factory=lambda: secrets.randbits(64))
     hints: deque[Hint] = field(default_factory=deque)  # taken from the directory, and not yet sent
+    takes_over: bool = False
+    going: bool = False  # it is handing its blocks over
     hidden: bool = False
     gone: bool = False
 
@@ -40,6 +47,7 @@ class Members:
         self._directory = directory
         self._by_address: dict[str, Member] = {}
         self._shares: dict[tuple[str, str], float | None] | None = None
+        self.hand_overs = HandOvers()
         self.version = 0  # of the list of visible members
 
     def visible(self) -> list[Member]:
@@ -60,10 +68,29 @@ class Members:
             if _side(status) != _side(member.status):
                 self._shares = None
             member.status = status
+            if status.hand_over:
+                self.note_going(member)
+                self.hand_overs.hear(status.hand_over, now=now)
         if member.hidden:
             member.hidden = False
             self._directory.show(member.number)
             self._changed(member, "is heard again")
+
+    def note_going(self, member: Member) -> None:
+        if not member.going:
+            member.going = True
+            self._directory.note_going(member.number)
+            self._changed(member, "is leaving")
+
+    def takers(self, giver: Member, fingerprint: str) -> list[Member]:
+        """Return those with the most room first. One whose engine has not attached has no fingerprint yet."""
+        able = [m for m in self.visible() if m.takes_over and not m.going and m.group.name == giver.group.name]
+        random.shuffle(able)  # so that pods which leave together do not all choose the same
+        alike = [member for member in able if member.status.fingerprint == fingerprint]
+        alike.sort(key=lambda member: (-member.status.free_blocks, -member.status.classes.reclaimable.blocks))
+        new = [member for member in able if not member.status.fingerprint]
+        new.sort(key=lambda member: member.status.capacity_blocks - member.status.free_blocks)
+        return alike[:_TAKERS_WITH_ENGINE] + new[:_TAKERS_WITHOUT] if fingerprint else []
 
     def leave(self, member: Member, why: str) -> None:
         if not member.gone:
@@ -73,6 +100,7 @@ class Members:
             self._changed(member, why)
 
     def expire(self, now: float) -> None:
+        self.hand_overs.expire(now)
         for member in list(self._by_address.values()):
             if now - member.heard_at > deadlines.FORGET_MEMBER:
                 self._dismiss(member, "stayed silent and is forgotten")
@@ -87,7 +115,8 @@ class Members:
         if self._shares is None:
             nodes = defaultdict(list)
             for other in self.visible():
-                nodes[other.kind].append((other.status.role, other.status.capacity_blocks))
+                if not other.going:  # it saves no more
+                    nodes[other.kind].append((other.status.role, other.status.capacity_blocks))
             self._shares = {kind: self._directory.policy.decode_share(alike) for kind, alike in nodes.items()}
         return self._shares.get(member.kind)
 

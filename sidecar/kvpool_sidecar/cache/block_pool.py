@@ -16,11 +16,16 @@ from kvpool.protocol.layout import SlotIds, SlotTable
 from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD, DEFAULT_POLICY
 from kvpool_common.policy import POLICIES
 from kvpool_common.policy.base import Policy
-from kvpool_sidecar.cache.changes import Change, DemotionCause, Moved, Removed, Stored
+from kvpool_sidecar.cache.changes import Change, DemotionCause, Moved, Removed, Stored, TakenOver
 from kvpool_sidecar.cache.counts import BlockCounts
+from kvpool_sidecar.cache.inventory import Snapshot
+from kvpool_sidecar.cache.offers import MAX_OFFER_BLOCKS, NEVER, Offer, Room
 from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED, WRITING, Slots
 
 _RESET_STEP = 1 << 16
+
+# Where a block came from, until an engine first loads it.
+_SAVED, _FETCHED, _TAKEN_OVER = range(3)
 
 
 @dataclass(slots=True)
@@ -34,6 +39,7 @@ class Reservation:
     fetched: bool
     commits_seen: int
     resets_seen: int
+    offer: Offer | None = None  # a row for each of `keys`, if they are being taken over
 
 
 class BlockPool:
@@ -44,12 +50,17 @@ class BlockPool:
         pool_id: int = 0,
         policy: Policy = POLICIES[DEFAULT_POLICY],
         index_type: type[KeyTable] = KeyTable,
+        now: int = 1,
     ) -> None:
         self.pool_id = pool_id
-        self.slots = Slots(table, pool_id=pool_id, index_type=index_type)
+        self.slots = Slots(table, pool_id=pool_id, index_type=index_type, now=now)
+        self.leaving = False  # if so, it takes no block in
         self.counts = BlockCounts()
         self._changes: list[Change] = []
-        self._unused_fetches = reserve_zeros(self.slots.capacity, np.bool_)
+        self._origins = reserve_zeros(self.slots.capacity, np.uint8)
+        self._parents = reserve_zeros(self.slots.capacity, np.int32)  # as in `Snapshot`
+        self._written_at = reserve_zeros(self.slots.capacity, np.int64)
+        self._written_at[self.slots.ready()] = 1  # not known after a restart, so before any reset
         self._commits = self._resets = 0
         self.set_policy(policy, DEFAULT_OWNER_THRESHOLD)
 
@@ -78,8 +89,9 @@ class BlockPool:
         `hit` says that an engine has loaded them. A block's first hit after it was fetched counts as a peer hit.
         """
         if hit:
-            from_peers = int(np.count_nonzero(self._unused_fetches.take(slots)))
-            self._unused_fetches[slots] = False
+            from_peers = self._origins.take(slots).tobytes().count(_FETCHED)
+            self._origins[slots] = _SAVED
+            self._parents[slots[1:]] = slots[:-1] + 1
             self.counts.peer_hits += from_peers
             self.counts.local_hits += len(slots) - from_peers
         self.slots.unpin(slots)
@@ -96,7 +108,7 @@ class BlockPool:
             absent += int(np.count_nonzero(~self.has(keys[len(chain) :])))
         if len(new) < len(chain):
             self.slots.pin(chain[chain >= 0])
-        slots = self._allocate(len(new)) if len(new) else NO_SLOTS
+        slots = self._allocate(len(new)) if len(new) and not self.leaving else NO_SLOTS
         if len(slots) < len(new):
             chain, rest = np.split(chain, [new[len(slots)]])
             self.slots.unpin(rest[rest >= 0])
@@ -106,18 +118,45 @@ class BlockPool:
         chain[new] = slots
         return Reservation(keys[: len(chain)], chain, new, slots, fetched, self._commits, self._resets)
 
+    def reserve_offered(self, offer: Offer) -> Reservation:
+        """Make room for as many leading blocks as are worth it: see `room`. None of them may be here."""
+        lacking = len(offer.keys) - self.slots.free_count
+        if lacking > 0:
+            self._evict(self._spare_copies(lacking))
+        lacking = len(offer.keys) - self.slots.free_count
+        if lacking > 0:
+            oldest = self._oldest(lacking)
+            self._evict(oldest[self.slots.stamps.take(oldest) < offer.used_at[-lacking:][: len(oldest)]])
+        slots = self.slots.begin_writes(len(offer.keys))
+        offer = offer.part(slice(len(slots)))
+        return Reservation(offer.keys, slots, np.arange(len(slots)), slots, True, self._commits, self._resets, offer)
+
+    def room(self) -> Room:
+        """An offered block gets a free slot, or else that of a spare copy, or else that of an older block."""
+        oldest = self.slots.stamps.take(self._oldest(1))
+        spares = len(self._spare_copies(MAX_OFFER_BLOCKS))
+        return Room(self.slots.capacity, self.slots.free_count, spares, int(oldest.min(initial=NEVER)))
+
+    def snapshot(self) -> Snapshot:
+        slots = self.slots
+        keys, states, stamps = slots.keys.copy(), slots.states.copy(), slots.stamps.copy()
+        return Snapshot(slots.clock, keys, states, stamps, self._written_at.copy(), self._parents.copy())
+
     def commit(self, write: Reservation) -> int:
         """Publish the written blocks, unpin the chain, and return how many leading keys are now here."""
-        if write.resets_seen != self._resets:
+        if write.resets_seen != self._resets or (write.offer and self.leaving):
             self.abort(write)
             return 0
+        if write.offer:
+            return self._take_over(write.slots, write.offer)
         if write.commits_seen != self._commits:
             self._yield_to_earlier_writers(write)
         if len(write.slots):
             block_class = RECLAIMABLE if write.fetched and self.policy.has_spares else RETAINED
             self.slots.publish(write.slots, write.keys.take(write.new, 0), block_class)
-            self._unused_fetches[write.slots] = write.fetched
+            self._origins[write.slots] = _FETCHED if write.fetched else _SAVED
             self._commits += 1
+        self._parents[write.chain[1:]] = write.chain[:-1] + 1
         here = self.slots.states.take(write.chain) >= RETAINED  # a resident block may have been withdrawn meanwhile
         stored = write.slots
         if not write.fetched:
@@ -168,7 +207,39 @@ class BlockPool:
             if lacking > 0 and self.slots.count(block_class):
                 victims = self.slots.evict(block_class, lacking)
                 self._record(Removed(victims, self.slots.keys.take(victims, 0), block_class))
-        return self.slots.begin_writes(count)
+        slots = self.slots.begin_writes(count)
+        self._written_at[slots], self._parents[slots] = self.slots.clock, 0
+        return slots
+
+    def _spare_copies(self, count: int) -> SlotIds:
+        """A block that was taken over is a last copy whatever its class, so it gives way only to a newer one."""
+        return self.slots.oldest(RECLAIMABLE, count, where=lambda slots: self._origins.take(slots) != _TAKEN_OVER)
+
+    def _oldest(self, count: int) -> SlotIds:
+        slots = np.concatenate([self.slots.oldest(block_class, count) for block_class in (RECLAIMABLE, RETAINED)])
+        return slots[self.slots.stamps.take(slots).argsort()[:count]]
+
+    def _evict(self, slots: SlotIds) -> None:
+        states = self.slots.states.take(slots)
+        for block_class in (RECLAIMABLE, RETAINED):
+            victims = slots[states == block_class]
+            self._record(Removed(victims, self.slots.keys.take(victims, 0), block_class))
+        self.slots.unpublish(slots)
+
+    def _take_over(self, slots: SlotIds, offer: Offer) -> int:
+        """Return how many blocks are new. The others were saved or fetched while they were on their way."""
+        late = self.has(offer.keys)
+        self.slots.give_up(slots[late])
+        slots, offer = slots[~late], offer.part(~late)
+        if len(slots):
+            retained = offer.retained | (not self.policy.has_spares)
+            self.slots.publish(slots[retained], offer.keys[retained], RETAINED)
+            self.slots.publish(slots[~retained], offer.keys[~retained], RECLAIMABLE)
+            self._origins[slots], self._parents[slots], self._written_at[slots] = _TAKEN_OVER, 0, offer.written_at
+            self._commits += 1
+            self._record(TakenOver(slots, retained))
+            self.slots.unpin_as_of(slots, offer.used_at)
+        return len(slots)
 
     def _yield_to_earlier_writers(self, write: Reservation) -> None:
         """Where another write published the same key first, use its slot and give up this one."""

@@ -7,7 +7,7 @@ removal carries keys, since its slots may be written again at once.
 from enum import StrEnum
 from typing import NamedTuple
 
-from kvpool.protocol.keys import Keys
+from kvpool.protocol.keys import Keys, Mask
 from kvpool.protocol.layout import SlotIds
 
 
@@ -25,6 +25,13 @@ class Stored(NamedTuple):
     fetched: bool
 
 
+class TakenOver(NamedTuple):
+    """Blocks have come from a leaving pool, with the classes that they had there."""
+
+    slots: SlotIds
+    retained: Mask
+
+
 class Removed(NamedTuple):
     slots: SlotIds
     keys: Keys
@@ -38,4 +45,4 @@ class Moved(NamedTuple):
     demoted_by: DemotionCause | None  # None if they became retained
 
 
-Change = Stored | Removed | Moved
+Change = Stored | TakenOver | Removed | Moved

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvpool_sidecar.cache.changes import Change, DemotionCause, Removed, Stored
+from kvpool_sidecar.cache.changes import Change, DemotionCause, Removed, Stored, TakenOver
 
 
 @dataclass(slots=True)
@@ -11,6 +11,7 @@ class BlockCounts:
     saved: int = 0
     dropped_saves: int = 0
     fetched: int = 0
+    taken_over: int = 0
     local_hits: int = 0
     peer_hits: int = 0
     promoted: int = 0
@@ -26,6 +27,8 @@ class BlockCounts:
                 self.fetched += change.written
             else:
                 self.saved += change.written
+        elif isinstance(change, TakenOver):
+            self.taken_over += len(change.slots)
         elif isinstance(change, Removed):
             if change.evicted_from is not None:
                 self.evicted[change.evicted_from] += len(change.slots)

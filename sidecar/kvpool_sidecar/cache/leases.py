@@ -15,13 +15,14 @@ from kvpool.protocol.layout import SlotIds
 from kvpool.protocol.messages import Checkpoint, OpenWrite
 from kvpool_sidecar.cache.block_pool import BlockPool, Reservation
 from kvpool_sidecar.cache.checkpoints import Checkpoints, Claims
+from kvpool_sidecar.cache.offers import Offer
 
 MAX_LEASES = 1 << 16  # read leases in all, and write leases of each holder. An engine has one or two for each request.
 
 
 class HolderKind(Enum):
     ENGINE = auto()
-    FETCH = auto()  # one fetch into this pool
+    FETCH = auto()  # one fetch into this pool, or one piece that it takes over
     PEERS = auto()  # all who read from one start of the NIXL agent
 
 
@@ -111,6 +112,11 @@ class Leases:
             raise ValueError("A checkpoint is one block, and a request keeps at least one.")
         reservation = self.pool.reserve(keys, fetched=holder.kind is HolderKind.FETCH, retried=retried)
         self._writes.setdefault(holder, held)[lease] = _WriteLease(reservation, checkpoint)
+        return reservation
+
+    def write_offered(self, holder: Holder, lease: int, offer: Offer) -> Reservation:
+        reservation = self.pool.reserve_offered(offer)
+        self._writes.setdefault(holder, {})[lease] = _WriteLease(reservation, None)
         return reservation
 
     def commit(self, holder: Holder, lease: int) -> int:

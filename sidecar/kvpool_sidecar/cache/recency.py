@@ -2,14 +2,18 @@
 
 A block moves by being appended with a new stamp. Its older entries stay behind, dead, since an entry is live only
 while its slot still has that stamp. Appends sweep a few old entries each, so the log stays near the live count and
-no call takes long.
+no call takes long. A block that is handed over keeps its age, and so is inserted.
 """
 
+import bisect
+import itertools
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.protocol.keys import Mask
 from kvpool.protocol.layout import SlotIds
 
 _CHUNK = 1024
@@ -63,11 +67,40 @@ class RecencyQueue:
             self.entries -= used
         return np.concatenate(taken, dtype=np.intp) if taken else np.empty(0, np.intp)
 
+    def oldest(self, count: int, *, where: Callable[[SlotIds], Mask] | None = None) -> SlotIds:
+        """Return up to `count` of the oldest blocks for which `where` holds, and leave them on the queue."""
+        found = [np.empty(0, np.intp)]
+        for slots, stamps in itertools.chain(self._swept, self._unswept, self._recent):
+            if not count:
+                break
+            live = slots[self._stamps.take(slots) == stamps].astype(np.intp)
+            found.append((live[where(live)] if where else live)[:count])
+            count -= len(found[-1])
+        return np.concatenate(found)
+
+    def insert(self, slots: SlotIds, stamps: Stamps, *, mine: Mask) -> None:
+        """Give the blocks that are `mine` their places by `stamps`, which lie in the past.
+
+        A slot may get a stamp that it has had before, which would bring its dead entry to life. So call this on every
+        queue, to drop such entries, and only then write the stamps to the table.
+        """
+        if self._recent:
+            self._seal()
+        log = [chunk for chunk in (*self._swept, *self._unswept) if len(chunk[0])]
+        start = bisect.bisect_left(log, stamps.min(), key=lambda chunk: chunk[1][-1])
+        stop = bisect.bisect_right(log, stamps.max(), key=lambda chunk: chunk[1][0])
+        merged = [(slots[mine], stamps[mine])]
+        for old_slots, old_stamps in log[start:stop]:
+            live = self._stamps.take(old_slots) == old_stamps
+            merged.append((old_slots[live], old_stamps[live]))
+        all_slots, all_stamps = _joined(merged)
+        order = all_stamps.argsort(kind="stable")
+        self.entries += len(order) - sum(len(chunk[0]) for chunk in log[start:stop])
+        log[start:stop] = _pieces(all_slots[order], all_stamps[order])
+        self._swept, self._unswept = deque(), deque(log)
+
     def _seal(self) -> None:
-        slots, stamps = _joined(self._recent)
-        for start in range(0, len(slots), 2 * _CHUNK):  # copies, so that no piece keeps a large array alive
-            piece = slice(start, start + 2 * _CHUNK)
-            self._unswept.append((slots[piece].copy(), stamps[piece].copy()))
+        self._unswept.extend(_pieces(*_joined(self._recent)))
         self._recent, self._recent_entries = [], 0
 
     def _sweep(self) -> int:
@@ -81,6 +114,12 @@ class RecencyQueue:
             chunk = _joined([self._swept.pop(), chunk])
         self._swept.append(chunk)
         return len(slots) + 1
+
+
+def _pieces(slots: NDArray[np.signedinteger], stamps: Stamps) -> list[_Chunk]:
+    """They are copies, so that no piece keeps a large array alive."""
+    pieces = (slice(start, start + 2 * _CHUNK) for start in range(0, len(slots), 2 * _CHUNK))
+    return [(slots[piece].copy(), stamps[piece].copy()) for piece in pieces]
 
 
 def _joined(chunks: list[_Chunk]) -> _Chunk:

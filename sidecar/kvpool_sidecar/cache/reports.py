@@ -20,7 +20,7 @@ from kvpool.protocol.keys import NO_KEYS, Keys
 from kvpool.protocol.layout import SlotIds
 from kvpool_common.api.reports import Hint, OwnerCounts, Report
 from kvpool_sidecar.cache.block_pool import BlockPool
-from kvpool_sidecar.cache.changes import Change, DemotionCause, Removed, Stored
+from kvpool_sidecar.cache.changes import Change, DemotionCause, Removed, Stored, TakenOver
 from kvpool_sidecar.cache.slots import NO_SLOTS, RETAINED
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -31,6 +31,7 @@ MAX_BACKLOG = 1 << 20
 # Larger than any report's number, so that a hint about an unsent change is stale.
 _UNSENT_SAVE = 2**32 - 1
 _UNSENT_FETCH = 2**32 - 2
+_UNSENT_TAKE_OVER = 2**32 - 3  # of a retained block; a reclaimable one is reported as a fetch
 
 
 class ReportQueue:
@@ -54,6 +55,10 @@ class ReportQueue:
                 return
             if isinstance(change, Stored):
                 self._reported_in[change.slots] = _UNSENT_FETCH if change.fetched else _UNSENT_SAVE
+                self._inserted.append(change.slots)
+                self._grow(len(change.slots))
+            elif isinstance(change, TakenOver):
+                self._reported_in[change.slots] = np.where(change.retained, _UNSENT_TAKE_OVER, _UNSENT_FETCH)
                 self._inserted.append(change.slots)
                 self._grow(len(change.slots))
             elif isinstance(change, Removed):
@@ -80,22 +85,22 @@ class ReportQueue:
     def take(self) -> Report:
         """Return the next report, which may be empty."""
         self._number += 1
-        if self._number >= _UNSENT_FETCH:
+        if self._number >= _UNSENT_TAKE_OVER:
             self._overflow()
         removed = self._take_from(self._removed, NO_KEYS)
         if self._removed:
             return Report(self._number, removed)
-        saved, spare = self._take_insertions()
+        saved, spare, taken_over = self._take_insertions()
         retained = NO_SLOTS
         if self._listed < self._slots.capacity:
             listed = self._slots.ready(self._listed, self._listed + REPORT_KEYS)
             self._listed += REPORT_KEYS
+            # One that waits for a later report would ignore the answer to this one, and get no second answer.
+            listed = listed[self._reported_in.take(listed) < _UNSENT_TAKE_OVER]
             is_retained = self._slots.states.take(listed) == RETAINED
             retained, spare = listed[is_retained], np.concatenate([spare, listed[~is_retained]])
-        keys = self._slots.keys
-        return Report(
-            self._number, removed, *(keys.take(s, 0) if len(s) else NO_KEYS for s in (saved, spare, retained))
-        )
+        keys, inserted = self._slots.keys, (saved, spare, retained, taken_over)
+        return Report(self._number, removed, *(keys.take(slots, 0) if len(slots) else NO_KEYS for slots in inserted))
 
     def _unchanged(self, keys: Keys, number: int) -> SlotIds:
         """Return the slots of those keys that have not changed since the report of that number."""
@@ -103,18 +108,18 @@ class ReportQueue:
         slots = slots[slots >= 0]
         return slots[self._reported_in.take(slots) <= number]
 
-    def _take_insertions(self) -> tuple[SlotIds, SlotIds]:
-        """Return the saved slots and the fetched ones."""
+    def _take_insertions(self) -> tuple[SlotIds, SlotIds, SlotIds]:
+        """Return the slots that were saved, those that were fetched, and those that were taken over."""
         merged = len(self._inserted) > 1
         slots = self._take_from(self._inserted, NO_SLOTS)
         if not len(slots):
-            return NO_SLOTS, NO_SLOTS
+            return NO_SLOTS, NO_SLOTS, NO_SLOTS
         if merged:  # np.unique takes several times as long
             slots = np.sort(slots)
             slots = slots[np.append(slots[:-1] != slots[1:], True)]
         marks = self._reported_in.take(slots)
-        self._reported_in[slots[marks >= _UNSENT_FETCH]] = self._number
-        return slots[marks == _UNSENT_SAVE], slots[marks == _UNSENT_FETCH]
+        self._reported_in[slots[marks >= _UNSENT_TAKE_OVER]] = self._number
+        return slots[marks == _UNSENT_SAVE], slots[marks == _UNSENT_FETCH], slots[marks == _UNSENT_TAKE_OVER]
 
     def _take_from(self, batches: deque[NDArray[Scalar]], nothing: NDArray[Scalar]) -> NDArray[Scalar]:
         taken, room = [], REPORT_KEYS

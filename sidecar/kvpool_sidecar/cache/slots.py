@@ -3,10 +3,15 @@
 The slot table is the truth, and a kill can come between any two statements. So a row turns ready only once its key
 and check are in place, and stops being ready before anything else about it changes.
 
+A block's stamp is the time of its last use, in nanoseconds, so that pools can compare the ages of their blocks. The
+owner moves `clock` on. Each stamp adds a nanosecond to it, so the order is right even if nobody does.
+
 Invariants:
 - A ready slot is in the index. If no lease holds it, it is also in its class's queue; otherwise in neither queue.
 - A slot is on the free stack only if it is free and no lease holds it.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +19,7 @@ from numpy.typing import NDArray
 from kvpool.protocol.key_table import KeyTable, reserve_zeros, whole
 from kvpool.protocol.keys import Keys, Mask
 from kvpool.protocol.layout import SlotIds, SlotTable
-from kvpool_sidecar.cache.recency import RecencyQueue
+from kvpool_sidecar.cache.recency import RecencyQueue, Stamps
 
 FREE, WRITING, RETAINED, RECLAIMABLE = range(4)
 NO_SLOTS: SlotIds = np.empty(0, np.intp)
@@ -28,10 +33,10 @@ class DamagedTable(Exception):
 
 
 class Slots:
-    def __init__(self, table: SlotTable, *, pool_id: int, index_type: type[KeyTable] = KeyTable) -> None:
+    def __init__(self, table: SlotTable, *, pool_id: int, index_type: type[KeyTable] = KeyTable, now: int = 1) -> None:
         """Rebuild from `table`. Slots that were being written stay so until someone calls `give_up`."""
         self.keys, self.generations, self.stamps, self._checks, self.states = table
-        self.capacity = len(self.states)
+        self.capacity, self.clock = len(self.states), now
         self._whole_keys = whole(self.keys)
         self._salt = np.uint64(pool_id)
         self._leases = reserve_zeros(self.capacity, np.uint32)
@@ -41,6 +46,10 @@ class Slots:
         self.index = index_type(self.keys, expected=self.capacity)
         self._list_ready_rows()
         self.requeue()
+
+    def advance(self, now: int) -> None:
+        if now > self.clock:
+            self.clock = now
 
     def count(self, block_class: int) -> int:
         return self._spares if block_class == RECLAIMABLE else len(self.index) - self._spares
@@ -72,6 +81,20 @@ class Slots:
                     self._free_up(alike)
                 else:
                     self._enqueue(alike, state)
+
+    def unpin_as_of(self, slots: SlotIds, stamps: Stamps) -> None:
+        """End the only lease on ready slots, as if they had last been used at `stamps`."""
+        assert (self._leases.take(slots) == 1).all(), "no other lease would keep them off the queues"
+        self._leases[slots] = 0
+        self.leased_count -= len(slots)
+        stamps, states = stamps.clip(1, self._next_stamps(1)[0]), self.states.take(slots)
+        for state, queue in self._queues.items():
+            queue.insert(slots, stamps, mine=states == state)
+        self.stamps[slots] = stamps
+
+    def oldest(self, block_class: int, count: int, *, where: Callable[[SlotIds], Mask] | None = None) -> SlotIds:
+        """Return up to `count` of the slots that `evict` would free."""
+        return self._queues[block_class].oldest(count, where=where)
 
     def evict(self, block_class: int, count: int) -> SlotIds:
         """Free up to `count` of the oldest slots that no lease holds. Their keys stay in the table for now."""
@@ -137,13 +160,15 @@ class Slots:
         """Make both queues anew, in the order of the stamps in the table."""
         self._spares = int(np.count_nonzero(self.states == RECLAIMABLE))
         self._queues = {RETAINED: RecencyQueue(self.stamps), RECLAIMABLE: RecencyQueue(self.stamps)}
-        self._clock = 1
         slots = ((self.states >= RETAINED) & (self._leases == 0)).nonzero()[0]
         # A stamp of 0 wraps round to the recent end: that block was in use when the daemon died.
         slots = slots[(self.stamps.take(slots) - 1).view(np.uint64).argsort()]
+        stamps = self.stamps.take(slots)
+        undated = slots[(stamps <= 0) | (stamps >= self.clock)]  # the latter if the machine's clock was set back
+        self.stamps[undated] = self._next_stamps(len(undated))
         for start in range(0, len(slots), _REBUILD_STEP):
             piece = slots[start : start + _REBUILD_STEP]
-            stamps, states = self._next_stamps(len(piece)), self.states.take(piece)
+            stamps, states = self.stamps.take(piece), self.states.take(piece)
             for state, queue in self._queues.items():
                 queue.append(piece[states == state], stamps[states == state], live=self.capacity)
 
@@ -157,9 +182,9 @@ class Slots:
         if len(slots):
             self._queues[block_class].append(slots, self._next_stamps(len(slots)), live=self.count(block_class))
 
-    def _next_stamps(self, count: int) -> NDArray[np.int64]:
-        self._clock += count
-        return np.arange(self._clock - count, self._clock)
+    def _next_stamps(self, count: int) -> Stamps:
+        self.clock += count
+        return np.arange(self.clock - count, self.clock)
 
     def _free_up(self, slots: SlotIds) -> None:
         self._free[self.free_count : self.free_count + len(slots)] = slots

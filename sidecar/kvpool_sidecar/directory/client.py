@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kvpool.protocol import deadlines
-from kvpool.protocol.keys import Keys, distinct, unpack_keys
+from kvpool.protocol.keys import Keys, Mask, distinct, unpack_keys
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.reports import Hint, OwnerMasks, Report
 from kvpool_common.api.status import MemberStatus
@@ -71,7 +71,9 @@ class DirectoryClient:
             on_answer=lambda answer: self._take_in(answer, listener),
             on_end=listener.on_stream_end,
         )
-        hello = pb.Request(hello=pb.Hello(address=status.address, group=group), status=status.model_dump_json())
+        hello = pb.Request(
+            hello=pb.Hello(address=status.address, group=group, takes_over=True), status=status.model_dump_json()
+        )
         try:
             stream.ask(hello, timeout=deadlines.DIRECTORY_ANSWER)
         except StreamEnded:
@@ -86,17 +88,29 @@ class DirectoryClient:
 
     def owners(self, keys: Keys) -> Owners | None:
         """Return None if the metaserver does not say in time."""
-        stream = self._stream
-        if stream is None or not len(keys):
+        if not len(keys) or (answer := self._query(pb.Request(query=keys.tobytes()))) is None:
             return None
-        try:
-            packed = stream.ask(pb.Request(query=keys.tobytes()), timeout=deadlines.DIRECTORY_QUERY).owner_masks
-        except StreamEnded:
-            return None
+        packed = answer.owner_masks
         if not packed or len(packed) % (8 * len(keys)):
             self._counters.add(Stat.METASERVER_PROTOCOL_ERRORS)
             return None
         return Owners(np.frombuffer(packed, np.uint64).reshape(len(keys), -1), self.roster)
+
+    def takers(self, fingerprint: str) -> list[Peer] | None:
+        """Say that this sidecar is leaving, and return some that could take its blocks."""
+        answer = self._query(pb.Request(leaving=pb.Leaving(fingerprint=fingerprint)))
+        if answer is None:
+            return None
+        takers = {member.number: _peer(member) for member in answer.takers.members}
+        self.roster = self.roster | takers  # so that their channels are kept
+        return list(takers.values())
+
+    def held_by_those_staying(self, keys: Keys) -> Mask | None:
+        answer = self._query(pb.Request(staying_query=keys.tobytes()))
+        if answer is None or len(answer.held_by_staying) != len(keys):
+            return None
+        held: Mask = np.frombuffer(answer.held_by_staying, np.uint8) != 0
+        return held
 
     def report(self, changes: Report | None, status: MemberStatus | None) -> ReportAnswer:
         """With neither, this is a heartbeat. Raises StreamEnded if the membership is over."""
@@ -109,15 +123,26 @@ class DirectoryClient:
         answer = stream.ask(request, timeout=deadlines.DIRECTORY_ANSWER)
         return ReportAnswer(answer.owner_counts, answer.more_hints)
 
+    def _query(self, request: pb.Request) -> pb.Answer | None:
+        stream = self._stream
+        try:
+            return stream.ask(request, timeout=deadlines.DIRECTORY_QUERY) if stream else None
+        except StreamEnded:
+            return None
+
     def _take_in(self, answer: pb.Answer, listener: DirectoryListener) -> None:
         if answer.HasField("roster"):
-            self.roster = {m.number: Peer(m.address, m.name, m.stream) for m in answer.roster.members}
+            self.roster = {member.number: _peer(member) for member in answer.roster.members}
         if answer.HasField("pool_info"):
             info = answer.pool_info
             self._decode_share = info.decode_share if info.HasField("decode_share") else None
             listener.on_policy(info.policy, info.owner_threshold)
         for hint in answer.hints:
             listener.on_hint(Hint(hint.promote, distinct(unpack_keys(hint.keys)), hint.seen))
+
+
+def _peer(member: pb.Member) -> Peer:
+    return Peer(member.address, member.name, member.stream)
 
 
 def _packed(report: Report) -> pb.Report:
@@ -127,4 +152,5 @@ def _packed(report: Report) -> pb.Report:
         saved=report.saved.tobytes(),
         spare=report.spare.tobytes(),
         retained=report.retained.tobytes(),
+        taken_over=report.taken_over.tobytes(),
     )

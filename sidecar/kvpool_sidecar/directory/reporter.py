@@ -51,7 +51,7 @@ class Reporter:
         self._flushes: list[Callable[[bool], None]] = []
         self._flushes_lock = threading.Lock()
         self._hurry = threading.Event()
-        self._leaving = False
+        self._leaving = self._status_wanted = False
         self._log, self._counts_log = StateLog(), StateLog()
 
     def run(self, metaservers: Sequence[str]) -> None:
@@ -76,6 +76,13 @@ class Reporter:
             self._flushes.append(then)
         self._wake()
         return True
+
+    def wait_for_flush(self, seconds: float, *, with_status: bool = False) -> None:
+        flushed = threading.Event()
+        if with_status:
+            self._status_wanted = True
+        if self.flush(lambda _: flushed.set()):
+            flushed.wait(seconds)
 
     def leave(self) -> None:
         self._leaving = True
@@ -119,7 +126,8 @@ class Reporter:
                 self._pool_id = self._pool.start_reports()
             report, behind = (None, False) if self._pool_id is None else self._pool.take_report(self._pool_id)
             status = None
-            if time.monotonic() - status_sent >= _STATUS_SECONDS:
+            if self._status_wanted or time.monotonic() - status_sent >= _STATUS_SECONDS:
+                self._status_wanted = False
                 if group != self._group() or not self._directory.has_current_token():
                     return
                 status, status_sent = self._status(), time.monotonic()
@@ -129,7 +137,7 @@ class Reporter:
             if behind or answer.more_hints:
                 continue
             self._end_flushes(flushes, done=True)
-            if report and len(report.saved) + len(report.spare) < REPORT_KEYS:
+            if report and len(report.saved) + len(report.spare) + len(report.taken_over) < REPORT_KEYS:
                 self._hurry.wait(MERGE_SECONDS)
             self._pool.changed.wait(deadlines.MEMBER_HEARTBEAT if status else _STATUS_SECONDS)
 

@@ -42,13 +42,19 @@ class EngineRegistry:
         self._lifecycle = lifecycle
         self._turn = threading.Lock()
         self._attached: dict[str, EngineConnection] = {}
-        self._closed = False
+        self._closed = self._engine_has_asked = False
+        self._taken_fingerprint = ""  # of the blocks that were taken over before any engine had attached
         self._refusal, self._refused_at = "", -_REFUSAL_SHOWN_SECONDS
 
     @property
     def count(self) -> int:
         """Of the engines that use the pool. One that has stood down is attached, but does not."""
         return sum(not connection.is_retired() for connection in list(self._attached.values()))
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the pool's blocks, as far as is known."""
+        return self.identity.fingerprint if self.identity else self._taken_fingerprint
 
     @property
     def refusal(self) -> str | None:
@@ -71,6 +77,29 @@ class EngineRegistry:
             if request.identity is None:
                 return None
             return self._attach_engine(request, request.identity, connection)
+
+    def prepare_to_take(self, fingerprint: str, block_bytes: int, *, carve: bool) -> int | None:
+        """Return the pool's size if it may take a leaving pod's blocks of this kind.
+
+        vLLM can take minutes to start, which no leaving pod can wait for. So an empty pool that no engine has asked for
+        yet takes the first kind that it is offered, and drops those blocks if its engine turns out to be of another.
+        """
+        with self._turn:
+            file = self._lifecycle.file
+            if self._closed or not self._lifecycle.allocated or not fingerprint:
+                return None
+            is_carved_so = self._lifecycle.index is not None and file.header.block_bytes == block_bytes
+            if self.identity is None and self._engine_has_asked:  # it may be waiting for open writes to end
+                return None
+            if self.fingerprint:
+                return file.size if is_carved_so and fingerprint == self.fingerprint else None
+            if self._lifecycle.has_blocks or self._lifecycle.objection_to(block_bytes):
+                return None
+            if carve:
+                if not (is_carved_so or self._lifecycle.carve(block_bytes)):
+                    return None
+                self._taken_fingerprint = fingerprint
+            return file.size
 
     def detach(self, engine: str, connection: EngineConnection) -> None:
         """Its write leases run on, since a rank may still be copying."""
@@ -103,6 +132,7 @@ class EngineRegistry:
                 self._lifecycle.close()
 
     def _attach_engine(self, request: Attach, identity: Identity, connection: EngineConnection) -> Refused | None:
+        self._engine_has_asked = True
         if earlier := self._attached.pop(request.engine, None):
             earlier.hang_up()
         if len(repr(identity)) > MAX_IDENTITY_CHARACTERS:
@@ -111,6 +141,10 @@ class EngineRegistry:
         self._lifecycle.end_dead_writes(attached=self._attached)
         if refused := self._carve_for(identity.block_bytes):
             return refused
+        if self._taken_fingerprint not in ("", identity.fingerprint):
+            logging.info("Dropped the blocks that were taken over, since the engine has another fingerprint.")
+            self._lifecycle.drop_blocks()
+        self._taken_fingerprint = ""
         index = self._lifecycle.index
         assert index is not None, "the pool is carved"
         connection.admit(Holder(self._lifecycle.file.header.pool_id, HolderKind.ENGINE, request.engine), index)

@@ -14,9 +14,9 @@ import random
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -60,6 +60,7 @@ class Fetcher:
         self._locating = ThreadPoolExecutor(_THREADS, "locate")  # apart, so that slow fetches delay no lookup
         self._room = threading.Semaphore(MAX_WAITING)
         self._ids = itertools.count(1)
+        self._running, self._idle = 0, threading.Condition()
         self._under_way: dict[bytes, threading.Event] = {}  # by a piece's first key
 
     def locate(self, keys: Keys, here: Mask, *, then: Callable[[Mask], None]) -> bool:
@@ -78,13 +79,26 @@ class Fetcher:
         holder = Holder(request.pool_id, HolderKind.FETCH, str(next(self._ids)))
 
         def run() -> None:
-            with suppress(StalePool, TooManyLeases):
+            with self._counted_as_running(), suppress(StalePool, TooManyLeases):
                 self._fetch(request, holder)
             then()
             with suppress(StalePool):
                 self._pool.release_all(holder)
 
         return self._submit(self._fetching, run)
+
+    def wait_until_idle(self, seconds: float) -> None:
+        with self._idle:
+            self._idle.wait_for(lambda: not self._running, seconds)
+
+    @contextmanager
+    def _counted_as_running(self) -> Iterator[None]:
+        with self._idle:
+            self._running += 1
+        yield
+        with self._idle:
+            self._running -= 1
+            self._idle.notify_all()
 
     def _submit(self, threads: ThreadPoolExecutor, work: Callable[[], None]) -> bool:
         def finish(done: Future[None]) -> None:
@@ -100,7 +114,7 @@ class Fetcher:
 
     def _fetch(self, request: FetchRequest, holder: Holder) -> None:
         header = self._pool.header
-        if header is None or not request.seconds_left:
+        if header is None or self._pool.leaving or not request.seconds_left:
             return
         keys = request.keys[: header.slots]
         absent = ~self._pool.has(request.pool_id, keys)

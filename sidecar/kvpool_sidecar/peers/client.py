@@ -54,6 +54,12 @@ class PeerClient:
         except (grpc.RpcError, OSError, ValueError):
             return False
 
+    def offer(self, peer: Peer, request: pb.TakeOverRequest, *, timeout: float) -> pb.TakeOverAnswer:
+        try:
+            return auth.call(self._stub(peer).TakeOver, request, self._token.to_offer(), timeout=timeout)
+        except (grpc.RpcError, OSError, ValueError) as error:
+            raise PeerFailed(describe(error)) from error
+
     def note_success(self, peer: Peer) -> None:
         with self._lock:
             if self._failed_at.pop(peer, None):

@@ -6,6 +6,7 @@ reached whichever process took over the old one's port, so `Release` says that s
 
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 
 import grpc
@@ -29,10 +30,17 @@ _DRAIN_POLL_SECONDS = 0.02
 
 class PeerService(PeerServicer):
     def __init__(
-        self, pool: LocalPool, transport: Transport, counters: StatCounters, *, token: Token, address: Address
+        self,
+        pool: LocalPool,
+        transport: Transport,
+        counters: StatCounters,
+        *,
+        token: Token,
+        address: Address,
+        take_over: Callable[[pb.TakeOverRequest], pb.TakeOverAnswer],
     ) -> None:
         self._pool, self._transport, self._counters = pool, transport, counters
-        self._token, self._address = token, address
+        self._token, self._address, self._take_over = token, address, take_over
         self._draining = False
 
     def Lease(self, request: pb.LeaseRequest, context: grpc.ServicerContext) -> pb.LeaseAnswer:
@@ -48,6 +56,14 @@ class PeerService(PeerServicer):
     def Release(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseAnswer:
         call = CheckedCall(request, context, self._token, served_on=self._address)
         return call.signed(pb.ReleaseAnswer(held=self.release(request.lease, call.token)))
+
+    def TakeOver(self, request: pb.TakeOverRequest, context: grpc.ServicerContext) -> pb.TakeOverAnswer:
+        call = CheckedCall(request, context, self._token, served_on=self._address)
+        try:
+            return call.signed(self._take_over(request))
+        except ValueError as error:
+            self._counters.add(Stat.PEER_PROTOCOL_ERRORS)
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     def lease(self, request: pb.LeaseRequest, token: str) -> pb.LeaseAnswer:
         """For a caller that has proved `token`."""
@@ -77,8 +93,9 @@ class PeerService(PeerServicer):
         header, agent_name = self._pool.header, lease.partition("/")[0]
         if header is None:
             return False
+        holder = Holder(header.pool_id, HolderKind.PEERS, agent_name)
         try:
-            held = self._pool.release(Holder(header.pool_id, HolderKind.PEERS, agent_name), lease, used=True)
+            held = self._pool.release(holder, lease, used=not self._pool.leaving)  # a hand-over is no hit
         except StalePool:
             return False
         agent = self._agent_for(token)

@@ -28,8 +28,12 @@ class PeerSource:
     ) -> None:
         self._directory, self._peers, self._transport, self._counters = directory, peers, transport, counters
 
+    @property
+    def can_read(self) -> bool:
+        return self._transport.agent is not None
+
     def locate(self, keys: Keys) -> "PeerLocations | None":
-        owners = self._directory.owners(keys) if self._transport.agent else None
+        owners = self._directory.owners(keys) if self.can_read else None
         if owners is None:
             return None
         masks = owners.masks.copy()

@@ -14,6 +14,7 @@ import uuid
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.protocol.layout import PAGE_BYTES, Bytes, Header, slots_in
 from kvpool_common.errors import StartupError
@@ -22,6 +23,7 @@ from kvpool_sidecar.storage.folders import make_folder
 from kvpool_sidecar.storage.memory_file import FILE_NAME
 
 _ON_THE_MEDIUM = bytes(16)
+_RESET_TIME = slice(128, 136)  # in the header's page. It is zero in a file whose sidecar kept no such time.
 _GENERATION_BITS = 44  # those above are the carving's mark, so that a wiped table does not pass for an empty one
 
 
@@ -37,6 +39,11 @@ class PoolFile:
         self.fd = _open_alone(self._path) if memory_file is None else memory_file
         status = os.fstat(self.fd)
         self.inode = status.st_dev, status.st_ino
+
+    @property
+    def reset_time(self) -> NDArray[np.int64]:
+        """One cell, for when the pool was last reset."""
+        return self.memory[_RESET_TIME].view("<i8")
 
     def allocate(self) -> None:
         """Reserve every page, so that no process meets SIGBUS later, and read or format the header."""
@@ -55,6 +62,7 @@ class PoolFile:
         self.memory = np.frombuffer(self._mapped, np.uint8)
         header = Header.read(self.memory)
         if header is None:
+            self.reset_time[0] = 0
             self.format("its header is damaged or of another format" if status.st_size else None)
         elif header.size != self.size or header.slots != self._slots_for(header.block_bytes):
             self.format(f"its size was {header.size} bytes and is now {self.size}")

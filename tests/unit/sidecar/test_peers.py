@@ -51,7 +51,7 @@ class Pair(PeerClient):
         super().__init__(Token(None))
         self.pool, self.theirs, self.ours, self.counters = SmallPool(), FakeTransport(), FakeTransport(), StatCounters()
         self.pool.save(1, 2)
-        self.service = PeerService(self.pool, self.theirs, StatCounters(), token=None, address=None)
+        self.service = PeerService(self.pool, self.theirs, StatCounters(), token=None, address=None, take_over=None)
         directory = SimpleNamespace(owners=lambda wanted: Owners(np.ones((len(wanted), 1), np.uint64), {0: PEER}))
         self.source, self.header = PeerSource(directory, self, self.ours, self.counters), self.pool.header
 

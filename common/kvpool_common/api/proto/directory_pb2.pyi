@@ -30,13 +30,19 @@ class Request(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     QUERY_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    STAYING_QUERY_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     query: _builtins.bytes
     status: _builtins.str
     """JSON, as shown by /v1/members"""
+    staying_query: _builtins.bytes
+    """keys: does a member that is not leaving hold them?"""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
     def report(self) -> Global___Report: ...
+    @_builtins.property
+    def leaving(self) -> Global___Leaving: ...
     def __init__(
         self,
         *,
@@ -44,14 +50,37 @@ class Request(_message.Message):
         report: Global___Report | None = ...,
         query: _builtins.bytes = ...,
         status: _builtins.str = ...,
+        staying_query: _builtins.bytes = ...,
+        leaving: Global___Leaving | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "leaving", b"leaving", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "query", b"query", "report", b"report", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "leaving", b"leaving", "query", b"query", "report", b"report", "status", b"status", "staying_query", b"staying_query"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class Leaving(_message.Message):
+    """The sender is handing its blocks over, and asks who could take them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Leaving: _TypeAlias = Leaving  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
@@ -60,22 +89,26 @@ class Hello(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
+    TAKES_OVER_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """of the sidecar's Peer service; it replaces an earlier member at that address"""
     group: _builtins.str
     """Only members of one group can fetch from each other, so each group has a directory to itself."""
     proof: _builtins.str
     """of the token, over the challenge in the metaserver's first headers"""
+    takes_over: _builtins.bool
+    """it answers TakeOver"""
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         group: _builtins.str = ...,
         proof: _builtins.str = ...,
+        takes_over: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "group", b"group", "proof", b"proof"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "group", b"group", "proof", b"proof", "takes_over", b"takes_over"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -90,12 +123,14 @@ class Report(_message.Message):
     SAVED_FIELD_NUMBER: _builtins.int
     SPARE_FIELD_NUMBER: _builtins.int
     RETAINED_FIELD_NUMBER: _builtins.int
+    TAKEN_OVER_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """from 1, on each stream"""
     removed: _builtins.bytes
     saved: _builtins.bytes
     spare: _builtins.bytes
     retained: _builtins.bytes
+    taken_over: _builtins.bytes
     def __init__(
         self,
         *,
@@ -104,10 +139,11 @@ class Report(_message.Message):
         saved: _builtins.bytes = ...,
         spare: _builtins.bytes = ...,
         retained: _builtins.bytes = ...,
+        taken_over: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "removed", b"removed", "retained", b"retained", "saved", b"saved", "spare", b"spare"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "removed", b"removed", "retained", b"retained", "saved", b"saved", "spare", b"spare", "taken_over", b"taken_over"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -123,11 +159,15 @@ class Answer(_message.Message):
     MORE_HINTS_FIELD_NUMBER: _builtins.int
     POOL_INFO_FIELD_NUMBER: _builtins.int
     ROSTER_FIELD_NUMBER: _builtins.int
+    HELD_BY_STAYING_FIELD_NUMBER: _builtins.int
+    TAKERS_FIELD_NUMBER: _builtins.int
     owner_counts: _builtins.bytes
     """a uint16 for each saved key"""
     owner_masks: _builtins.bytes
     """equally many uint64 for each queried key, with one bit for each member's number"""
     more_hints: _builtins.bool
+    held_by_staying: _builtins.bytes
+    """a byte for each key of staying_query"""
     @_builtins.property
     def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hint]: ...
     @_builtins.property
@@ -138,6 +178,8 @@ class Answer(_message.Message):
     def roster(self) -> Global___Roster:
         """with the answer to a query, if it changed since the last"""
 
+    @_builtins.property
+    def takers(self) -> Global___Roster: ...
     def __init__(
         self,
         *,
@@ -147,10 +189,12 @@ class Answer(_message.Message):
         more_hints: _builtins.bool = ...,
         pool_info: Global___PoolInfo | None = ...,
         roster: Global___Roster | None = ...,
+        held_by_staying: _builtins.bytes = ...,
+        takers: Global___Roster | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pool_info", b"pool_info", "roster", b"roster"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pool_info", b"pool_info", "roster", b"roster", "takers", b"takers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_by_staying", b"held_by_staying", "hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster", "takers", b"takers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

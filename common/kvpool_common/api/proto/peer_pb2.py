@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"kvpool_common/api/proto/peer.proto\x12\tkvpool.v1\"U\n\x0cLeaseRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x13\n\x0b\x61gent_ports\x18\x04 \x03(\t\"z\n\x0bLeaseAnswer\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x01(\x0c\x12\x11\n\tslot_zero\x18\x03 \x01(\x04\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x05 \x01(\x0c\x12\x13\n\x0b\x61gent_ports\x18\x06 \x03(\t\"\x1f\n\x0eReleaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x1d\n\rReleaseAnswer\x12\x0c\n\x04held\x18\x01 \x01(\x08\x32\x80\x01\n\x04Peer\x12\x38\n\x05Lease\x12\x17.kvpool.v1.LeaseRequest\x1a\x16.kvpool.v1.LeaseAnswer\x12>\n\x07Release\x12\x19.kvpool.v1.ReleaseRequest\x1a\x18.kvpool.v1.ReleaseAnswerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"kvpool_common/api/proto/peer.proto\x12\tkvpool.v1\"U\n\x0cLeaseRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x13\n\x0b\x61gent_ports\x18\x04 \x03(\t\"z\n\x0bLeaseAnswer\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x01(\x0c\x12\x11\n\tslot_zero\x18\x03 \x01(\x04\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x05 \x01(\x0c\x12\x13\n\x0b\x61gent_ports\x18\x06 \x03(\t\"\x1f\n\x0eReleaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x1d\n\rReleaseAnswer\x12\x0c\n\x04held\x18\x01 \x01(\x08\"{\n\x0fTakeOverRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x1f\n\x05offer\x18\x05 \x01(\x0b\x32\x10.kvpool.v1.Offer\"L\n\x05Offer\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0f\n\x07used_at\x18\x02 \x01(\x0c\x12\x12\n\nwritten_at\x18\x03 \x01(\x0c\x12\x10\n\x08retained\x18\x04 \x01(\x0c\"\x7f\n\x0eTakeOverAnswer\x12\x1d\n\x04room\x18\x01 \x01(\x0b\x32\x0f.kvpool.v1.Room\x12\x0b\n\x03now\x18\x02 \x01(\x03\x12\x0c\n\x04held\x18\x03 \x01(\x0c\x12\r\n\x05moved\x18\x04 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x05 \x01(\x01\x12\x0c\n\x04\x62usy\x18\x06 \x01(\x08\"l\n\x04Room\x12\x10\n\x08\x63\x61pacity\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06spares\x18\x03 \x01(\r\x12\x0e\n\x06oldest\x18\x04 \x01(\x03\x12\x10\n\x08reset_at\x18\x05 \x01(\x03\x12\x12\n\nhas_engine\x18\x06 \x01(\x08\x32\xc3\x01\n\x04Peer\x12\x38\n\x05Lease\x12\x17.kvpool.v1.LeaseRequest\x1a\x16.kvpool.v1.LeaseAnswer\x12>\n\x07Release\x12\x19.kvpool.v1.ReleaseRequest\x1a\x18.kvpool.v1.ReleaseAnswer\x12\x41\n\x08TakeOver\x12\x1a.kvpool.v1.TakeOverRequest\x1a\x19.kvpool.v1.TakeOverAnswerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELEASEREQUEST']._serialized_end=291
   _globals['_RELEASEANSWER']._serialized_start=293
   _globals['_RELEASEANSWER']._serialized_end=322
-  _globals['_PEER']._serialized_start=325
-  _globals['_PEER']._serialized_end=453
+  _globals['_TAKEOVERREQUEST']._serialized_start=324
+  _globals['_TAKEOVERREQUEST']._serialized_end=447
+  _globals['_OFFER']._serialized_start=449
+  _globals['_OFFER']._serialized_end=525
+  _globals['_TAKEOVERANSWER']._serialized_start=527
+  _globals['_TAKEOVERANSWER']._serialized_end=654
+  _globals['_ROOM']._serialized_start=656
+  _globals['_ROOM']._serialized_end=764
+  _globals['_PEER']._serialized_start=767
+  _globals['_PEER']._serialized_end=962
 # @@protoc_insertion_point(module_scope)

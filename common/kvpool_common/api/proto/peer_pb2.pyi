@@ -126,3 +126,144 @@ class ReleaseAnswer(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReleaseAnswer: _TypeAlias = ReleaseAnswer  # noqa: Y015
+
+@_typing.final
+class TakeOverRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """of the caller's Peer service"""
+    name: _builtins.str
+    fingerprint: _builtins.str
+    block_bytes: _builtins.int
+    @_builtins.property
+    def offer(self) -> Global___Offer:
+        """an empty one asks for the room, and has the callee report to the directory first"""
+
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        name: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
+        block_bytes: _builtins.int = ...,
+        offer: Global___Offer | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_bytes", b"block_bytes", "fingerprint", b"fingerprint", "name", b"name", "offer", b"offer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeOverRequest: _TypeAlias = TakeOverRequest  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    """Blocks, the most recently used first. Times are little-endian int64 nanoseconds, on the callee's clock."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    USED_AT_FIELD_NUMBER: _builtins.int
+    WRITTEN_AT_FIELD_NUMBER: _builtins.int
+    RETAINED_FIELD_NUMBER: _builtins.int
+    keys: _builtins.bytes
+    used_at: _builtins.bytes
+    written_at: _builtins.bytes
+    retained: _builtins.bytes
+    """a byte for each key"""
+    def __init__(
+        self,
+        *,
+        keys: _builtins.bytes = ...,
+        used_at: _builtins.bytes = ...,
+        written_at: _builtins.bytes = ...,
+        retained: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "retained", b"retained", "used_at", b"used_at", "written_at", b"written_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class TakeOverAnswer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROOM_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    now: _builtins.int
+    held: _builtins.bytes
+    """a byte for each offered key"""
+    moved: _builtins.int
+    """how many of those it has just fetched"""
+    waited_seconds: _builtins.float
+    busy: _builtins.bool
+    """with other callers, so ask again"""
+    @_builtins.property
+    def room(self) -> Global___Room:
+        """absent if the callee takes nothing from this caller"""
+
+    def __init__(
+        self,
+        *,
+        room: Global___Room | None = ...,
+        now: _builtins.int = ...,
+        held: _builtins.bytes = ...,
+        moved: _builtins.int = ...,
+        waited_seconds: _builtins.float = ...,
+        busy: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["room", b"room"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "held", b"held", "moved", b"moved", "now", b"now", "room", b"room", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeOverAnswer: _TypeAlias = TakeOverAnswer  # noqa: Y015
+
+@_typing.final
+class Room(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    SPARES_FIELD_NUMBER: _builtins.int
+    OLDEST_FIELD_NUMBER: _builtins.int
+    RESET_AT_FIELD_NUMBER: _builtins.int
+    HAS_ENGINE_FIELD_NUMBER: _builtins.int
+    capacity: _builtins.int
+    free: _builtins.int
+    spares: _builtins.int
+    oldest: _builtins.int
+    reset_at: _builtins.int
+    """0 if it was never reset"""
+    has_engine: _builtins.bool
+    def __init__(
+        self,
+        *,
+        capacity: _builtins.int = ...,
+        free: _builtins.int = ...,
+        spares: _builtins.int = ...,
+        oldest: _builtins.int = ...,
+        reset_at: _builtins.int = ...,
+        has_engine: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "free", b"free", "has_engine", b"has_engine", "oldest", b"oldest", "reset_at", b"reset_at", "spares", b"spares"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Room: _TypeAlias = Room  # noqa: Y015

@@ -44,6 +44,11 @@ class PeerStub:
                 request_serializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.ReleaseAnswer.FromString,
                 _registered_method=True)
+        self.TakeOver = channel.unary_unary(
+                '/kvpool.v1.Peer/TakeOver',
+                request_serializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.TakeOverRequest.SerializeToString,
+                response_deserializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.TakeOverAnswer.FromString,
+                _registered_method=True)
 
 
 class PeerServicer:
@@ -63,6 +68,13 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeOver(self, request, context):
+        """The caller is leaving. The answer comes once the callee has fetched what it wants, by Lease and Release.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +87,11 @@ def add_PeerServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.ReleaseRequest.FromString,
                     response_serializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.ReleaseAnswer.SerializeToString,
+            ),
+            'TakeOver': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeOver,
+                    request_deserializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.TakeOverRequest.FromString,
+                    response_serializer=kvpool__common_dot_api_dot_proto_dot_peer__pb2.TakeOverAnswer.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,6 +148,33 @@ class Peer:
             '/kvpool.v1.Peer/Release',
             kvpool__common_dot_api_dot_proto_dot_peer__pb2.ReleaseRequest.SerializeToString,
             kvpool__common_dot_api_dot_proto_dot_peer__pb2.ReleaseAnswer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeOver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvpool.v1.Peer/TakeOver',
+            kvpool__common_dot_api_dot_proto_dot_peer__pb2.TakeOverRequest.SerializeToString,
+            kvpool__common_dot_api_dot_proto_dot_peer__pb2.TakeOverAnswer.FromString,
             options,
             channel_credentials,
             insecure,

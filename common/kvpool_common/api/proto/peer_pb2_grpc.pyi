@@ -35,6 +35,8 @@ class PeerStub:
     """Holds the leading keys that this pool has, so that the caller can READ them by NIXL."""
     Release: _grpc.UnaryUnaryMultiCallable[_peer_pb2.ReleaseRequest, _peer_pb2.ReleaseAnswer]
     """The caller may keep what it read only if the answer is `held`."""
+    TakeOver: _grpc.UnaryUnaryMultiCallable[_peer_pb2.TakeOverRequest, _peer_pb2.TakeOverAnswer]
+    """The caller is leaving. The answer comes once the callee has fetched what it wants, by Lease and Release."""
 
 @_typing.type_check_only
 class PeerAsyncStub(PeerStub):
@@ -43,6 +45,8 @@ class PeerAsyncStub(PeerStub):
     """Holds the leading keys that this pool has, so that the caller can READ them by NIXL."""
     Release: _aio.UnaryUnaryMultiCallable[_peer_pb2.ReleaseRequest, _peer_pb2.ReleaseAnswer]  # type: ignore[assignment]
     """The caller may keep what it read only if the answer is `held`."""
+    TakeOver: _aio.UnaryUnaryMultiCallable[_peer_pb2.TakeOverRequest, _peer_pb2.TakeOverAnswer]  # type: ignore[assignment]
+    """The caller is leaving. The answer comes once the callee has fetched what it wants, by Lease and Release."""
 
 class PeerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -60,5 +64,13 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_peer_pb2.ReleaseAnswer, _abc.Awaitable[_peer_pb2.ReleaseAnswer]]:
         """The caller may keep what it read only if the answer is `held`."""
+
+    @_abc_1.abstractmethod
+    def TakeOver(
+        self,
+        request: _peer_pb2.TakeOverRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_peer_pb2.TakeOverAnswer, _abc.Awaitable[_peer_pb2.TakeOverAnswer]]:
+        """The caller is leaving. The answer comes once the callee has fetched what it wants, by Lease and Release."""
 
 def add_PeerServicer_to_server(servicer: PeerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,143 @@
+"""A sidecar's hand-over from start to end: when it begins, how long it may take, and what is said of it.
+
+It begins at SIGTERM, or earlier, when the `--leave-file` appears: Kubernetes signals a native sidecar only after the
+engine has ended, but runs its `preStop` hook as soon as the pod is deleted. The work has a thread of its own, so that
+the daemon's heartbeats go on and nothing that it waits for can hold up the exit.
+"""
+
+import logging
+import math
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from kvpool_common.api.hand_over import EXIT_SECONDS, HandOver, Loss
+from kvpool_common.process import start_vital_thread
+from kvpool_sidecar.directory.client import DirectoryClient, Peer
+from kvpool_sidecar.directory.reporter import Reporter
+from kvpool_sidecar.engines.registry import EngineRegistry
+from kvpool_sidecar.hand_over.giver import Giver
+from kvpool_sidecar.hand_over.remote import OVERTIME_SECONDS, RemoteOthers
+from kvpool_sidecar.local_pool import LocalPool, StalePool
+from kvpool_sidecar.peers.client import PeerClient
+from kvpool_sidecar.settings import Settings
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 8.0
+_LAST_WORDS_SECONDS = 0.5
+_MARGIN = 1.2  # on an estimate of time
+
+
+class Departure:
+    """The daemon's main thread calls the methods. Any thread may read `record`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        pool: LocalPool,
+        engines: EngineRegistry,
+        directory: DirectoryClient,
+        peers: PeerClient,
+        reporter: Reporter,
+    ) -> None:
+        self.deadline = math.inf
+        self._settings, self._pool, self._engines = settings, pool, engines
+        self._directory, self._peers, self._reporter = directory, peers, reporter
+        self._id, self._began, self._block_bytes = uuid.uuid4().hex, 0.0, 0
+        self._giver: Giver[Peer] | None = None
+        self._final: HandOver | None = None
+        self._finishing = threading.Lock()
+        self._stopping, self._over = threading.Event(), threading.Event()
+
+    @property
+    def record(self) -> HandOver | None:
+        """None until the sidecar is leaving."""
+        return self._final or (self._progress() if self._pool.leaving else None)
+
+    def watch_leave_file(self) -> None:
+        if self._settings.leave_file and not self._pool.leaving:
+            with suppress(OSError):  # its age counts, since this daemon may have replaced one that had begun
+                self._begin(seconds_ago=max(0.0, time.time() - Path(self._settings.leave_file).stat().st_mtime))
+
+    def stop(self) -> None:
+        """The sidecar is to end, so the hand-over no longer waits for takers to appear."""
+        self._stopping.set()
+        self.watch_leave_file()
+        if not self._pool.leaving:
+            self._begin(seconds_ago=0.0)
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether the sidecar may end now."""
+        left = self.deadline + OVERTIME_SECONDS - time.monotonic()
+        if self._pool.leaving and not self._over.wait(max(0.0, min(seconds, left))):
+            if left > seconds:
+                return False
+            self._finish()
+        return True
+
+    def _begin(self, *, seconds_ago: float) -> None:
+        if self._settings.hand_over_seconds and self._settings.metaservers:
+            self._began = time.monotonic() - seconds_ago
+            self.deadline = self._began + self._settings.hand_over_seconds
+            self._pool.begin_leaving()
+            start_vital_thread("hand-over", self._run)
+
+    def _seconds_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    def _run(self) -> None:
+        if header := self._pool.header:
+            others = RemoteOthers(
+                self._pool,
+                self._directory,
+                self._peers,
+                settings=self._settings,
+                header=header,
+                fingerprint=lambda: self._engines.fingerprint,  # after a restart, the engine attaches a moment later
+                seconds_left=self._seconds_left,
+            )
+            self._block_bytes = header.block_bytes
+            self._giver = Giver(
+                lambda: self._pool.inventory(header.pool_id),
+                others,
+                block_bytes=header.block_bytes,
+                seconds_left=self._seconds_left,
+                clock=time.monotonic,
+            )
+            with suppress(StalePool):
+                self._give(self._giver)
+        self._finish()
+
+    def _give(self, giver: Giver[Peer]) -> None:
+        """For as long as the pod is here anyway, a new pod may join or make room, and an open save may end."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            is_last_try, is_writing = self._stopping.is_set(), self._pool.is_writing()
+            giver.run()
+            if is_last_try or not (giver.left or is_writing) or self._seconds_left() <= pause:
+                return
+            self._stopping.wait(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _finish(self) -> None:
+        with self._finishing:
+            if self._final is None:
+                self._final = record = self._progress().model_copy(update={"finished": True})
+                if record.handed_over or record.lost:
+                    curable = record.cause in (Loss.NO_TIME, Loss.NO_DIRECTORY)
+                    logging.log(logging.WARNING if curable else logging.INFO, "%s", record.describe())
+                    self._reporter.wait_for_flush(_LAST_WORDS_SECONDS, with_status=True)
+        self._over.set()
+
+    def _progress(self) -> HandOver:
+        seconds, giver = time.monotonic() - self._began, self._giver
+        record = HandOver(
+            id=self._id, name=self._settings.name, block_bytes=self._block_bytes, seconds=round(seconds, 3)
+        )
+        if giver is not None:
+            record.handed_over, record.lost = giver.handed_over, giver.left
+            record.cause = giver.cause if record.lost else ""
+            if record.cause == Loss.NO_TIME and (more := giver.seconds_needed) is not None:
+                record.grace_seconds_needed = math.ceil((seconds + more) * _MARGIN) + EXIT_SECONDS
+        return record
