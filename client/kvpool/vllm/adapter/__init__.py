@@ -11,7 +11,7 @@ kvpool builds on vLLM's offloading connector, which knows the cache groups, matc
   classifies each of vLLM's settings. Through `config`, each adapter says how its releases differ in all of this.
 - In the scheduler, `views` shows requests and cache groups to the engine package, `offloading_manager` answers lookups
   and loads, `save_collector` finds what to save, `scheduler_hooks` wraps the scheduler, and `nixl` sets apart what is
-  pulled from another model.
+  pulled from another model. `wrapping` takes the calls of a scheduler or an engine core to that engine's hooks.
 - In each rank, `pages` and `kv_heads` describe the cache, `worker` and `kernels` copy, `early_flush` ends copies in
   time, and `weight_changes` watches the model.
 - For LoRA adapters, `lora_ranks` sees what each rank loads, and `lora_requests` ties that to the scheduler's requests.

@@ -9,8 +9,6 @@ A caller can also put the ranks to sleep behind the scheduler's back, by `collec
 blocks whose bytes are gone, and they would be saved. So that retires the engine.
 """
 
-import functools
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -18,25 +16,26 @@ from typing import Any
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.engine.core import EngineCore
 
+from kvpool.vllm.adapter.wrapping import Wrapper, scheduler_of_core
+
 _WRAPPED = ("sleep", "release_kv_cache_memory", "_reset_caches", "collective_rpc")
 
 
 class EngineSleep:
-    """Each of the wrapped methods comes here under its own name, with vLLM's method."""
+    """Each of the wrapped methods comes here under its own name, with the core and vLLM's method."""
 
     def __init__(self, cache: KVCacheManager, *, retire: Callable[[str], None]) -> None:
         self.is_resetting = False  # for a sleep
         self._retire = retire
         self._claims: set[object] = set()
-        _wrap_engine_core()
-        _by_cache[cache] = weakref.ref(self)
+        _wrapper.route(_WRAPPED, cache, self)
 
-    def sleep(self, sleep: Callable[..., Any], level: int = 1, *args: Any, **named: Any) -> Any:
+    def sleep(self, core: EngineCore, sleep: Callable[..., Any], level: int = 1, *args: Any, **named: Any) -> Any:
         if level < 1:  # only pauses
             return sleep(level, *args, **named)
-        return self.release_kv_cache_memory(sleep, level, *args, **named)
+        return self.release_kv_cache_memory(core, sleep, level, *args, **named)
 
-    def release_kv_cache_memory(self, release: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    def release_kv_cache_memory(self, core: EngineCore, release: Callable[..., Any], *args: Any, **named: Any) -> Any:
         claim, result = object(), None
         self._claims.add(claim)
         try:
@@ -48,34 +47,19 @@ class EngineSleep:
                 self._claims.discard(claim)
         return result
 
-    def _reset_caches(self, reset: Callable[..., None], *args: Any, **named: Any) -> None:
+    def _reset_caches(self, core: EngineCore, reset: Callable[..., None], *args: Any, **named: Any) -> None:
         self.is_resetting = bool(self._claims and self._claims.pop())
         try:
             reset(*args, **named)
         finally:
             self.is_resetting = False
 
-    def collective_rpc(self, call: Callable[..., Any], method: object, *args: Any, **named: Any) -> Any:
+    def collective_rpc(
+        self, core: EngineCore, call: Callable[..., Any], method: object, *args: Any, **named: Any
+    ) -> Any:
         if method in ("sleep", "discard"):
             self._retire("The ranks were put to sleep by collective_rpc. Restart the engine, and use its own sleep.")
         return call(method, *args, **named)
 
 
-_by_cache: "weakref.WeakKeyDictionary[KVCacheManager, weakref.ref[EngineSleep]]" = weakref.WeakKeyDictionary()
-
-
-@functools.cache
-def _wrap_engine_core() -> None:
-    def wrapping(name: str, theirs: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(theirs)
-        def method(core: EngineCore, *args: Any, **named: Any) -> Any:
-            # A core has no scheduler yet in its first calls.
-            reference = _by_cache.get(core.scheduler.kv_cache_manager) if hasattr(core, "scheduler") else None
-            if reference is None:  # another engine of this process
-                return theirs(core, *args, **named)
-            return getattr(reference(), name)(functools.partial(theirs, core), *args, **named)
-
-        return method
-
-    for name in _WRAPPED:
-        setattr(EngineCore, name, wrapping(name, getattr(EngineCore, name)))
+_wrapper: Wrapper[EngineSleep] = Wrapper(EngineCore, scheduler_of_core)

@@ -4,19 +4,20 @@ The ranks report the adapters that they load after each step. A server loads one
 and its first request should hit, so the ranks are also asked after each such call.
 """
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from kvpool.engine.scheduler.loras import Lora, LoraBlocks, Loras, LoraUse
 from kvpool.vllm.adapter.lora_ranks import TAKE_REPORTS
 from kvpool.vllm.adapter.salting import set_apart
 from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
+from kvpool.vllm.adapter.wrapping import Wrapper, scheduler_of_core
 
 
 class LoraRequests:
@@ -35,8 +36,13 @@ class LoraRequests:
         in_encoder = config.lora_config and config.lora_config.enable_tower_connector_lora
         self.loras = Loras(ranks=ranks, void_saves=void_saves, try_evict=None if in_encoder else self._try_evict)
         if config.lora_config:
-            _wrap_add_lora()
-            _by_cache[cache] = weakref.ref(self)
+            _wrapper.route(["add_lora"], cache, self)
+
+    def add_lora(self, core: EngineCore, add: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        added = add(*args, **named)
+        for reports in core.model_executor.collective_rpc(TAKE_REPORTS):
+            self.loras.note_loads(reports)
+        return added
 
     def admit(self, request: Request) -> bool:
         """Call this before vLLM has looked `request` up. Return False if it was set apart."""
@@ -74,22 +80,4 @@ class LoraRequests:
         return True
 
 
-_by_cache: "weakref.WeakKeyDictionary[KVCacheManager, weakref.ref[LoraRequests]]" = weakref.WeakKeyDictionary()
-
-
-@functools.cache
-def _wrap_add_lora() -> None:
-    from vllm.v1.engine.core import EngineCore  # late, since that module is the one that loads connectors
-
-    theirs = EngineCore.add_lora
-
-    @functools.wraps(theirs)  # vLLM decodes a call's arguments by the signature
-    def add_lora(core: Any, *args: Any, **named: Any) -> Any:
-        added = theirs(core, *args, **named)
-        reference = _by_cache.get(core.scheduler.kv_cache_manager)
-        if requests := reference and reference():
-            for reports in core.model_executor.collective_rpc(TAKE_REPORTS):
-                requests.loras.note_loads(reports)
-        return added
-
-    EngineCore.add_lora = add_lora
+_wrapper: Wrapper[LoraRequests] = Wrapper(EngineCore, scheduler_of_core)

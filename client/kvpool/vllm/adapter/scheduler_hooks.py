@@ -17,8 +17,6 @@ when the cache is cleared, since its memory may then be given away.
 Invariant: the blocks of a load that is given up are free at once, and its copy is flushed before the next step.
 """
 
-import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +29,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvpool.engine.rank_news import RankNews
 from kvpool.protocol import deadlines
 from kvpool.vllm.adapter.rank_metadata import news_in
+from kvpool.vllm.adapter.wrapping import Wrapper
 
 
 class _RunningLoad(NamedTuple):
@@ -60,8 +59,7 @@ class SchedulerHooks:
         self._places_kept = 0
         self._handed_out: set[int] = set()
         self._flush: set[int] = set()
-        _wrap_scheduler(self.wrapped)
-        _by_cache[cache] = weakref.ref(self)
+        _wrapper.route(self.wrapped, cache, self)
         cache.block_pool.get_new_blocks = self._noting(cache.block_pool.get_new_blocks)
 
     def must_wait(self, request: Request) -> bool:
@@ -211,26 +209,5 @@ def evict_after(cache: KVCacheManager, request_id: str, tokens: int) -> None:
         cache.evict_blocks({block.block_id for block in later if block.block_hash is not None})
 
 
-_by_cache: "weakref.WeakKeyDictionary[KVCacheManager, weakref.ref[SchedulerHooks]]" = weakref.WeakKeyDictionary()
-
-
-def hooks_of(scheduler: Scheduler) -> SchedulerHooks | None:
-    """Return None for another engine of this process, which has no pool."""
-    reference = _by_cache.get(scheduler.kv_cache_manager)
-    return reference() if reference else None
-
-
-@functools.cache
-def _wrap_scheduler(names: tuple[str, ...]) -> None:
-    def wrapping(name: str, theirs: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(theirs)
-        def method(scheduler: Scheduler, *args: Any, **named: Any) -> Any:
-            hooks = hooks_of(scheduler)
-            if hooks is None:
-                return theirs(scheduler, *args, **named)
-            return getattr(hooks, name)(scheduler, functools.partial(theirs, scheduler), *args, **named)
-
-        return method
-
-    for name in names:
-        setattr(Scheduler, name, wrapping(name, getattr(Scheduler, name)))
+_wrapper: Wrapper[SchedulerHooks] = Wrapper(Scheduler, lambda scheduler: scheduler)
+hooks_of = _wrapper.hooks_of
