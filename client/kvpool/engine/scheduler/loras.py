@@ -10,6 +10,9 @@ cache, and a save covers the whole prefix. So they are judged together, as one `
 - It is replaced once none of its requests is left and the engine's cache is rid of their blocks. Until then new
   requests are set apart under other hashes, or steady traffic would keep it alive for ever.
 
+No record is ever dropped, which costs a few KB for each distinct adapter. The engine may still hold a forgotten
+number's weights, or a forgotten name's blocks, and those would be saved under the content that is reported next.
+
 Invariant: a save is committed only if one content computed its whole prefix. A rank reports its loads no later than the
 end of a copy that follows them, and a commit waits for all ranks, so spoiling voids a wrong save in time.
 """
