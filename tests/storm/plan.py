@@ -28,7 +28,8 @@ MODELS = (
     Model("mamba2", 32, 64 << 10, 200, 30, 352, 100, recurrent=True),
     Model("window", 32, 64 << 10, 240, 44, 352, 100, windowed=True),
     Model("dense", 32, 128 << 10, 120, 24, 352, 100, has_loras=True),
-    Model("gdn", 32, 32 << 10, 130, 22, 160, 34, token_by_token=True, recurrent=True),
+    # From 0.36, vLLM rounds this model's block up to its prefill kernel's chunks of 64 tokens.
+    Model("gdn", 64, 64 << 10, 130, 22, 320, 66, token_by_token=True, recurrent=True),
     Model("mla", 16, 72 << 10, 90, 22, 96, 18, token_by_token=True),
 )
 TOLERANCE = 1e-3  # of a log-probability

@@ -59,6 +59,7 @@ class Pods:
             for name in loras.NAMES if plan.model.has_loras else ():
                 loras.load(pod, name)
         self.wait_attached()
+        self._check_block()
 
     def wait_attached(self):
         self.fleet.wait_ready()
@@ -69,6 +70,11 @@ class Pods:
 
     def stat(self, name):
         return sum(pod.sidecar.get("/v1/stats")[name] for pod in self.all)
+
+    def _check_block(self):
+        """The chats and the caches are sized in blocks, and vLLM may choose larger ones than it was asked for."""
+        layout, planned = self.all[0].sidecar.get("/v1/status")["fingerprintParts"]["layout"], self.plan.model.block
+        assert f"block {planned} " in layout, f"The engine has `{layout}`, not {planned}. Fit the model in plan.py."
 
     def _start(self, number, nursery, without):
         model = self.plan.model
