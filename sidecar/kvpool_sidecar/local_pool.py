@@ -290,10 +290,6 @@ class LocalPool:
             if self._leases:
                 self._leases.pool.leaving = True
 
-    def is_writing(self) -> bool:
-        with self._lock:
-            return self._leases is not None and self._leases.is_writing()
-
     def inventory(self, pool_id: int) -> Offer:
         """For one thread, once the pool is leaving."""
         with self._lock:

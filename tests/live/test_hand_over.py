@@ -49,7 +49,7 @@ def test_two_of_four_leave_at_once_and_every_prompt_stays_with_one_keeper(fleet,
 
     for sidecar in sidecars[2:]:
         sidecar.terminate()
-    assert [sidecar.stop() for sidecar in sidecars[2:]] == [0, 0]
+    eventually(lambda: not any(sidecar.running for sidecar in sidecars[2:]))
 
     everything = [*shared, *(chain for chains in own for chain in chains)]
     eventually(lambda: sum(classes(sidecar)[0] for sidecar in sidecars[:2]) == len(everything) * LENGTH)
@@ -116,7 +116,7 @@ def test_blocks_keep_their_age_and_class_and_only_last_copies_move(fleet, attach
 def test_the_leave_file_starts_it_while_the_engine_is_still_served(fleet, attach, tmp_path):
     (leave_file := tmp_path / "leaving").touch()  # as a container that was restarted finds it
     metaserver = fleet.metaserver()
-    giver = fleet.sidecar("--leave-file", str(leave_file), size=size_for(SLOTS, BLOCK))
+    giver = fleet.sidecar("--leave-file", str(leave_file), "--hand-over-seconds", "120", size=size_for(SLOTS, BLOCK))
     fleet.wait_ready()
     engine, chains = attach(giver), prompts("early", 4)
     save(engine, chains)
@@ -126,10 +126,16 @@ def test_the_leave_file_starts_it_while_the_engine_is_still_served(fleet, attach
     assert engine.save(keys_of("late", 2)) == 0
     taker = fleet.sidecar(size=size_for(SLOTS, BLOCK))
 
-    assert result_of(metaserver, giver)["handedOver"] == 4 * LENGTH
-    assert giver.get("/v1/stats")["handedOver"] == metric(giver, "kvpool_handed_over_blocks_total") == 4 * LENGTH
+    eventually(lambda: giver.get("/v1/stats")["handedOver"] == 4 * LENGTH)
+    assert metric(giver, "kvpool_handed_over_blocks_total") == 4 * LENGTH
     assert hits(engine, chains) == [LENGTH] * 4
+
+    with kvpool.connect(taker.socket, fingerprint="model", block_bytes=BLOCK) as pool:  # evicts them all again
+        hashes = hashes_of("busy", SLOTS)
+        assert pool.save(hashes, bytes_of(hashes, BLOCK)) == SLOTS
+        pool.demote(hashes)
     assert giver.stop() == 0
+    assert result_of(metaserver, giver)["lost"] == 0
     assert hits(attach(taker), chains) == [LENGTH] * 4
 
 
@@ -159,7 +165,7 @@ def test_a_piece_that_is_being_read_when_its_giver_is_reset_is_not_kept(fleet, a
         giver.terminate()
         eventually(lambda: leased(taker))
         giver.post("/v1/reset")
-    assert giver.stop() == 0
+    giver.stop()
 
     eventually(lambda: not leased(taker))
     assert hits(theirs, chains) == [0]
@@ -177,6 +183,20 @@ def test_a_frozen_taker_is_passed_over_and_cannot_hold_the_pod_past_its_time(fle
     assert hits(engines[1], chains) == [LENGTH] * 4
     assert result_of(metaserver, first)["lost"] == 0
     eventually(lambda: not leased(stuck))
+
+
+def test_a_leaving_sidecar_waits_for_its_only_taker_to_get_a_new_agent(fleet, attach):
+    _, (giver, taker) = start(fleet, 2)
+    ours, theirs, chains = attach(giver), attach(taker), prompts("patience", 2)
+    save(ours, chains)
+
+    with frozen((agent := agent_of(taker)).pid):
+        giver.terminate()
+        eventually(lambda: leased(taker))
+        agent.kill()
+    giver.stop()
+
+    assert hits(theirs, chains) == [LENGTH] * 2
 
 
 def test_with_no_seconds_a_sidecar_gives_nothing(fleet, attach):

@@ -37,7 +37,7 @@ class HandOver(Model):
     handed_over: int = 0
     lost: int = 0
     cause: str = ""  # a `Loss`, if any was lost. A later release may have others.
-    seconds: float = 0.0
+    seconds: float = 0.0  # spent moving blocks
     grace_seconds_needed: int | None = None  # to save all. None if more time would not help, or no speed is known.
 
     def describe(self) -> str:

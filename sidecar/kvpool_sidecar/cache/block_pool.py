@@ -16,10 +16,11 @@ from kvpool.protocol.layout import SlotIds, SlotTable
 from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD, DEFAULT_POLICY
 from kvpool_common.policy import POLICIES
 from kvpool_common.policy.base import Policy
+from kvpool_sidecar.cache.admission import Admission
 from kvpool_sidecar.cache.changes import Change, DemotionCause, Moved, Removed, Stored, TakenOver
 from kvpool_sidecar.cache.counts import BlockCounts
 from kvpool_sidecar.cache.inventory import Snapshot
-from kvpool_sidecar.cache.offers import MAX_OFFER_BLOCKS, NEVER, Offer, Room
+from kvpool_sidecar.cache.offers import Offer, Room
 from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED, WRITING, Slots
 
 _RESET_STEP = 1 << 16
@@ -57,7 +58,8 @@ class BlockPool:
         self.leaving = False  # if so, it takes no block in
         self.counts = BlockCounts()
         self._changes: list[Change] = []
-        self._origins = reserve_zeros(self.slots.capacity, np.uint8)
+        self._origins = origins = reserve_zeros(self.slots.capacity, np.uint8)
+        self._admission = Admission(self.slots, were_taken_over=lambda slots: origins.take(slots) == _TAKEN_OVER)
         self._parents = reserve_zeros(self.slots.capacity, np.int32)  # as in `Snapshot`
         self._written_at = reserve_zeros(self.slots.capacity, np.int64)
         self._written_at[self.slots.ready()] = 1  # not known after a restart, so before any reset
@@ -119,23 +121,19 @@ class BlockPool:
         return Reservation(keys[: len(chain)], chain, new, slots, fetched, self._commits, self._resets)
 
     def reserve_offered(self, offer: Offer) -> Reservation:
-        """Make room for as many leading blocks as are worth it: see `room`. None of them may be here."""
-        lacking = len(offer.keys) - self.slots.free_count
-        if lacking > 0:
-            self._evict(self._spare_copies(lacking))
-        lacking = len(offer.keys) - self.slots.free_count
-        if lacking > 0:
-            oldest = self._oldest(lacking)
-            self._evict(oldest[self.slots.stamps.take(oldest) < offer.used_at[-lacking:][: len(oldest)]])
+        """Make room for as many leading blocks as are worth it. None of them may be here."""
+        victims = self._admission.victims(offer)
+        states = self.slots.states.take(victims)
+        for block_class in (RECLAIMABLE, RETAINED):
+            alike = victims[states == block_class]
+            self._record(Removed(alike, self.slots.keys.take(alike, 0), block_class))
+        self.slots.unpublish(victims)
         slots = self.slots.begin_writes(len(offer.keys))
         offer = offer.part(slice(len(slots)))
         return Reservation(offer.keys, slots, np.arange(len(slots)), slots, True, self._commits, self._resets, offer)
 
     def room(self) -> Room:
-        """An offered block gets a free slot, or else that of a spare copy, or else that of an older block."""
-        oldest = self.slots.stamps.take(self._oldest(1))
-        spares = len(self._spare_copies(MAX_OFFER_BLOCKS))
-        return Room(self.slots.capacity, self.slots.free_count, spares, int(oldest.min(initial=NEVER)))
+        return self._admission.room()
 
     def snapshot(self) -> Snapshot:
         slots = self.slots
@@ -210,21 +208,6 @@ class BlockPool:
         slots = self.slots.begin_writes(count)
         self._written_at[slots], self._parents[slots] = self.slots.clock, 0
         return slots
-
-    def _spare_copies(self, count: int) -> SlotIds:
-        """A block that was taken over is a last copy whatever its class, so it gives way only to a newer one."""
-        return self.slots.oldest(RECLAIMABLE, count, where=lambda slots: self._origins.take(slots) != _TAKEN_OVER)
-
-    def _oldest(self, count: int) -> SlotIds:
-        slots = np.concatenate([self.slots.oldest(block_class, count) for block_class in (RECLAIMABLE, RETAINED)])
-        return slots[self.slots.stamps.take(slots).argsort()[:count]]
-
-    def _evict(self, slots: SlotIds) -> None:
-        states = self.slots.states.take(slots)
-        for block_class in (RECLAIMABLE, RETAINED):
-            victims = slots[states == block_class]
-            self._record(Removed(victims, self.slots.keys.take(victims, 0), block_class))
-        self.slots.unpublish(slots)
 
     def _take_over(self, slots: SlotIds, offer: Offer) -> int:
         """Return how many blocks are new. The others were saved or fetched while they were on their way."""

@@ -25,6 +25,7 @@ from kvpool_sidecar.peers.client import PeerClient
 from kvpool_sidecar.settings import Settings
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 8.0
+_RESTART_SECONDS = 5.0  # for a taker that has failed to get a new daemon or agent
 _LAST_WORDS_SECONDS = 0.5
 _MARGIN = 1.2  # on an estimate of time
 
@@ -81,6 +82,7 @@ class Departure:
             self._began = time.monotonic() - seconds_ago
             self.deadline = self._began + self._settings.hand_over_seconds
             self._pool.begin_leaving()
+            logging.info("Leaving, with %.0f s to hand blocks over.", self._seconds_left())
             start_vital_thread("hand-over", self._run)
 
     def _seconds_left(self) -> float:
@@ -110,15 +112,25 @@ class Departure:
         self._finish()
 
     def _give(self, giver: Giver[Peer]) -> None:
-        """For as long as the pod is here anyway, a new pod may join or make room, and an open save may end."""
-        pause = _FIRST_PAUSE_SECONDS
+        """Look again for as long as the pod is here anyway.
+
+        A new pod may join, a save that was open may end, and another pod may evict a copy that seemed safe.
+        """
+        pause, patient_until = _FIRST_PAUSE_SECONDS, None
         while True:
-            is_last_try, is_writing = self._stopping.is_set(), self._pool.is_writing()
+            was_stopping = self._stopping.is_set()
             giver.run()
-            if is_last_try or not (giver.left or is_writing) or self._seconds_left() <= pause:
+            if giver.a_taker_failed and patient_until is None:
+                patient_until = time.monotonic() + _RESTART_SECONDS
+            may_recover = giver.left and time.monotonic() < (patient_until or 0)
+            spare_seconds = self._seconds_left() - _FIRST_PAUSE_SECONDS
+            if spare_seconds <= 0 or (was_stopping and not may_recover):
                 return
-            self._stopping.wait(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            if was_stopping:
+                time.sleep(min(_FIRST_PAUSE_SECONDS, spare_seconds))
+            else:
+                self._stopping.wait(min(pause, spare_seconds))
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _finish(self) -> None:
         with self._finishing:
@@ -131,13 +143,11 @@ class Departure:
         self._over.set()
 
     def _progress(self) -> HandOver:
-        seconds, giver = time.monotonic() - self._began, self._giver
-        record = HandOver(
-            id=self._id, name=self._settings.name, block_bytes=self._block_bytes, seconds=round(seconds, 3)
-        )
+        record, giver = HandOver(id=self._id, name=self._settings.name, block_bytes=self._block_bytes), self._giver
         if giver is not None:
-            record.handed_over, record.lost = giver.handed_over, giver.left
+            record.handed_over, record.lost, record.seconds = giver.handed_over, giver.left, round(giver.seconds, 3)
             record.cause = giver.cause if record.lost else ""
             if record.cause == Loss.NO_TIME and (more := giver.seconds_needed) is not None:
-                record.grace_seconds_needed = math.ceil((seconds + more) * _MARGIN) + EXIT_SECONDS
+                needed = time.monotonic() - self._began + more
+                record.grace_seconds_needed = math.ceil(needed * _MARGIN) + EXIT_SECONDS
         return record

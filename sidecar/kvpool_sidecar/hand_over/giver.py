@@ -43,7 +43,7 @@ class Others(Protocol[Taker]):
 
 
 class Giver(Generic[Taker]):
-    """Any thread may read `handed_over`, `left` and `cause`. The first two are in blocks."""
+    """Any thread may read its attributes. `handed_over` and `left` are in blocks."""
 
     def __init__(
         self,
@@ -55,17 +55,17 @@ class Giver(Generic[Taker]):
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
         self.handed_over = self.left = 0
+        self.seconds = 0.0  # spent on pieces
         self.cause = Loss.NO_TIME  # of what is left
         self._inventory, self._others, self._block_bytes = inventory, others, block_bytes
         self._seconds_left, self._clock = seconds_left, clock
         self._piece_bytes: float = _FIRST_PIECE_BYTES
-        self._seconds_giving = 0.0
-        self._has_surveyed = False
+        self.a_taker_failed = self._has_surveyed = False
 
     @property
     def seconds_needed(self) -> float | None:
         """For what is left, at the speed so far."""
-        return self.left * self._seconds_giving / self.handed_over if self.handed_over else None
+        return self.left * self.seconds / self.handed_over if self.handed_over else None
 
     def run(self) -> None:
         """It may be run again, for takers that have appeared since."""
@@ -91,8 +91,10 @@ class Giver(Generic[Taker]):
                 return None
             last[batch] = found
         assert rooms is not None
-        self.left, self.cause = int(np.count_nonzero(last)), Loss.NO_ROOM if rooms else Loss.NO_TAKER
-        return blocks.part(last), rooms
+        blocks = blocks.part(last)
+        is_unreachable = self.a_taker_failed and any(room.fits(blocks).any() for room in rooms.values())
+        self.left, self.cause = len(blocks.keys), Loss.NO_ROOM if rooms and not is_unreachable else Loss.NO_TAKER
+        return blocks, rooms
 
     def _give(self, blocks: Offer, rooms: dict[Taker, Room]) -> bool:
         """Return whether another survey is called for."""
@@ -111,7 +113,7 @@ class Giver(Generic[Taker]):
                 safe[last] = self._offer(plan, taker, blocks.part(positions[last]))
             plan.settle(positions[safe])
             self.left -= int(np.count_nonzero(safe))
-            self._seconds_giving += self._clock() - started
+            self.seconds += self._clock() - started
         if self._seconds_left() <= 0 and not plan.rooms:  # the last offer was cut off
             return False
         self.cause = Loss.NO_ROOM if plan.rooms else Loss.NO_TAKER
@@ -121,13 +123,13 @@ class Giver(Generic[Taker]):
         started = self._clock()
         del plan.rooms[taker]
         taken = self._others.offer(taker, blocks)
-        if taken is None:
+        # One that takes nothing, though it has room, could not read. It would be offered the same piece for ever.
+        if taken is None or (not taken.held.any() and taken.room.fits(blocks)[0]):
+            self.a_taker_failed = True
             self._piece_bytes = _SMALLEST_PIECE_BYTES  # the link may be too slow for more
             return np.zeros(len(blocks.keys), bool)
         self.handed_over += taken.moved
-        # One that takes nothing, though it claims to have room, would be offered the same piece for ever.
-        if taken.held.any() or not taken.room.fits(blocks)[0]:
-            plan.rooms[taker] = taken.room
+        plan.rooms[taker] = taken.room
         if taken.moved:
             seconds = max(1e-6, self._clock() - started - taken.waited_seconds)
             ideal = taken.moved * self._block_bytes * _PIECE_SECONDS / seconds

@@ -108,3 +108,16 @@ def test_exactly_one_side_saves_a_prompt_and_both_do_without_a_share():
     assert sides(2**63, 0.75) == [False, True]
     assert sides(2**63, 0.25) == [True, False]
     assert sides(2**63, None) == sides(2**63, 0.0) == [True, True]
+
+
+def test_a_fetched_block_that_a_new_stream_lists_before_its_insertion_gets_a_keeper(monkeypatch):
+    monkeypatch.setattr("kvpool_sidecar.cache.reports.REPORT_KEYS", 2)
+    node = Node(4, directory=Directory(POLICIES["keeper"]))
+    node.save(3, 4, 5)
+    node.directory.apply(node.member, node.reports.take())
+    node.fetch(0, 1)
+
+    node.report()
+    node.hear()
+
+    assert node.retained == {0, 1, 3, 4}
