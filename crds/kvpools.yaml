@@ -98,6 +98,12 @@ spec:
                   x-kubernetes-validations:
                     - rule: '!self.matches("[[:cntrl:]]")'
                       message: must be one line of text; remove line breaks and other control characters
+                handOverSeconds:
+                  description: How long a leaving pod may hand its blocks over to the others. 0 is off. By default, and at most, the pod's terminationGracePeriodSeconds less 5.
+                  type: integer
+                  x-kubernetes-validations:
+                    - rule: self >= 0
+                      message: must not be negative; write 0 to turn it off, or leave it out for what the pod's grace period allows
                 sidecar:
                   description: The container that each pod gains.
                   type: object
@@ -268,6 +274,9 @@ spec:
                 redundancy:
                   description: The mean number of copies of a block.
                   type: number
+                lastHandOverEvent:
+                  description: The name of the latest Event about a hand-over, so that none is posted twice.
+                  type: string
                 conditions:
                   description: Ready and Sharing.
                   type: array

@@ -63,7 +63,7 @@ def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
     usage, counters = readings.usage, readings.counters
     totals, classes = stats(readings), dict(occupancy(usage).classes)
     yield gauge("blocks", "Resident blocks.", {name: c.blocks for name, c in classes.items()}, by="class")
-    yield gauge("capacity_blocks", "Slots in the pool; 0 until an engine attaches.", usage.capacity)
+    yield gauge("capacity_blocks", "Slots in the pool; 0 until it is first used.", usage.capacity)
     yield gauge("block_bytes", "The size of a slot.", usage.block_bytes)
     yield gauge("leased_blocks", "Slots that are being read or written.", usage.leased)
     yield gauge("engines", "Attached engines.", readings.engines)

@@ -114,9 +114,6 @@ class Giver(Generic[Taker]):
             plan.settle(positions[safe])
             self.left -= int(np.count_nonzero(safe))
             self.seconds += self._clock() - started
-        if self._seconds_left() <= 0 and not plan.rooms:  # the last offer was cut off
-            return False
-        self.cause = Loss.NO_ROOM if plan.rooms else Loss.NO_TAKER
         return offered and self._seconds_left() > 0
 
     def _offer(self, plan: Plan[Taker], taker: Taker, blocks: Offer) -> Mask:

@@ -103,6 +103,16 @@ def test_with_too_little_time_the_newest_prefixes_arrive_whole_and_head_first():
     assert eviction_order(taker) == fleet.arrived[::-1]
 
 
+def test_an_offer_that_the_deadline_cuts_off_counts_as_a_lack_of_time_though_another_taker_is_full():
+    fleet = Fleet(4, 4, 1)
+    giver, _, full = fleet.nodes
+    fleet.at(giver).save(0, 1)
+    fleet.at(full).save(10)
+    fleet.offer = lambda taker, blocks: setattr(fleet, "seconds", 10)
+
+    assert fleet.leave(giver, seconds=10).cause == Loss.NO_TIME
+
+
 def test_a_head_goes_before_a_tail_that_was_refreshed_alone():
     fleet = Fleet(16, 16)
     giver = fleet.nodes[0]
