@@ -136,9 +136,9 @@ class BlockPool:
         return self._admission.room()
 
     def snapshot(self) -> Snapshot:
-        slots = self.slots
-        keys, states, stamps = slots.keys.copy(), slots.states.copy(), slots.stamps.copy()
-        return Snapshot(slots.clock, keys, states, stamps, self._written_at.copy(), self._parents.copy())
+        """Of a pool that is leaving."""
+        states, stamps, parents = self.slots.states.copy(), self.slots.stamps.copy(), self._parents.copy()
+        return Snapshot(self.slots.clock, self.slots.keys, states, stamps, self._written_at, parents)
 
     def commit(self, write: Reservation) -> int:
         """Publish the written blocks, unpin the chain, and return how many leading keys are now here."""

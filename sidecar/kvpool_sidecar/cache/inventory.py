@@ -18,7 +18,7 @@ from kvpool_sidecar.cache.slots import RETAINED
 
 
 class Snapshot(NamedTuple):
-    """Copies of a pool's columns, with a row for each slot."""
+    """A pool's columns, with a row for each slot. `keys` and `written_at` no longer change, and so are not copies."""
 
     now: int
     keys: Keys
@@ -30,17 +30,19 @@ class Snapshot(NamedTuple):
 
 class Inventory:
     def __init__(self) -> None:
-        self._earlier: Snapshot | None = None
+        self._earlier: tuple[Bytes, Stamps] | None = None
 
     def list(self, snapshot: Snapshot, *, reset_at: int) -> Offer:
         """The most recently used block comes first, and a prefix's head before its tail."""
         states, stamps = snapshot.states, snapshot.stamps
         ready = states >= RETAINED
         stamps[stamps == 0] = snapshot.now  # leased, and so in use
-        if earlier := self._earlier:
-            known = ready & (earlier.states >= RETAINED)
-            states[known], stamps[known] = earlier.states[known], earlier.stamps[known]
-        self._earlier = snapshot
+        if self._earlier:
+            earlier_states, earlier_stamps = self._earlier
+            known = ready & (earlier_states >= RETAINED)
+            np.copyto(states, earlier_states, where=known)
+            np.copyto(stamps, earlier_stamps, where=known)
+        self._earlier = states, stamps
         used_at = _with_heads_first(stamps, np.where(ready, snapshot.parents - 1, -1))
         slots = np.flatnonzero(ready & (snapshot.written_at > reset_at))
         slots = slots[np.argsort(-used_at[slots], kind="stable")]

@@ -69,6 +69,7 @@ class RecencyQueue:
 
     def oldest(self, count: int, *, where: Callable[[SlotIds], Mask] | None = None) -> SlotIds:
         """Return up to `count` of the oldest blocks for which `where` holds, and leave them on the queue."""
+        self._drop_dead_front()
         found = [np.empty(0, np.intp)]
         for slots, stamps in itertools.chain(self._swept, self._unswept, self._recent):
             if not count:
@@ -98,6 +99,14 @@ class RecencyQueue:
         self.entries += len(order) - sum(len(chunk[0]) for chunk in log[start:stop])
         log[start:stop] = _pieces(all_slots[order], all_stamps[order])
         self._swept, self._unswept = deque(), deque(log)
+
+    def _drop_dead_front(self) -> None:
+        """Blocks that `oldest` has named are mostly evicted next, and every later call would walk past them."""
+        while chunks := self._swept or self._unswept:
+            slots, stamps = chunks[0]
+            if (self._stamps.take(slots) == stamps).any():
+                return
+            self.entries -= len(chunks.popleft()[0])
 
     def _seal(self) -> None:
         self._unswept.extend(_pieces(*_joined(self._recent)))
