@@ -110,6 +110,10 @@ class Namespace:
         listed = self.ask(f"services/{pool}-metaserver:kvpool-admin", "/v1/members") or []
         return {member["name"]: member for member in listed}
 
+    def listed(self, pool="chat"):
+        """The number of distinct blocks in the directory."""
+        return self.ask(f"services/{pool}-metaserver:kvpool-admin", "/v1/redundancy")["blocks"]
+
     def status(self, pool="chat"):
         return self.get("kvpools", pool).get("status", {})
 
@@ -133,13 +137,15 @@ class Namespace:
 
         until(attached, seconds)
 
-    def warnings(self, pool="chat"):
+    def events(self, pool="chat"):
         return [
-            (event["reason"], event["message"])
+            event
             for event in self.all("events")
-            if (event["involvedObject"]["kind"], event["involvedObject"]["name"], event["type"])
-            == ("KVPool", pool, "Warning")
+            if (event["involvedObject"]["kind"], event["involvedObject"]["name"]) == ("KVPool", pool)
         ]
+
+    def warnings(self, pool="chat"):
+        return [(event["reason"], event["message"]) for event in self.events(pool) if event["type"] == "Warning"]
 
     def faults(self):
         """The reasons of all warnings, less those that an overloaded machine brings about by itself."""

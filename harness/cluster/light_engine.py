@@ -1,15 +1,18 @@
 """Stands in for vLLM where a test is about Kubernetes: the injected client behind a few HTTP routes.
 
-It runs in kvpool's own image, and starts in a second.
+It runs in kvpool's own image, and starts in a second. With ATTACH_LATER it attaches only at /start, as if its model
+were still loading. With SLOW_TO_END it goes on serving after its SIGTERM, until /end.
 """
 
 import fcntl
 import hashlib
 import json
 import os
+import signal
 import socket
 import struct
 import sys
+import threading
 import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import entry_points
@@ -20,7 +23,7 @@ BLOCK_BYTES = 64 << 10
 SIOCADDRT, SIOCDELRT, REJECTING_HOST_ROUTE = 0x890B, 0x890C, 0x205
 
 
-def attach():
+def connect():
     if "KVPOOL_SOCKET" not in os.environ or not kvpool.__file__.startswith("/kvpool/"):
         return None  # vLLM's image has no kvpool but the injected one
     if "PLUGIN_MEETS_VLLM" in os.environ:
@@ -33,6 +36,17 @@ def attach():
     client.Identity = lambda *fields: identity(*fields, parts=parts)  # the public client sends no parts
     fingerprint = json.dumps(parts) + os.environ.get("KVPOOL_SALT", "")
     return kvpool.connect(os.environ["KVPOOL_SOCKET"], fingerprint=fingerprint, block_bytes=BLOCK_BYTES)
+
+
+def attach():
+    global pool
+    pool = connect()
+    return True
+
+
+def end():
+    threading.Timer(0.2, os._exit, [0]).start()  # after the answer
+    return True
 
 
 def blocks(prompt, count):
@@ -65,7 +79,7 @@ def block(ip, blocked):
 
 class Routes(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(dict(os.environ) if self.path == "/env" else True)
+        self.answer({"/env": os.environ.copy, "/start": attach, "/end": end}.get(self.path, lambda: True)())
 
     def do_POST(self):
         arguments = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -81,6 +95,9 @@ class Routes(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    pool = attach()
+    if "SLOW_TO_END" not in os.environ:  # a container's first process ignores a signal that it has no handler for
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    if "ATTACH_LATER" not in os.environ:
+        attach()
     ThreadingHTTPServer.address_family = socket.AF_INET6  # which takes IPv4 callers too
     ThreadingHTTPServer(("::", int(os.environ.get("PORT", 8000))), Routes).serve_forever()

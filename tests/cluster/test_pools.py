@@ -74,7 +74,7 @@ def test_reclaim_settings_apply_to_running_pods_and_lose_no_block(space):
     space.create(light.pool(reclaim={"ownerThreshold": 2}), light.pod("a"), light.pod("b"))
     space.wait_sharing("a", "b")
     save(space, "a", "twice")
-    until(lambda: space.ask("services/chat-metaserver:kvpool-admin", "/v1/redundancy")["blocks"] == BLOCKS)
+    until(lambda: space.listed() == BLOCKS)
     save(space, "b", "twice")
     until(lambda: classes(space, "b") == {"retained": 0, "reclaimable": BLOCKS})  # by default, not before a third
 

@@ -1,59 +1,21 @@
 """Real vLLM pods, from the examples' own manifests."""
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
 
 import yaml
 
-from harness.cluster.kube import is_ready, run, until
+from harness.cluster.kube import run, until
 from harness.cluster.release import ROOT
+from harness.cluster.vllm import BLOCK, START_SECONDS, chat_example, complete, on_this_cluster, ready_pods
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Paris is the capital of France, and the river Seine flows through it. " * 10
-BLOCK = 32
-START_SECONDS = 500
-
-
-def on_this_cluster(manifests):
-    """Swap in the CPU image. On the rig it needs the engine's folder and the model from the node."""
-    mounts = {"engine": "KVPOOL_TEST_ENGINE_HOME", "models": "KVPOOL_TEST_MODEL_CACHE"}
-    mounts = {name: os.environ[variable] for name, variable in mounts.items() if variable in os.environ}
-    for manifest in manifests:
-        if pod := manifest.get("spec", {}).get("template", {}).get("spec"):
-            [container] = pod["containers"]
-            pod["terminationGracePeriodSeconds"] = 1
-            container["image"] = os.environ["KVPOOL_TEST_VLLM_IMAGE"]
-            container["readinessProbe"] |= {"periodSeconds": 2, "timeoutSeconds": 30}
-            for name, path in mounts.items():
-                pod["volumes"].append({"name": name, "hostPath": {"path": path}})
-                container["volumeMounts"].append({"name": name, "mountPath": f"/{name}"})
-    return manifests
-
-
-def ready_pods(space, selector, count):
-    def ready():
-        pods = space.all("pods", selector)
-        assert not any(each["restartCount"] for pod in pods for each in pod["status"].get("containerStatuses", []))
-        return len(pods) == count and all(map(is_ready, pods)) and [pod["metadata"]["name"] for pod in pods]
-
-    return until(ready, START_SECONDS)
-
-
-def complete(space, target, prompt, tokens=8):
-    body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    answer = space.ask(f"{target}:8000", "/v1/completions", body | {"return_token_ids": True})
-    return answer["choices"][0], (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
 
 def blocks(space, pod, kind):
     return space.sidecar(pod, "/v1/classes")["classes"][kind]["blocks"]
-
-
-def listed(space, pool):
-    return space.ask(f"services/{pool}-metaserver:kvpool-admin", "/v1/redundancy")["blocks"]
 
 
 def follow_the_readme(space, folder):
@@ -69,15 +31,9 @@ def follow_the_readme(space, folder):
 
 
 def test_a_prompt_that_one_pod_computed_is_a_hit_on_the_other(space, tmp_path):
-    pool, deployment, service = yaml.safe_load_all((ROOT / "examples/chat.yaml").read_text())
+    pool, deployment, service = chat_example()
     pool["spec"] = {"size": "128Mi", "hugePageSize": "2Mi"}
-    [container] = deployment["spec"]["template"]["spec"]["containers"]
-    del container["resources"]
-    container["command"] = [
-        *("vllm", "serve", MODEL, "--dtype=float32", "--enforce-eager", "--max-model-len=1024"),
-        *(f"--block-size={BLOCK}", f"--kv-cache-memory-bytes={128 << 20}", "--enable-prompt-tokens-details"),
-    ]
-    space.apply(*on_this_cluster([deployment, pool, service]))
+    space.apply(deployment, pool, service)
     assert follow_the_readme(space, tmp_path)["policy"] == "two-class"
     first, second = ready_pods(space, "app=chat", 2)
     space.wait_sharing(first, second)
@@ -85,7 +41,7 @@ def test_a_prompt_that_one_pod_computed_is_a_hit_on_the_other(space, tmp_path):
     cold, cached = complete(space, f"pods/{first}", PROMPT)
     assert cached == 0
     prompt_blocks = len(cold["prompt_token_ids"]) // BLOCK
-    until(lambda: listed(space, "chat") >= prompt_blocks)
+    until(lambda: space.listed() >= prompt_blocks)
     warm, cached = complete(space, f"pods/{second}", PROMPT)
 
     assert cached == prompt_blocks * BLOCK > 0
@@ -126,7 +82,7 @@ def test_the_prefill_decode_example_serves_and_prefill_hits_what_decode_saved(sp
     history = turn["prompt_token_ids"] + turn["token_ids"]
     prompt_blocks, all_blocks = len(turn["prompt_token_ids"]) // BLOCK, (len(history) - 1) // BLOCK
     until(lambda: blocks(space, "prefill-0", "reclaimable") == prompt_blocks)
-    until(lambda: listed(space, "pd") == all_blocks)
+    until(lambda: space.listed("pd") == all_blocks)
     _, cached = complete(space, "services/pd-proxy", [*history, 30, 31])
 
     assert cached == all_blocks * BLOCK
