@@ -24,6 +24,7 @@ spec:
           app: wide-ep
           kvpool.io/pool: wide-ep # the only line that kvpool needs
       spec:
+        terminationGracePeriodSeconds: 120 # for a leaving pod to hand over 256Gi, at 20 Gbit/s
         containers:
           - name: vllm
             image: vllm/vllm-openai:v0.36.0

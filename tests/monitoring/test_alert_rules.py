@@ -17,10 +17,12 @@ HEALTHY = {
     "kvpool_metaserver_connected": 1,
     "kvpool_transport_up": 1,
     "kvpool_fingerprints": 1,
+    "kvpool_hand_over_grace_seconds_needed": 0,
     "kvpool_failed_fetches_total": 0,
     "kvpool_hits_total": 90,
     "kvpool_misses_total": 10,
 }
+OF_THE_METASERVER = {"kvpool_fingerprints", "kvpool_hand_over_grace_seconds_needed"}
 # Each fault, the minutes for which it may last unreported, and those after which its alert must fire.
 FAULTS = {
     "KVPoolSidecarDown": ({"up": 0}, 4, 6),
@@ -31,6 +33,7 @@ FAULTS = {
     "KVPoolPeerFetchesFailing": ({"kvpool_failed_fetches_total": 1}, 9, 16),
     "KVPoolFingerprintsDiffer": ({"kvpool_fingerprints": 2}, 59, 61),
     "KVPoolNoHits": ({"kvpool_hits_total": 0}, 60, 71),
+    "KVPoolHandOverCutShort": ({"kvpool_hand_over_grace_seconds_needed": 90}, 1, 2),
 }
 
 
@@ -40,7 +43,7 @@ def series(pool, fault, minutes):
         values[FAULT_STARTS : FAULT_STARTS + minutes] = [fault.get(name, usual)] * minutes
         if name.endswith("_total"):
             values = [sum(values[: minute + 1]) for minute in range(MINUTES)]
-        job = "kvpool-metaserver" if name == "kvpool_fingerprints" else "kvpool-sidecar"
+        job = "kvpool-metaserver" if name in OF_THE_METASERVER else "kvpool-sidecar"
         labels = f'job="{job}", namespace="serving", pool="{pool}", pod="{pool}-{job}"'
         yield {"series": f"{name}{{{labels}}}", "values": " ".join(map(str, values))}
 

@@ -153,6 +153,15 @@ class TestPoolAtRest:
         del members[2:]
         expect(page.locator("#upgrade")).to_be_hidden()
 
+    def test_a_member_that_is_leaving_shows_how_far_it_is_and_needs_no_attention(self, page, pool):
+        members = pool.metaserver.get("/v1/members")
+        members[0] |= {"engines": 0, "handOver": {"handedOver": 1200, "lost": 30, "finished": False}}
+        page.route("**/v1/members", lambda route: route.fulfill(json=members))
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#rows th")).to_have_text(["a leaving: 1,200 blocks handed over, 30 to go", "b"])
+        expect(page.locator("#troubles")).to_be_hidden()
+
     def test_slots_that_are_being_written_count_towards_the_size(self, page, pool):
         busy = pool.sidecar.get("/v1/status") | {"freeBlocks": 0}
         page.route("**/v1/status", lambda route: route.fulfill(json=busy))

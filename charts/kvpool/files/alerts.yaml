@@ -81,3 +81,14 @@ groups:
           description: >-
             If kubectl describe kvpool -n {{ $labels.namespace }} {{ $labels.pool }} shows Sharing, then prompts do not
             repeat, or are evicted before they do. kvpool simulate finds the size that a trace needs.
+
+      - alert: KVPoolHandOverCutShort
+        expr: max by (namespace, pool) (kvpool_hand_over_grace_seconds_needed) > 0 # it stays up for an hour
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod that left {{ $labels.namespace }}/{{ $labels.pool }} had too little time to hand over its blocks.
+          description: >-
+            Make terminationGracePeriodSeconds in the pod template at least {{ $value }}, and raise or remove
+            spec.handOverSeconds if it is set. kubectl describe kvpool -n {{ $labels.namespace }} {{ $labels.pool }}
+            says what each pod lost.
