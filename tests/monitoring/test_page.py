@@ -220,3 +220,19 @@ def test_names_fingerprints_and_notices_stay_text(page, fleet):
     with attach(sidecar, MARKUP):
         expect(page.locator("#pod dd").last).to_have_text(MARKUP)
         expect(page.locator("#troubles")).to_be_hidden()
+
+
+def test_one_sidecar_says_that_it_is_leaving_and_the_other_what_it_took_over(page, fleet, tmp_path):
+    fleet.metaserver()
+    giver, taker = fleet.sidecar("--leave-file", str(tmp_path / "leave")), fleet.sidecar()
+    fleet.wait_ready()
+    with attach(giver) as engine:
+        save(engine, "prompt", 5)
+    page.goto(f"http://{giver.admin}/")
+
+    (tmp_path / "leave").touch()
+
+    expect(page.locator("#pod")).to_contain_text(re.compile("Leaving5 blocks handed over, 0 (to go|lost)"))
+    expect(page.locator("#troubles")).to_be_hidden()
+    page.goto(f"http://{taker.admin}/")
+    expect(page.locator("#memory")).to_contain_text("Took over 5 blocks from pods that left.")

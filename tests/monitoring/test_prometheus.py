@@ -63,6 +63,16 @@ def alerts(prometheus):
     return {(each["labels"]["alertname"], each["labels"].get("pod")): each["annotations"] for each in found}
 
 
+def check_wording(annotations, *subjects):
+    assert re.search(rf"{NAMESPACE}/({'|'.join(subjects)})\b", annotations["summary"])
+    assert not re.search(r"  |<|{{", annotations["description"]), "a label is missing, or a template failed"
+
+
+def panel_named(dashboard, title):
+    (panel,) = (panel for panel in dashboard["panels"] if panel["title"] == title)
+    return panel
+
+
 class TestHealthyPool:
     def test_each_running_daemon_is_scraped_once_and_labelled_with_its_pool(self, healthy):
         targets = [target["labels"] for target in healthy.prometheus.get("targets")["activeTargets"]]
@@ -89,13 +99,13 @@ class TestHealthyPool:
             ("Copies per block", {"": 1.4}),
             ("Blocks by owner count", {"1": 6, "2": 4, "3": 0, "4+": 0}),
             ("Hit rate by pod", {"a": 1, "b": 0.8}),
+            ("Hand-overs", {"handed_over": 0, "lost": 0}),
+            ("Grace period needed", {"": 0}),
             ("Sidecars in trouble", {"down": 0, "no memory": 0, "no engine": 0, "no metaserver": 0, "no transport": 0}),
         ],
     )
     def test_a_panel_shows_what_the_pool_did(self, healthy, dashboard, title, expected):
-        (panel,) = (panel for panel in dashboard["panels"] if panel["title"] == title)
-
-        eventually(lambda: drawn(healthy.prometheus, panel) == pytest.approx(expected))
+        eventually(lambda: drawn(healthy.prometheus, panel_named(dashboard, title)) == pytest.approx(expected))
 
     def test_the_dashboard_offers_the_pool(self, healthy, dashboard):
         offered = {}
@@ -117,7 +127,37 @@ class TestHealthyPool:
             subprocess.run(["promtool", "check", "metrics"], input=daemon.metrics_text(), text=True, check=True)
 
 
-def test_real_faults_raise_every_alert_and_name_the_right_pod(fleet, tmp_path, monkeypatch):
+def leave_in_a_hurry(fleet, metaserver):
+    """Return a hand-over that had time to begin but not to end. How long that is depends on the machine."""
+    for seconds in (0.05 * 2**step for step in range(7)):
+        giver = fleet.sidecar("--hand-over-seconds", str(seconds), size="300Mi")
+        fleet.wait_ready()
+        with attach(giver) as engine:
+            for prompt in range(16):
+                save(engine, f"{seconds}/{prompt}", 256)
+        giver.stop()
+        if timed := [each for each in metaserver.get("/v1/hand-overs") if each["graceSecondsNeeded"]]:
+            return timed[0]
+    pytest.fail(f"None was cut short: {metaserver.get('/v1/hand-overs')}")
+
+
+def test_a_hand_over_that_runs_out_of_time_is_drawn_and_its_alert_names_the_grace_period(fleet, dashboard, tmp_path):
+    metaserver = fleet.metaserver()
+    fleet.sidecar(size="300Mi")
+    with scraping(metaserver_targets("metaserver", metaserver), folder=tmp_path, port=fleet.free_port()) as prometheus:
+        rates, needed = panel_named(dashboard, "Hand-overs"), panel_named(dashboard, "Grace period needed")
+        eventually(lambda: drawn(prometheus, rates), 60)  # a rate needs a sample from before
+
+        grace = leave_in_a_hurry(fleet, metaserver)["graceSecondsNeeded"]
+
+        annotations = eventually(lambda: alerts(prometheus).get(("KVPoolHandOverCutShort", None)))
+        check_wording(annotations, POOL)
+        assert f"terminationGracePeriodSeconds in the pod template at least {grace}," in annotations["description"]
+        assert drawn(prometheus, needed) == {"": grace}
+        assert {outcome for outcome, rate in drawn(prometheus, rates).items() if rate} == {"handed_over", "lost"}
+
+
+def test_real_faults_raise_every_other_alert_and_name_the_right_pod(fleet, tmp_path, monkeypatch):
     metaserver, good, too_big = fleet.metaserver(), fleet.sidecar(), fleet.sidecar(size="15Ti")
     with monkeypatch.context() as patch:
         patch.setenv("UCX_TLS", "none-such")
@@ -152,7 +192,6 @@ def test_real_faults_raise_every_alert_and_name_the_right_pod(fleet, tmp_path, m
             lasting.remove(("KVPoolMemoryUnavailable", "too-big"))
             expect(("KVPoolMetaserverUnreachable", None), ("KVPoolSidecarDown", "too-big"))
 
-    assert {name for name, _ in seen} == {rule["alert"] for rule in alert_rules()}
+    assert {name for name, _ in seen} == {rule["alert"] for rule in alert_rules()} - {"KVPoolHandOverCutShort"}
     for annotations in seen.values():
-        assert re.search(rf"{NAMESPACE}/({POOL}|{'|'.join(sidecars)})\b", annotations["summary"])
-        assert not re.search(r"  |<|{{", annotations["description"]), "a label is missing, or a template failed"
+        check_wording(annotations, POOL, *sidecars)

@@ -25,14 +25,14 @@ def test_the_hand_over_starts_at_the_delete_while_a_slow_engine_still_serves(new
 
     space.delete("pods", "slow")
 
-    assert rollouts.event_of(space, "slow")[:2] == ("Normal", "HandOverFinished")
+    its_blocks = len(prompts) // 2 * BLOCKS
+    until(lambda: (space.members()["slow"]["handOver"] or {}).get("handedOver") == its_blocks, GRACE_SECONDS / 2)
     assert call(space, "slow", "/load", prompts[0], BLOCKS) == BLOCKS
-    assert space.members()["slow"]["handOver"]["finished"]
     space.wait_for("AllPodsSharing")
     assert call(space, "slow", "/end")
     rollouts.wait_gone(space, "slow", GRACE_SECONDS / 4)
     assert rollouts.hit_share(space, ["b"], prompts) >= 0.95
-    assert len(rollouts.hand_over_events(space)) == 1
+    assert rollouts.event_of(space, "slow")[:2] == ("Normal", "HandOverFinished")
     assert not space.faults()
 
 
