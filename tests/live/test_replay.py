@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 from harness.support import eventually
 from kvpool.protocol.layout import size_for
 from kvpool_cli.commands.replay import command as replay
-from kvpool_cli.replay.live import BLOCK_BYTES, ReplayFailed, attached
+from kvpool_cli.replay.live import BLOCK_BYTES, LiveCluster
+from kvpool_cli.replay.live_nodes import LiveNodes, ReplayFailed
 from kvpool_common.api.roles import Role
 from tests.unit.cli.support import chatty_prompts, results, trace_text, workload_of
 
@@ -32,11 +34,27 @@ def test_live_daemons_give_the_simulated_figures_under_every_policy(tmp_path):
     assert live["keeper", 100_000]["hitRate"] > live["lru", 100_000]["hitRate"] + 0.1
 
 
+@pytest.mark.timeout(600)
+def test_a_live_rollout_costs_what_the_simulated_one_does(tmp_path):
+    (tmp_path / "trace").write_text(trace_text(chatty_prompts(100)))
+    rollout = "--rollout-at", "60s", "--rollout-every", "5s"
+    choices = tmp_path / "trace", "--topology", "2mixed", "--tokens", "100k", "--policy", "keeper", *rollout
+
+    (live,), (simulated,) = results(*choices, command=replay).values(), results(*choices).values()
+
+    assert live["blocks"] == simulated["blocks"]
+    for run in ("withoutHandOver", "withHandOver"):
+        assert live["rollout"][run] == pytest.approx(simulated["rollout"][run], rel=0.03)
+    assert live["rollout"]["withHandOver"]["hitsLost"] < live["rollout"]["withoutHandOver"]["hitsLost"] / 4
+
+
 def test_one_wrong_bit_or_a_dead_sidecar_ends_the_replay(fleet):
-    metaserver, sidecar = fleet.metaserver(), fleet.sidecar(size=size_for(2, BLOCK_BYTES))
+    nodes = LiveNodes(fleet, [Role.MIXED], size=size_for(2, BLOCK_BYTES))
+    nodes.metaserver.start()
     fleet.wait_ready()
-    blocks = np.array([0, 1])
-    with attached(workload_of([0, 1]), metaserver, [sidecar], roles=[Role.MIXED], policy="two-class") as cluster:
+    (sidecar,), blocks = nodes.sidecars, np.array([0, 1])
+    with closing(LiveCluster(workload_of([0, 1]), nodes, policy="two-class")) as cluster:
+        cluster.attach()
         cluster.save(0, blocks)
         cluster.load(0, blocks)
         np.memmap(max(sidecar.pool_dir.iterdir(), key=os.path.getsize))[-1] ^= 1

@@ -9,6 +9,7 @@ import click
 
 from kvpool_cli.commands.study import Output, load_study, run_study, study_options
 from kvpool_cli.replay import live
+from kvpool_cli.replay.live_nodes import ReplayFailed
 from kvpool_common.policy import POLICIES
 
 
@@ -26,7 +27,7 @@ def command(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choi
                 restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         try:
             run_study(study, live.replay_cases, Output(bytes_per_token, svg, as_json), method=live.METHOD)
-        except live.ReplayFailed as error:
+        except ReplayFailed as error:
             raise click.ClickException(str(error)) from error
         except (ConnectionError, TimeoutError) as error:
             raise click.ClickException(f"A daemon stopped answering ({error}). Run it again.") from error

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +11,20 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvpool_cli.commands.options import CommandFunction, quantity
+from kvpool_cli.commands.options import CommandFunction, option, quantity
 from kvpool_cli.replay import report
 from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.chart import chart
+from kvpool_cli.replay.rollout import Rollout
 from kvpool_cli.replay.topology import Routing, Topology
 from kvpool_cli.replay.trace import BadTrace, read_trace, timestamp_warning
 from kvpool_cli.replay.workload import Workload, demo, multi_turn
+from kvpool_common.api.reports import MAX_MEMBERS
 
 _BUILT_IN = {"demo": demo, "multi-turn": multi_turn}
 _UNLIMITED_COLUMNS = 1000
+_MS_PER_UNIT = {"": 1000, "s": 1000, "m": 60_000, "h": 3_600_000}
+_ROLLOUT_EVERY_MS = 60_000
 
 # Runs a study's cases one by one, and calls its second argument after each lookup.
 Runner = Callable[[Study, Callable[[], object]], Iterator[Case]]
@@ -77,6 +82,21 @@ def study_options(known: list[str]) -> Callable[[CommandFunction], CommandFuncti
             show_default=True,
             help="affine sends a prompt where its longest prefix went before.",
         ),
+        option(
+            "--rollout-at",
+            "rollout_at_ms",
+            type=_milliseconds,
+            metavar="TIME",
+            help="Also play a rollout that begins this far into the workload, as 90s or 20m, and show what it costs.",
+        ),
+        option(
+            "--rollout-every",
+            "rollout_every_ms",
+            type=_milliseconds,
+            metavar="TIME",
+            help=f"From one sidecar's replacement to the next.  [default: {_ROLLOUT_EVERY_MS // 1000}s]",
+        ),
+        option("--no-surge", is_flag=True, help="In the rollout, each old sidecar leaves before the new one joins."),
         click.option(
             "--bytes-per-token",
             type=quantity,
@@ -92,8 +112,8 @@ def study_options(known: list[str]) -> Callable[[CommandFunction], CommandFuncti
     ]
 
     def decorate(command: CommandFunction) -> CommandFunction:
-        for option in reversed(options):
-            command = option(command)
+        for add in reversed(options):
+            command = add(command)
         return command
 
     return decorate
@@ -110,16 +130,58 @@ def _sizes(text: str) -> list[int]:
     return sorted({quantity(item) for item in _items(text)})
 
 
-def load_study(source: str, topology: Topology, sizes: list[int] | None, policies: list[str], routing: str) -> Study:
-    """Read the workload, and refuse a size that leaves a node no block."""
+def _milliseconds(text: str) -> int:
+    time = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smh]?)", text.strip())
+    if time is None:
+        raise ValueError(f"{text!r} is not a length of time. Write one number and its unit, such as 90s, 20m or 1.5h.")
+    return round(float(time[1]) * _MS_PER_UNIT[time[2]])
+
+
+def load_study(
+    *,
+    source: str,
+    topology: Topology,
+    sizes: list[int] | None,
+    policies: list[str],
+    routing: str,
+    rollout_at_ms: int | None,
+    rollout_every_ms: int | None,
+    no_surge: bool,
+) -> Study:
+    """Read the workload, and refuse a size that leaves a node no block, or a rollout that cannot be played."""
+    rollout = _rollout(rollout_at_ms, rollout_every_ms, no_surge=no_surge)
     workload = _BUILT_IN[source]() if source in _BUILT_IN else _trace(source)
-    study = Study(workload, topology, Routing(routing), sizes or list(workload.default_sizes), policies)
+    study = Study(workload, topology, Routing(routing), sizes or list(workload.default_sizes), policies, rollout)
     if not study.slots(study.sizes[0]):
         raise click.ClickException(
             f"{study.sizes[0]:,} tokens leave the {topology.nodes} nodes less than one block each. "
             f"Give --tokens {topology.nodes * workload.block_tokens} or more; 4M is four million."
         )
+    if rollout:
+        _check_rollout(study, rollout)
     return study
+
+
+def _rollout(at_ms: int | None, every_ms: int | None, *, no_surge: bool) -> Rollout | None:
+    if at_ms is not None:
+        return Rollout(at_ms, _ROLLOUT_EVERY_MS if every_ms is None else every_ms, surge=not no_surge)
+    if every_ms is not None or no_surge:
+        flag = "--no-surge" if no_surge else "--rollout-every"
+        raise click.UsageError(f"{flag} describes a rollout. Say when that begins, as in --rollout-at 20m.")
+    return None
+
+
+def _check_rollout(study: Study, rollout: Rollout) -> None:
+    nodes, last_ms = study.topology.nodes, study.workload.last_lookup_ms
+    if rollout.end_ms(nodes) > last_ms:
+        raise click.ClickException(
+            f"The rollout would replace its last sidecar at {report.format_seconds(rollout.end_ms(nodes))}, but the "
+            f"last request comes at {report.format_seconds(last_ms)}. Lower --rollout-at or --rollout-every."
+        )
+    if rollout.surge and nodes == MAX_MEMBERS:
+        raise click.ClickException(f"A pool has at most {MAX_MEMBERS} nodes, and a surge adds one. Give --no-surge.")
+    if all(isinstance(policy, Bound) for policy in study.policies):
+        raise click.ClickException("A bound has no sidecars for a rollout to replace. Add a policy to --policy.")
 
 
 def _trace(source: str) -> Workload:
@@ -153,6 +215,9 @@ def run_study(study: Study, runner: Runner, output: Output, *, method: str) -> N
         click.echo("\n".join([*report.heading(study, bytes_per_token=output.bytes_per_token), method]))
         console.print(report.table(results))
         click.echo("\n".join(report.advice(study, cases, bytes_per_token=output.bytes_per_token)))
+        if study.rollout:
+            click.echo(f"\n{report.rollout_heading(study)}")
+            console.print(report.rollout_table(results))
     if output.svg:
         try:
             output.svg.write_text(chart(study, cases), encoding="utf-8")
@@ -168,7 +233,8 @@ def _with_progress(study: Study, runner: Runner) -> list[Case]:
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("", total=len(names) * len(study.workload.requests))
+        runs = len(study.sizes) * sum(study.runs(policy) for policy in study.policies)
+        task = bar.add_task("", total=runs * len(study.workload.requests))
         running = runner(study, lambda: bar.advance(task))
         bar.update(task, description=names[0])
         for case in running:

@@ -56,12 +56,12 @@ class DaemonProcess:
             self._process.terminate()
             self._process.send_signal(signal.SIGCONT)
 
-    def stop(self) -> int | None:
-        """Return the exit status."""
+    def stop(self, seconds: float = _STOP_SECONDS) -> int | None:
+        """Return the exit status, or None if it had to be killed."""
         self.terminate()
         if self._process:
             with suppress(subprocess.TimeoutExpired):
-                return self._process.wait(_STOP_SECONDS)
+                return self._process.wait(seconds)
         self.kill()
         return None
 
@@ -107,8 +107,8 @@ class DaemonProcess:
 
 class SidecarProcess(DaemonProcess):
     def __init__(self, folder: Path, flags: list[str], *, ports: tuple[int, int], size: int | str) -> None:
-        self.socket, self.pool_dir = str(folder / "socket"), folder / "pool"
-        own = ["--size", str(size), "--pool-dir", str(self.pool_dir), "--socket", self.socket, "--name", folder.name]
+        self.name, self.socket, self.pool_dir = folder.name, str(folder / "socket"), folder / "pool"
+        own = ["--size", str(size), "--pool-dir", str(self.pool_dir), "--socket", self.socket, "--name", self.name]
         super().__init__("sidecar", folder, [*own, *flags], ports=ports)
 
     def daemon_pid(self) -> int:

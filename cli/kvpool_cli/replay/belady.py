@@ -25,6 +25,9 @@ class BeladyCache:
         self._victims: list[tuple[int, int, int]] = []  # a heap, in which a block's earlier entries are stale
         self._held = self._hits = self._missed = self._evicted = 0
 
+    def advance(self, now_ms: int) -> None:
+        pass
+
     def load(self, node: int, blocks: Indices) -> None:
         hits = leading(self._resident[blocks])
         self._hits += hits

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvpool_cli.replay.belady import BeladyCache
 from kvpool_cli.replay.driver import Cluster, Outcome, play
+from kvpool_cli.replay.rollout import Rollout, RolloutOutcomes
 from kvpool_cli.replay.simulated import SimulatedCluster
 from kvpool_cli.replay.topology import Route, Routing, Topology, route
 from kvpool_cli.replay.workload import Workload
@@ -24,7 +25,8 @@ class Bound(StrEnum):
 class Case(NamedTuple):
     tokens: int
     policy: str
-    outcome: Outcome
+    outcome: Outcome  # with no rollout
+    rollout: RolloutOutcomes | None = None
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,15 @@ class Study:
     routing: Routing
     sizes: list[int]  # in tokens, over all nodes
     policies: list[str]
+    rollout: Rollout | None = None
 
     @cached_property
     def routes(self) -> list[Route]:
         return route(self.workload, self.topology, self.routing)
+
+    def runs(self, policy: str) -> int:
+        """Return how often a case plays the workload. A bound has no sidecars that a rollout could replace."""
+        return 1 + len(RolloutOutcomes._fields) if self.rollout and not isinstance(policy, Bound) else 1
 
     def slots(self, tokens: int, *, pooled: bool = False) -> int:
         """Return the blocks of one node, or of all. Slots that the workload could never fill are left out."""
@@ -46,16 +53,33 @@ class Study:
 
 
 def simulate_cases(study: Study, on_lookup: Callable[[], object]) -> Iterator[Case]:
-    workload = study.workload
     for tokens in study.sizes:
         for policy in study.policies:
-            cluster: Cluster
-            if policy is Bound.BELADY:
-                cluster = BeladyCache(workload, slots=study.slots(tokens, pooled=True))
-            elif policy is Bound.GLOBAL_LRU:
-                slots = study.slots(tokens, pooled=True)
-                cluster = SimulatedCluster(workload, [Role.MIXED], slots=slots, policy="lru")
+            if isinstance(policy, Bound):
+                yield _simulate_bound(study, tokens, policy, on_lookup)
             else:
-                cluster = SimulatedCluster(workload, study.topology.roles, slots=study.slots(tokens), policy=policy)
-            routes = [Route(0, None)] * len(workload.requests) if isinstance(policy, Bound) else study.routes
-            yield Case(tokens, policy, play(workload, routes, cluster, on_lookup))
+                yield _simulate_policy(study, tokens, policy, on_lookup)
+
+
+def _simulate_bound(study: Study, tokens: int, bound: Bound, on_lookup: Callable[[], object]) -> Case:
+    workload, slots = study.workload, study.slots(tokens, pooled=True)
+    cluster: Cluster
+    if bound is Bound.BELADY:
+        cluster = BeladyCache(workload, slots=slots)
+    else:
+        cluster = SimulatedCluster(workload, [Role.MIXED], slots=slots, policy="lru")
+    return Case(tokens, bound, play(workload, [Route(0, None)] * len(workload.requests), cluster, on_lookup))
+
+
+def _simulate_policy(study: Study, tokens: int, policy: str, on_lookup: Callable[[], object]) -> Case:
+    def run(rollout: Rollout | None, *, hand_over: bool) -> Outcome:
+        roles, slots = study.topology.roles, study.slots(tokens)
+        cluster = SimulatedCluster(study.workload, roles, slots=slots, policy=policy, hand_over=hand_over)
+        replacements = rollout.replacements(cluster, len(roles)) if rollout else []
+        return play(study.workload, study.routes, cluster, on_lookup, replacements)
+
+    outcome = run(None, hand_over=False)
+    if study.rollout is None:
+        return Case(tokens, policy, outcome)
+    outcomes = RolloutOutcomes(run(study.rollout, hand_over=False), run(study.rollout, hand_over=True))
+    return Case(tokens, policy, outcome, outcomes)

@@ -4,7 +4,7 @@ The driver takes the part of the router and the engines. It does no I/O of its o
 differ in the cluster alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from statistics import fmean
@@ -36,6 +36,9 @@ class Counters(NamedTuple):
 class Cluster(Protocol):
     """Nodes are numbered as in the topology, and blocks as in the workload."""
 
+    def advance(self, now_ms: int) -> None:
+        """Tell nodes that have no clock of their own the time, so that their blocks' ages compare."""
+
     def load(self, node: int, blocks: Indices) -> None:
         """Read the longest prefix that the node or its peers have."""
 
@@ -61,6 +64,7 @@ class Outcome:
     counters: Counters
     final: RedundancyCounts
     samples: list[float]  # the average redundancy every SAMPLE_MS, from 0 to the last lookup; 0 while all is empty
+    handed_over: int = 0  # blocks
 
     @property
     def hit_rate(self) -> float:
@@ -82,23 +86,35 @@ class _Step(Enum):
     LOOKUP = auto()  # the prefill node loads what the pool has of the prompt
     SAVE = auto()  # it has computed the rest
     PULLED = auto()  # the decode node has the prompt
+    REPLACE = auto()  # a node gets a new sidecar
 
 
 def play(
-    workload: Workload, routes: list[Route], cluster: Cluster, on_lookup: Callable[[], object] = lambda: None
+    workload: Workload,
+    routes: list[Route],
+    cluster: Cluster,
+    on_lookup: Callable[[], object] = lambda: None,
+    replacements: Sequence[tuple[int, Callable[[], int]]] = (),
 ) -> Outcome:
-    """Play each request on the nodes of its route, and call `on_lookup` once for each."""
-    last_lookup_ms = max(request.lookup_ms for request in workload.requests)
+    """Play each request on the nodes of its route, and call `on_lookup` once for each.
+
+    A replacement is a time, and a call that replaces a node and returns how many blocks it handed over.
+    """
     samples: list[float] = []
     newly_saved: dict[int, Indices] = {}
-    settled_ms = 0
-    for now_ms, step, number in _schedule(workload, routes):
+    settled_ms = handed_over = 0
+    for now_ms, step, number in _schedule(workload, routes, [at_ms for at_ms, _ in replacements]):
+        cluster.advance(now_ms)
         if now_ms >= settled_ms + _REPORT_MS:
             cluster.settle()
             settled_ms = now_ms
-        samples_due = min(now_ms, last_lookup_ms) // SAMPLE_MS + 1 - len(samples)
+        samples_due = min(now_ms, workload.last_lookup_ms) // SAMPLE_MS + 1 - len(samples)
         if samples_due:
             samples += [cluster.redundancy().average] * samples_due
+        if step is _Step.REPLACE:
+            _, replace = replacements[number]
+            handed_over += replace()
+            continue
         request, (prefill, decode) = workload.requests[number], routes[number]
         if step is _Step.LOOKUP:
             cluster.load(prefill, request.prompt)
@@ -114,13 +130,14 @@ def play(
                 cluster.demote(prefill, sent)
             _save_on_decode(cluster, decode, request)
     cluster.settle()
-    return Outcome(cluster.counters(), cluster.redundancy(), samples)
+    return Outcome(cluster.counters(), cluster.redundancy(), samples, handed_over)
 
 
-def _schedule(workload: Workload, routes: list[Route]) -> list[tuple[int, _Step, int]]:
-    """At equal times, lookups come first."""
+def _schedule(workload: Workload, routes: list[Route], replacements_ms: list[int]) -> list[tuple[int, _Step, int]]:
+    """At equal times, replacements come first, and then lookups."""
     numbered = list(enumerate(workload.requests))
-    steps = [(request.lookup_ms, _Step.LOOKUP, n) for n, request in numbered]
+    steps = [(at_ms, _Step.REPLACE, n) for n, at_ms in enumerate(replacements_ms)]
+    steps += [(request.lookup_ms, _Step.LOOKUP, n) for n, request in numbered]
     steps += [(request.save_ms, _Step.SAVE, n) for n, request in numbered]
     steps += [(request.save_ms + _PULL_MS, _Step.PULLED, n) for n, request in numbered if routes[n].decode is not None]
     return sorted(steps, key=lambda step: step[0])

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 
 from kvpool_cli.replay.cases import Bound, Case, Study
+from kvpool_cli.replay.driver import Outcome
 from kvpool_cli.replay.sizing import HIT_RATE_TOLERANCE, cheapest_near_best, spec_size
 from kvpool_common.policy import POLICIES
 
@@ -44,6 +45,10 @@ def format_tokens(amount: int) -> str:
     return f"{amount / scale:.10g}{suffix}"
 
 
+def format_seconds(milliseconds: int) -> str:
+    return f"{milliseconds / 1000:.10g} s"
+
+
 def records(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> list[Record]:
     return [_record(study, case, bytes_per_token) for case in cases]
 
@@ -67,6 +72,29 @@ def heading(study: Study, *, bytes_per_token: int | None) -> Iterator[str]:
 def table(results: list[Record]) -> Table:
     """One size gets every figure, a policy a column. Several sizes get the main figures, a case a line."""
     return _by_size(results) if len({result["tokens"] for result in results}) > 1 else _in_full(results)
+
+
+def rollout_heading(study: Study) -> str:
+    assert study.rollout is not None
+    at_ms, every_ms, surge = study.rollout
+    order = "with a surge: each new one joins first" if surge else "with no surge: each old one leaves first"
+    return f"A rollout from {format_seconds(at_ms)} on replaces a sidecar every {format_seconds(every_ms)}, {order}."
+
+
+def rollout_table(results: list[Record]) -> Table:
+    """Each case gets a line for each of its three runs."""
+    layout = _empty_table("Tokens", "Policy", "Rollout", "Hit rate", "Hits lost", "Handed over")
+    for result in results:
+        if rollout := result.get("rollout"):
+            without, handed = rollout["withoutHandOver"], rollout["withHandOver"]
+            lost = f"{handed['hitsLost']:,}"
+            if without["hitsLost"] > 0:
+                lost += f" ({handed['hitsLost'] / without['hitsLost']:.1%})"
+            layout.add_section()
+            layout.add_row(format_tokens(result["tokens"]), result["policy"], "none", f"{result['hitRate']:.2%}")
+            layout.add_row("", "", "without hand-over", f"{without['hitRate']:.2%}", f"{without['hitsLost']:,}")
+            layout.add_row("", "", "with hand-over", f"{handed['hitRate']:.2%}", lost, f"{handed['handedOver']:,}")
+    return layout
 
 
 def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> Iterator[str]:
@@ -114,7 +142,23 @@ def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
         record["fetchedBytes"] = fetched * workload.counted_tokens * per_token
     if bytes_per_token:
         record["specSize"] = spec_size(case.tokens, nodes=study.topology.nodes, bytes_per_token=bytes_per_token)
+    if study.rollout and case.rollout:
+        record["rollout"] = {
+            "atSeconds": study.rollout.at_ms / 1000,
+            "everySeconds": study.rollout.every_ms / 1000,
+            "surge": study.rollout.surge,
+            "withoutHandOver": _rollout_record(case.rollout.without_hand_over, undisturbed=outcome, scale=scale),
+            "withHandOver": _rollout_record(case.rollout.with_hand_over, undisturbed=outcome, scale=scale),
+        }
     return record
+
+
+def _rollout_record(outcome: Outcome, *, undisturbed: Outcome, scale: int) -> Record:
+    return {
+        "hitRate": outcome.hit_rate,
+        "hitsLost": (undisturbed.counters.hits - outcome.counters.hits) * scale,
+        "handedOver": outcome.handed_over * scale,
+    }
 
 
 def _in_full(results: list[Record]) -> Table:
@@ -158,5 +202,5 @@ def _empty_table(first: str, *others: str) -> Table:
     layout = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     layout.add_column(first, overflow="fold")
     for title in others:
-        layout.add_column(title, justify="left" if title == "Policy" else "right", overflow="fold")
+        layout.add_column(title, justify="left" if title in ("Policy", "Rollout") else "right", overflow="fold")
     return layout

@@ -56,6 +56,10 @@ class Workload:
         return digest.hexdigest()
 
     @cached_property
+    def last_lookup_ms(self) -> int:
+        return max(request.lookup_ms for request in self.requests)
+
+    @cached_property
     def prompt_blocks(self) -> int:
         return sum(len(request.prompt) for request in self.requests)
 

@@ -33,6 +33,9 @@ class ReferenceCluster:
         self.share = topology.decode / topology.nodes if policy == "keeper" else None
         self.lookups = self.hits = self.missed = self.fetched = self.evicted = 0
 
+    def advance(self, now_ms):
+        pass
+
     def load(self, node, blocks):
         here, chain = self.nodes[node], blocks.tolist()
         absent = [block for block in chain if block not in here]
