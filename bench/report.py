@@ -6,6 +6,8 @@ import numpy as np
 
 from bench.results import OURS, Check, Row, Spread
 
+MEANINGLESS = "its times mean nothing"
+
 _HEADINGS = ["Measure", "kvpool", "Beside it", "Ratio and target", "Holds"]
 
 
@@ -36,7 +38,7 @@ def describe(run: BenchmarkRun) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     text = f"{run.machine}; {versions}. The run took {seconds / 60:.1f} minutes."
     text += f" Between its rows, other work was using {others:.1f} cores."
-    return text if run.scale == "full" else f"{text} It was a {run.scale} run: its times mean nothing."
+    return text if run.scale == "full" else f"{text} It was a {run.scale} run: {MEANINGLESS}."
 
 
 def table(rows: list[Row]) -> str:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 KIB, MIB = 1 << 10, 1 << 20
 KEYS_PER_CALL = 512
+BLOCK_SIZES = {2 * MIB: "2 MiB", 64 * KIB: "64 KiB"}
 
 
 @dataclass(frozen=True)
 class Scale:
     name: str
     rounds: int
+    hand_overs: int  # the rounds of those rows, each of which restarts a sidecar
     call_bytes: int
     pool_bytes: int
     turnovers: int  # of kvpool's pool, before anything is timed
@@ -27,6 +29,7 @@ class Scale:
 FULL = Scale(
     name="full",
     rounds=15,
+    hand_overs=7,
     call_bytes=128 * MIB,
     pool_bytes=1024 * MIB,
     turnovers=20,
@@ -42,6 +45,7 @@ FULL = Scale(
 TINY = Scale(
     name="tiny",
     rounds=2,
+    hand_overs=2,
     call_bytes=8 * MIB,
     pool_bytes=64 * MIB,
     turnovers=2,

@@ -15,6 +15,7 @@ from bench.results import OURS
 from bench.scale import Scale
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
+from kvpool_cli.local.processes import SidecarProcess
 
 T = TypeVar("T")
 
@@ -89,12 +90,15 @@ class Testbed:
             self._starting.pop().end()
 
     def kvpool(self, *, remote: bool) -> Nodes:
+        engines = [engine for _, engine in self.kvpool_nodes([self.pool_bytes] * (1 + remote))]
+        return Nodes(engines[0], engines[-1])
+
+    def kvpool_nodes(self, pools: list[int]) -> list[tuple[SidecarProcess, ContenderProcess]]:
+        """Start a metaserver, and a sidecar with its engine for each size of pool."""
         self.fleet.metaserver()
-        size = size_for(self.pool_bytes // self.block_bytes, self.block_bytes)
-        sidecars = [self.fleet.sidecar(size=size) for _ in range(1 + remote)]
+        sidecars = [self.fleet.sidecar(size=size_for(each // self.block_bytes, self.block_bytes)) for each in pools]
         self.fleet.wait_ready()
-        processes = [self._contender(OURS, "ours:Kvpool", socket=sidecar.socket) for sidecar in sidecars]
-        return Nodes(processes[0], processes[-1])
+        return [(sidecar, self._contender(OURS, "ours:Kvpool", socket=sidecar.socket)) for sidecar in sidecars]
 
     def limit(self, *, remote: bool) -> Nodes:
         if not remote:

@@ -7,8 +7,9 @@ bench: $(VENV)/installed $(PEERS)/installed engine-rig
 	$(ENGINE) exec hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*' --exclude '*.bin'
 	$(BIN)/python -m bench $(ARGS)
 
+# With ARGS=--update, the page keeps the rows that were not measured.
 bench-docs: $(VENV)/installed
-	$(BIN)/python -m bench.document build/bench.json
+	$(BIN)/python -m bench.document build/bench.json $(ARGS)
 
 # At a tiny size, and without the peers, whose faults must not fail kvpool's tests.
 test-bench: $(VENV)/installed-dev engine-rig

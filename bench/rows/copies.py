@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bench.results import OURS, Check, Row, WrongResult, in_turns, require
-from bench.scale import KIB, MIB, Scale
+from bench.scale import BLOCK_SIZES, KIB, MIB, Scale
 from bench.stores.base import Prefix
 from bench.testbed import MEMCPY, PEERS, SOCKET, Nodes, Testbed, retry
 
 Samples = dict[str, list[float]]
 
-_SIZES = {2 * MIB: "2 MiB", 64 * KIB: "64 KiB"}
 _prompts = itertools.count(1)
 
 
@@ -34,7 +33,7 @@ def measure_local(scale: Scale) -> Iterator[Row]:
         ) as testbed:
             contenders = _start(testbed, scale, MEMCPY, remote=False)
             for case in cases:
-                what = f"{_SIZES[block_bytes]} blocks" + (
+                what = f"{BLOCK_SIZES[block_bytes]} blocks" + (
                     f", {case.blocks_per_call} a call" if case.blocks_per_call else ""
                 )
                 comparison = CopyComparison(testbed, contenders, case)
@@ -45,7 +44,7 @@ def measure_local(scale: Scale) -> Iterator[Row]:
 
 
 def measure_remote(scale: Scale) -> Iterator[Row]:
-    for block_bytes, size in _SIZES.items():
+    for block_bytes, size in BLOCK_SIZES.items():
         with Testbed(
             scale, block_bytes=block_bytes, call_bytes=scale.call_bytes, pool_bytes=scale.pool_bytes
         ) as testbed:

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from bench.document import END, START
-from bench.report import BenchmarkRun, cells
+from bench.report import BenchmarkRun, RowGroup, cells
 from bench.results import OURS, Check, Row, WrongResult
 from bench.stores.base import Prefix
 from bench.stores.limits import Memcpy
@@ -17,6 +17,7 @@ from bench.testbed import ROOT
 
 ROWS = {
     "peer": 2,
+    "hand-over": 3,
     "lookup": 2,
     "metaserver": 3,
     "metaserver-memory": 2,
@@ -59,11 +60,30 @@ def test_the_page_and_its_chart_are_written_from_a_run(tmp_path):
     assert "".join(chart.getroot().itertext()).count("memcpy") == 6
 
 
+def test_an_update_writes_only_the_rows_of_its_run_and_only_from_the_same_machine(tmp_path):
+    page = tmp_path / "benchmarks.md"
+    page.write_text(f"{START}\n\nMachine A; Python.\n\n| Old | 1 s |  |  |\n| Kept | 2 s |  |  |\n\n{END}\n")
+
+    def update(machine, scale="full"):
+        rows = [Row("New", "s", {OURS: [3]}), Row("Old", "s", {OURS: [4]})]
+        run = BenchmarkRun(scale, machine, {}, {"hand-over": RowGroup(rows, 1, 0)})
+        (tmp_path / "run.json").write_bytes(msgspec.json.encode(run))
+        return command("bench.document", tmp_path / "run.json", "--docs", tmp_path, "--update")
+
+    assert "another machine or size" in update("Machine B").stderr
+    assert "another machine or size" in update("Machine A", "tiny").stderr
+    assert update("Machine A").returncode == 0
+
+    table = "| Old | 4 s |  |  |\n| Kept | 2 s |  |  |\n| New | 3 s |  |  |"
+    assert page.read_text() == f"{START}\n\nMachine A; Python.\n\n{table}\n\n{END}\n"
+    assert not (tmp_path / "benchmarks.svg").exists()
+
+
 def test_an_unknown_row_is_refused_with_the_choices():
     done = command("bench", "--rows", "local,lokup")
 
     assert done.returncode == 1
-    assert done.stderr.startswith("Error: There are no rows named 'lokup'. Choose from local, peer, lookup,")
+    assert done.stderr.startswith("Error: There are no rows named 'lokup'. Choose from local, peer, hand-over,")
 
 
 class FlipsTheLastBit(Memcpy):
