@@ -1,6 +1,7 @@
 """What must hold once the faults have ended and the load rests, with its clients still attached."""
 
 import secrets
+from collections import Counter
 from contextlib import ExitStack
 
 import numpy as np
@@ -19,19 +20,22 @@ _LEAK_SECONDS = 22  # a stuck READ has ended by then, and an engine's forgotten 
 
 def audit(rig):
     sidecars = [node.daemon for node in rig.sidecars]
-    rig.board["rest"] = round_number = rig.board["resting"].max() + 1
+    round_number = rig.rest()
     _until_none("calls hang in the clients", lambda: np.argwhere(rig.board["resting"] != round_number).tolist())
     _until_none("clients are not attached", lambda: [s.admin for s in sidecars if not _has_its_clients(s)])
     _until_none("slots or leases leaked", lambda: list(filter(None, map(_leak, sidecars))), _LEAK_SECONDS)
+    _check_bytes(sidecars)
+    if rig.policy == "keeper":
+        _until_none("some blocks have no keeper, or several", lambda: _miskept(sidecars), _LEAK_SECONDS)
     _share_between_all(sidecars)
-    for sidecar in sidecars:
-        table, blocks = pool_file(sidecar)
-        ready = table.states >= RETAINED
-        assert np.array_equal(blocks[ready], content(table.keys[ready])), f"{sidecar.pool_dir} holds wrong bytes"
+    _check_bytes(sidecars)
     _until_none(
         "the directory differs from the pools",
         lambda: directory_errors(rig.metaserver.daemon, sidecars, token_file=rig.token_file),
     )
+    rig.check_the_load()
+    for node in rig.nodes:
+        assert "Traceback" not in node.daemon.log(), f"the daemon at {node.daemon.listen} raised an exception"
     rig.board["rest"] = 0
 
 
@@ -50,6 +54,23 @@ def _until_none(complaint, find, seconds=_PATIENCE_SECONDS):
 
 def _has_its_clients(sidecar):
     return sidecar.get("/v1/status")["engines"] == CLIENTS_PER_SIDECAR
+
+
+def _check_bytes(sidecars):
+    for sidecar in sidecars:
+        table, blocks = pool_file(sidecar)
+        ready = table.states >= RETAINED
+        assert np.array_equal(blocks[ready], content(table.keys[ready])), f"{sidecar.pool_dir} holds wrong bytes"
+
+
+def _miskept(sidecars):
+    """Count the resident blocks by their number of retained copies, unless that is one."""
+    copies = Counter()
+    for sidecar in sidecars:
+        table = pool_file(sidecar)[0]
+        for slot in np.flatnonzero(table.states >= RETAINED):
+            copies[table.keys[slot].tobytes()] += int(table.states[slot] == RETAINED)
+    return [f"{blocks} blocks have {count}" for count, blocks in Counter(copies.values()).items() if count != 1]
 
 
 def _share_between_all(sidecars):

@@ -14,6 +14,8 @@ from kvpool.protocol.layout import PAGE_BYTES
 from tests.chaos.network import USUAL_RATE
 from tests.chaos.rig import NIXL_PORTS, Client
 
+SUPERVISOR, DAEMON, AGENT = range(3)  # how far each is below a sidecar's first process
+
 
 class Kind(NamedTuple):
     name: str
@@ -25,15 +27,15 @@ class Kind(NamedTuple):
 def kinds_for(rig):
     sidecars, metaserver, clients = rig.sidecars, [rig.metaserver], rig.clients
     parts = {
-        "supervisor": (sidecars, 0),
-        "daemon": (sidecars, 1),
-        "agent": (sidecars, 2),
+        "supervisor": (sidecars, SUPERVISOR),
+        "daemon": (sidecars, DAEMON),
+        "agent": (sidecars, AGENT),
         "metaserver": (metaserver, 0),
         "client": (clients, 0),
     }
     kinds = [
-        Kind("kill daemon", 4, sidecars, partial(_kill_child, 1)),
-        Kind("kill agent", 5, sidecars, partial(_kill_child, 2)),
+        Kind("kill daemon", 4, sidecars, partial(_kill_child, DAEMON)),
+        Kind("kill agent", 5, sidecars, partial(_kill_child, AGENT)),
         Kind("kill supervisor", 1, sidecars, _kill_and_start),
         Kind("kill metaserver", 1.5, metaserver, _kill_and_start),
         Kind("kill client", 7, clients, _kill_client),
@@ -72,7 +74,7 @@ def _duration(random):
     return random.uniform(*random.choices([(0.05, 1.5), (1.5, 7), (7, 22)], [80, 17, 3])[0])
 
 
-def _process(victim, depth):
+def process_of(victim, depth):
     """The victim's first process, or its child or grandchild."""
     with suppress(psutil.NoSuchProcess, IndexError):
         first = victim.process.poll() is None if isinstance(victim, Client) else victim.daemon.running
@@ -86,7 +88,7 @@ def _process(victim, depth):
 
 def _kill_child(depth, node, random):
     with suppress(psutil.NoSuchProcess):
-        if process := _process(node, depth):
+        if process := process_of(node, depth):
             process.kill()
             yield 0
 
@@ -161,7 +163,7 @@ def _stutter(rig, depth, victim, random):
 
 def _process_to_stop(rig, victim, depth):
     is_excused = isinstance(victim, Client) and rig.board["freezes"][victim.number] % 2
-    return None if is_excused else _process(victim, depth)
+    return None if is_excused else process_of(victim, depth)
 
 
 def _both_ways(ports):

@@ -2,20 +2,26 @@
 
 import os
 import secrets
+import shutil
 import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
 from unittest import mock
 
 import psutil
 
 from kvpool.protocol.layout import size_for
+from kvpool_cli.local.fleet import Fleet
 from tests.chaos.board import BLOCK_BYTES, open_board
 from tests.chaos.load import CLIENTS_PER_SIDECAR
+from tests.chaos.network import Network
 
 NIXL_PORTS = "7472-7479"
 
 _SLOTS = 192  # few, so that a slot is reused within seconds
+_COMPLAINTS = {"wrong": "loads had wrong bytes", "late": "calls were past their deadline", "raised": "calls raised"}
 
 
 class Node:
@@ -40,6 +46,13 @@ class Node:
         self.daemon.kill()
 
 
+class SidecarNode(Node):
+    def __init__(self, daemon, network):
+        super().__init__(daemon, network)
+        self.leave_file = daemon.pool_dir.with_name("leaving")
+        daemon.flags += ["--leave-file", str(self.leave_file)]
+
+
 class Client:
     def __init__(self, number, socket_path, folder, seed):
         self.number, self._log = number, folder / "clients.log"
@@ -62,14 +75,15 @@ class Client:
 
 
 class Rig:
-    def __init__(self, fleet, network, *, sidecars, policy, seed):
-        self.folder, self.token_file = fleet.folder, fleet.folder / "token"
+    def __init__(self, fleet, network, *, sidecars, policy, seed, flags):
+        self.folder, self.token_file, self.policy = fleet.folder, fleet.folder / "token", policy
         self.token_file.write_text(secrets.token_hex())
         token = ("--token-file", str(self.token_file))
         self.metaserver = Node(fleet.metaserver("--policy", policy, *token, start=False), network)
         size = size_for(_SLOTS, BLOCK_BYTES)
         self.sidecars = [
-            Node(fleet.sidecar("--keep-trying", *token, size=size, start=False), network) for _ in range(sidecars)
+            SidecarNode(fleet.sidecar("--keep-trying", *token, *flags, size=size, start=False), network)
+            for _ in range(sidecars)
         ]
         self.nodes = [self.metaserver, *self.sidecars]
         self.board = open_board(self.folder / "board", sidecars * CLIENTS_PER_SIDECAR)
@@ -81,6 +95,53 @@ class Rig:
     def total(self, counter):
         return int(self.board[counter].sum())
 
+    def rest(self):
+        """Ask the load to rest. Return the number that each of its threads shows once it does."""
+        self.board["rest"] = number = self.board["resting"].max() + 1
+        return number
+
+    def note(self, fault):
+        with (self.folder / "faults.log").open("a") as log:
+            print(time.strftime("%T"), fault, file=log)
+
+    def check_the_load(self):
+        for counter, complaint in _COMPLAINTS.items():
+            assert not self.total(counter), f"{self.total(counter)} {complaint}"
+
+    def describe_the_load(self):
+        return (
+            f"{self.total('calls')} calls loaded {self.total('loaded')} blocks, {self.total('loaded_foreign')} of them "
+            f"fetched from another node.\nLoads with wrong bytes: {self.total('wrong')}. Calls past their deadline: "
+            f"{self.total('late')}; the longest wait was {self.board['longest_ms'].max() / 1000:.1f} s."
+        )
+
     def close(self):
         for part in (*self.clients, *self.nodes):
             part.kill()
+
+
+@contextmanager
+def running_rig(what, *, sidecars, policy, seed, flags=()):
+    """Its processes are not started yet. If the run fails, their logs are kept."""
+    try:
+        network = Network()
+    except PermissionError:
+        network = None
+    where = "in network namespaces" if network else "on loopback (cuts and loss need root)"
+    print(f"Seed {seed}: {what} on {sidecars} sidecars under {policy}, {where}", flush=True)
+    with (
+        Fleet() as fleet,
+        closing(Rig(fleet, network, sidecars=sidecars, policy=policy, seed=seed, flags=flags)) as rig,
+    ):
+        try:
+            yield rig
+        except BaseException:
+            print(f"The logs are in {_keep_logs(fleet.folder)}")
+            raise
+
+
+def _keep_logs(folder):
+    kept = tempfile.mkdtemp(prefix="kvpool-chaos-")
+    for log in folder.rglob("*log"):
+        shutil.copy(log, os.path.join(kept, "-".join(log.relative_to(folder).parts)))
+    return kept

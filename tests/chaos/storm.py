@@ -2,25 +2,18 @@
 
 import heapq
 import itertools
-import os
 import random
-import shutil
-import tempfile
 import time
 from collections import Counter
-from contextlib import closing
 
-from kvpool_cli.local.fleet import Fleet
 from kvpool_common.policy import POLICIES
 from tests.chaos.audit import audit
 from tests.chaos.faults import kinds_for, start_in_any_order
-from tests.chaos.network import Network
-from tests.chaos.rig import Rig
+from tests.chaos.rig import running_rig
 
 _AUDIT_EVERY = 100
 _MEAN_GAP_SECONDS = 0.3
 _LONGEST_DROUGHT_SECONDS = 120
-_COMPLAINTS = {"wrong": "loads had wrong bytes", "late": "calls were past their deadline", "raised": "calls raised"}
 
 
 class Storm:
@@ -47,13 +40,12 @@ class Storm:
         ):
             self._wait(0.1)
         self.inflicted[kind.name] += 1
-        with (self._rig.folder / "faults.log").open("a") as log:
-            print(time.strftime("%T"), kind.name, victim, file=log)
+        self._rig.note(f"{kind.name} {victim}")
         self._wait(gap)
         self._wait_for_a_hit()
 
     def _wait_for_a_hit(self):
-        """Faults that only exclude_owner a pool that is down prove nothing."""
+        """Faults that only strike a pool that is down prove nothing."""
         before, since = self._rig.total("loaded_foreign"), time.monotonic()
         while self._rig.total("loaded_foreign") == before:
             assert time.monotonic() - since < _LONGEST_DROUGHT_SECONDS, "no client gets another node's blocks any more"
@@ -63,9 +55,6 @@ class Storm:
         while self._lasting:
             self._wait(0.1)
         audit(self._rig)
-        self._check()
-        for node in self._rig.nodes:
-            assert "Traceback" not in node.daemon.log(), f"the daemon at {node.daemon.listen} raised an exception"
         print(f"  after {self.inflicted.total()} faults: all share, nothing leaked, the directory agrees", flush=True)
 
     def _advance(self, fault):
@@ -81,40 +70,14 @@ class Storm:
             time.sleep(max(0, due - time.monotonic()))
             self._advance(fault)
         time.sleep(max(0, end - time.monotonic()))
-        self._check()
-
-    def _check(self):
-        for counter, complaint in _COMPLAINTS.items():
-            assert not self._rig.total(counter), f"{self._rig.total(counter)} {complaint}"
+        self._rig.check_the_load()
 
 
 def run_storm(*, seed, faults, sidecars):
-    try:
-        network = Network()
-    except PermissionError:
-        network = None
     policy, started = random.Random(seed).choice(list(POLICIES)), time.monotonic()
-    where = "in network namespaces" if network else "on loopback (cuts and loss need root)"
-    print(f"Seed {seed}: {faults} faults on {sidecars} sidecars under {policy}, {where}", flush=True)
-    with Fleet() as fleet, closing(Rig(fleet, network, sidecars=sidecars, policy=policy, seed=seed)) as rig:
+    with running_rig(f"{faults} faults", sidecars=sidecars, policy=policy, seed=seed) as rig:
         storm = Storm(rig, seed)
-        try:
-            storm.run(faults)
-        except BaseException:
-            print(f"The logs are in {_keep_logs(fleet.folder)}")
-            raise
+        storm.run(faults)
         for name, count in sorted(storm.inflicted.items()):
             print(f"  {count:5} {name}")
-        print(
-            f"{faults} faults in {time.monotonic() - started:.0f} s. {rig.total('calls')} calls loaded "
-            f"{rig.total('loaded')} blocks, {rig.total('loaded_foreign')} of them fetched from another node.\n"
-            f"Loads with wrong bytes: {rig.total('wrong')}. Calls past their deadline: {rig.total('late')}; "
-            f"the longest wait was {rig.board['longest_ms'].max() / 1000:.1f} s."
-        )
-
-
-def _keep_logs(folder):
-    kept = tempfile.mkdtemp(prefix="kvpool-chaos-")
-    for log in folder.rglob("*log"):
-        shutil.copy(log, os.path.join(kept, "-".join(log.relative_to(folder).parts)))
-    return kept
+        print(f"{faults} faults in {time.monotonic() - started:.0f} s. {rig.describe_the_load()}")

@@ -1,4 +1,4 @@
-"""Sidecars of the released commit, beside today's, under today's metaserver."""
+"""Daemons and clients of the released commit, beside today's."""
 
 import os
 import subprocess
@@ -73,6 +73,45 @@ def test_each_release_shares_within_itself_and_is_untouched_by_the_other(fleet, 
         assert (status["unreachablePeers"], status["notices"]) == ([], {})
         assert metric(sidecar, "kvpool_failed_fetches_total") == 0
         assert [line for line in sidecar.log().splitlines() if "WARNING" in line and "metaserver" not in line] == []
+
+
+# `stop` gives up long before this, so a sidecar that waited for its time to run out would have no status.
+PATIENT = ("--hand-over-seconds", "600")
+
+
+def test_a_released_sidecar_neither_gives_nor_takes(fleet, tmp_path):
+    metaserver, old = fleet.metaserver(), released_packages(tmp_path)
+    with mock.patch.dict(os.environ, PYTHONPATH=old):
+        leaving, staying = fleet.sidecar(), fleet.sidecar()
+    first, last = (fleet.sidecar("--open-nixl", *PATIENT) for _ in range(2))  # like theirs, their ports have no gate
+    fleet.wait_ready()
+    assert blocks(old, leaving, "save", "old") == blocks("", first, "save", "new") == 3
+    assert blocks(old, staying, "save", "its own") == 3
+
+    assert leaving.stop() == 0
+    assert [classes(sidecar) for sidecar in (staying, first, last)] == [(3, 0), (3, 0), (0, 0)]
+    assert first.stop() == last.stop() == 0
+
+    assert classes(staying) == (3, 0)
+    assert [(each["handedOver"], each["lost"], each["cause"]) for each in metaserver.get("/v1/hand-overs")] == [
+        (3, 0, ""),
+        (0, 3, "noTaker"),
+    ]
+    assert "Cannot hand blocks over" not in first.log() + last.log()
+
+
+def test_under_the_released_metaserver_a_sidecar_leaves_at_once_and_says_what_it_lost(fleet, tmp_path):
+    with mock.patch.dict(os.environ, PYTHONPATH=released_packages(tmp_path)):
+        fleet.metaserver()
+    leaving, staying = fleet.sidecar(*PATIENT), fleet.sidecar()
+    eventually(lambda: leaving.is_ready() and staying.is_ready(), 120)
+    assert blocks("", leaving, "save", "new") == 3
+
+    assert leaving.stop() == 0
+
+    print(leaving.log())
+    assert "and lost 3 blocks" in leaving.log()
+    assert classes(staying) == (0, 0)
 
 
 def test_a_client_and_a_sidecar_of_different_releases_say_so(fleet, tmp_path):
