@@ -109,7 +109,6 @@ def test_under_the_released_metaserver_a_sidecar_leaves_at_once_and_says_what_it
 
     assert leaving.stop() == 0
 
-    print(leaving.log())
     assert "and lost 3 blocks" in leaving.log()
     assert classes(staying) == (0, 0)
 
