@@ -300,6 +300,13 @@ class LocalPool:
         with self._lock:
             return self._leases_on(pool_id).pool.room()._replace(reset_at=self.reset_at)
 
+    def adopt(self, pool_id: int, offer: Offer) -> Mask:
+        with self._lock:
+            leases = self._leases_on(pool_id)
+            held = leases.pool.adopt(offer)
+            self._pass_changes_on(leases)
+            return held
+
     def write_offered(self, holder: Holder, lease: int, offer: Offer) -> tuple[Indices, SlotIds]:
         """Lease slots for the absent blocks, as far as they are worth it. Return their positions and their slots."""
         with self._lock:

@@ -113,6 +113,22 @@ def test_blocks_keep_their_age_and_class_and_only_last_copies_move(fleet, attach
     assert [any(theirs.has(chain)) for chain in sent + old + new + middle] == [False] * 13 + [True] * 7
 
 
+@pytest.mark.parametrize("policy", ["two-class", "keeper"])
+def test_the_takers_spares_of_the_newest_prompts_become_retained_and_make_no_room(fleet, attach, policy):
+    metaserver, (giver, taker) = start(fleet, 2, policy=policy)
+    ours, theirs = attach(giver), attach(taker)
+    ancient, cold, hot = prompts("ancient", 8), prompts("cold", 2), prompts("hot", 8)
+    save(theirs, ancient)
+    save(ours, cold + hot)
+    assert hits(theirs, hot) == [LENGTH] * 8
+
+    giver.stop()
+
+    assert classes(taker) == (SLOTS, 0)
+    assert hits(theirs, ancient + cold + hot) == [0] * 2 + [LENGTH] * 16
+    assert {"handedOver": 2 * LENGTH, "lost": 0}.items() <= result_of(metaserver, giver).items()
+
+
 def test_the_leave_file_starts_it_while_the_engine_is_still_served(fleet, attach, tmp_path):
     (leave_file := tmp_path / "leaving").touch()  # as a container that was restarted finds it
     metaserver = fleet.metaserver()
@@ -194,6 +210,19 @@ def test_a_leaving_sidecar_waits_for_its_only_taker_to_get_a_new_agent(fleet, at
         giver.terminate()
         eventually(lambda: leased(taker))
         agent.kill()
+    giver.stop()
+
+    assert hits(theirs, chains) == [LENGTH] * 2
+
+
+def test_a_leaving_sidecar_asks_again_if_its_only_taker_is_slow_to_say_what_room_it_has(fleet, attach):
+    _, (giver, taker) = start(fleet, 2)
+    ours, theirs, chains = attach(giver), attach(taker), prompts("patience", 2)
+    save(ours, chains)
+
+    with frozen(taker.daemon_pid()):
+        giver.terminate()
+        eventually(lambda: "Cannot hand blocks over" in giver.log())
     giver.stop()
 
     assert hits(theirs, chains) == [LENGTH] * 2

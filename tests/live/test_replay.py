@@ -44,7 +44,8 @@ def test_a_live_rollout_costs_what_the_simulated_one_does(tmp_path):
 
     assert live["blocks"] == simulated["blocks"]
     for run in ("withoutHandOver", "withHandOver"):
-        assert live["rollout"][run] == pytest.approx(simulated["rollout"][run], rel=0.03)
+        for figure in ("hitRate", "handedOver"):  # `hitsLost` is the small difference of two such hit rates
+            assert live["rollout"][run][figure] == pytest.approx(simulated["rollout"][run][figure], rel=0.03)
     assert live["rollout"]["withHandOver"]["hitsLost"] < live["rollout"]["withoutHandOver"]["hitsLost"] / 4
 
 

@@ -68,10 +68,17 @@ class _Others:
     def last_copies(self, keys: Keys) -> Mask:
         return ~self._directory.held_by_those_staying(keys) & self._giver.pool.has(keys)
 
+    def adopt(self, taker: SimulatedNode, blocks: Offer) -> Taken:
+        taker.pool.adopt(blocks)
+        return self._answer(taker, blocks, moved=0)
+
     def offer(self, taker: SimulatedNode, blocks: Offer) -> Taken:
         pool = taker.pool
         moved = pool.commit(pool.reserve_offered(blocks.part(np.flatnonzero(~pool.has(blocks.keys)))))
+        return self._answer(taker, blocks, moved=moved)
+
+    def _answer(self, taker: SimulatedNode, blocks: Offer, *, moved: int) -> Taken:
         taker.report()
         for node in self._takers:
             node.apply_hints()
-        return Taken(pool.has(blocks.keys), moved, pool.room())
+        return Taken(taker.pool.has(blocks.keys), moved, taker.pool.room())

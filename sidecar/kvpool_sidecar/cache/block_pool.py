@@ -132,6 +132,19 @@ class BlockPool:
         offer = offer.part(slice(len(slots)))
         return Reservation(offer.keys, slots, np.arange(len(slots)), slots, True, self._commits, self._resets, offer)
 
+    def adopt(self, offer: Offer) -> Mask:
+        """Let the copies that are here stand in for a leaving pool's retained blocks, and say which those are."""
+        found = self.slots.find(offer.keys)
+        slots, used_at = found[found >= 0], offer.used_at[found >= 0]
+        stamps, spares = self.slots.stamps.take(slots), self.slots.states.take(slots) == RECLAIMABLE
+        requeued = (stamps != 0) & (spares | (used_at > stamps))  # a leased block gets its place when the lease ends
+        self.slots.pin(slots[requeued])
+        self.promote(slots[spares])
+        self._record(TakenOver(slots[spares], np.ones(np.count_nonzero(spares), bool), 0))
+        if requeued.any():
+            self.slots.unpin_as_of(slots[requeued], np.maximum(stamps, used_at)[requeued])
+        return found >= 0
+
     def room(self) -> Room:
         return self._admission.room()
 
@@ -220,7 +233,7 @@ class BlockPool:
             self.slots.publish(slots[~retained], offer.keys[~retained], RECLAIMABLE)
             self._origins[slots], self._parents[slots], self._written_at[slots] = _TAKEN_OVER, 0, offer.written_at
             self._commits += 1
-            self._record(TakenOver(slots, retained))
+            self._record(TakenOver(slots, retained, len(slots)))
             self.slots.unpin_as_of(slots, offer.used_at)
         return len(slots)
 

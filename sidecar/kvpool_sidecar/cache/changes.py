@@ -26,10 +26,11 @@ class Stored(NamedTuple):
 
 
 class TakenOver(NamedTuple):
-    """Blocks have come from a leaving pool, with the classes that they had there."""
+    """Blocks have the classes that they had in a leaving pool. `written` of them are new here."""
 
     slots: SlotIds
     retained: Mask
+    written: int
 
 
 class Removed(NamedTuple):

@@ -28,7 +28,7 @@ class BlockCounts:
             else:
                 self.saved += change.written
         elif isinstance(change, TakenOver):
-            self.taken_over += len(change.slots)
+            self.taken_over += change.written
         elif isinstance(change, Removed):
             if change.evicted_from is not None:
                 self.evicted[change.evicted_from] += len(change.slots)

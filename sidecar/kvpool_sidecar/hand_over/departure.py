@@ -108,10 +108,10 @@ class Departure:
                 clock=time.monotonic,
             )
             with suppress(StalePool):
-                self._give(self._giver)
+                self._give(self._giver, others)
         self._finish()
 
-    def _give(self, giver: Giver[Peer]) -> None:
+    def _give(self, giver: Giver[Peer], others: RemoteOthers) -> None:
         """Look again for as long as the pod is here anyway.
 
         A new pod may join, a save that was open may end, and another pod may evict a copy that seemed safe.
@@ -120,7 +120,7 @@ class Departure:
         while True:
             was_stopping = self._stopping.is_set()
             giver.run()
-            if giver.a_taker_failed and patient_until is None:
+            if (giver.a_taker_failed or others.a_call_failed) and patient_until is None:
                 patient_until = time.monotonic() + _RESTART_SECONDS
             may_recover = giver.left and time.monotonic() < (patient_until or 0)
             spare_seconds = self._seconds_left() - _FIRST_PAUSE_SECONDS

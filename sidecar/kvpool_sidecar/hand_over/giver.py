@@ -1,7 +1,10 @@
 """Offer a leaving pool's last copies to takers, until all are safe or time is up. The caller supplies all I/O.
 
-One pass is not enough. A taker may make room by evicting the very spare on which the giver had counted, or may die. So
-after a pass that changed anything, the giver asks the directory again.
+A retained block that a taker holds already does not move. That copy adopts its class and age before anything else is
+offered, or it would be the first to make room, however new it is.
+
+One pass is not enough. A taker may still evict a copy on which the giver had counted, or may die. So after a pass that
+changed anything, the giver asks the directory again.
 """
 
 import math
@@ -10,7 +13,7 @@ from typing import Generic, NamedTuple, Protocol
 
 import numpy as np
 
-from kvpool.protocol.keys import Keys, Mask
+from kvpool.protocol.keys import Indices, Keys, Mask
 from kvpool_common.api.hand_over import Loss
 from kvpool_sidecar.cache.offers import MAX_OFFER_BLOCKS, Offer, Room
 from kvpool_sidecar.hand_over.plan import Plan, Taker
@@ -39,6 +42,9 @@ class Others(Protocol[Taker]):
     def last_copies(self, keys: Keys) -> Mask | None:
         """Say which keys the giver still has, and no pod that stays."""
 
+    def adopt(self, taker: Taker, blocks: Offer) -> Taken | None:
+        """No block moves."""
+
     def offer(self, taker: Taker, blocks: Offer) -> Taken | None: ...
 
 
@@ -60,7 +66,7 @@ class Giver(Generic[Taker]):
         self._inventory, self._others, self._block_bytes = inventory, others, block_bytes
         self._seconds_left, self._clock = seconds_left, clock
         self._piece_bytes: float = _FIRST_PIECE_BYTES
-        self.a_taker_failed = self._has_surveyed = False
+        self.a_taker_failed = self._has_surveyed = self._has_passed_classes_on = False
 
     @property
     def seconds_needed(self) -> float | None:
@@ -91,10 +97,27 @@ class Giver(Generic[Taker]):
                 return None
             last[batch] = found
         assert rooms is not None
+        self.left = int(np.count_nonzero(last))
+        if not self._has_passed_classes_on:
+            self._has_passed_classes_on = True
+            self._pass_classes_on(blocks, np.flatnonzero(blocks.retained & ~last), rooms)
         blocks = blocks.part(last)
         is_unreachable = self.a_taker_failed and any(room.fits(blocks).any() for room in rooms.values())
-        self.left, self.cause = len(blocks.keys), Loss.NO_ROOM if rooms and not is_unreachable else Loss.NO_TAKER
+        self.cause = Loss.NO_ROOM if rooms and not is_unreachable else Loss.NO_TAKER
         return blocks, rooms
+
+    def _pass_classes_on(self, blocks: Offer, positions: Indices, rooms: dict[Taker, Room]) -> None:
+        """Each of these blocks is adopted once, so that its other copies stay spare."""
+        for start in range(0, len(positions), MAX_OFFER_BLOCKS):
+            waiting = blocks.part(positions[start : start + MAX_OFFER_BLOCKS])
+            for taker in [each for each, room in rooms.items() if room.free < room.capacity]:
+                if not len(waiting.keys) or self._seconds_left() <= 0:
+                    break
+                if taken := self._others.adopt(taker, waiting):
+                    rooms[taker], waiting = taken.room, waiting.part(~taken.held)
+                else:
+                    del rooms[taker]
+                    self.a_taker_failed = True
 
     def _give(self, blocks: Offer, rooms: dict[Taker, Room]) -> bool:
         """Return whether another survey is called for."""

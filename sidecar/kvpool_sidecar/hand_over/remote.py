@@ -46,6 +46,7 @@ class RemoteOthers:
         self._pool, self._directory, self._peers = pool, directory, peers
         self._settings, self._header, self._fingerprint = settings, header, fingerprint
         self._seconds_left = seconds_left
+        self.a_call_failed = False
         # Measured once for each taker, so that its pieces keep their order exactly.
         self._clocks_ahead: dict[Peer, int] = {}
 
@@ -63,15 +64,22 @@ class RemoteOthers:
         elsewhere = self._directory.held_by_those_staying(keys)
         return None if elsewhere is None else ~elsewhere & self._pool.has(self._header.pool_id, keys)
 
+    def adopt(self, taker: Peer, blocks: Offer) -> Taken | None:
+        offer = wire.pack_offer(blocks, ahead=self._clocks_ahead[taker])
+        return self._taken(taker, blocks, self._call(taker, offer, deadlines.PEER_CALL, adopt=True))
+
     def offer(self, taker: Peer, blocks: Offer) -> Taken | None:
-        ahead = self._clocks_ahead[taker]
-        offer = wire.pack_offer(blocks, ahead=ahead)
+        offer = wire.pack_offer(blocks, ahead=self._clocks_ahead[taker])
         while (answer := self._call(taker, offer, _OFFER_SECONDS)) and answer.busy and self._seconds_left() > 0:
             time.sleep(_RETRY_SECONDS)  # other leaving pods have its attention
+        return self._taken(taker, blocks, answer)
+
+    def _taken(self, taker: Peer, blocks: Offer, answer: pb.TakeOverAnswer | None) -> Taken | None:
         if answer is None or len(answer.held) != len(blocks.keys):
             return None
         held = np.frombuffer(answer.held, np.uint8) != 0
-        return Taken(held, answer.moved, wire.unpack_room(answer.room, ahead=ahead), answer.waited_seconds)
+        room = wire.unpack_room(answer.room, ahead=self._clocks_ahead[taker])
+        return Taken(held, answer.moved, room, answer.waited_seconds)
 
     def _room_of(self, taker: Peer) -> Room | None:
         if (answer := self._call(taker, pb.Offer(), deadlines.PEER_CALL)) is None:
@@ -79,7 +87,7 @@ class RemoteOthers:
         ahead = self._clocks_ahead.setdefault(taker, answer.now - self._pool.now())
         return wire.unpack_room(answer.room, ahead=ahead)
 
-    def _call(self, taker: Peer, offer: pb.Offer, seconds: float) -> pb.TakeOverAnswer | None:
+    def _call(self, taker: Peer, offer: pb.Offer, seconds: float, *, adopt: bool = False) -> pb.TakeOverAnswer | None:
         """Return None if it fails or declines."""
         request = pb.TakeOverRequest(
             address=str(self._settings.advertised),
@@ -87,10 +95,12 @@ class RemoteOthers:
             fingerprint=self._fingerprint(),
             block_bytes=self._header.block_bytes,
             offer=offer,
+            adopt=adopt,
         )
         try:
             answer = self._peers.offer(taker, request, timeout=min(seconds, self._seconds_left() + OVERTIME_SECONDS))
         except PeerFailed as error:
+            self.a_call_failed = True
             logging.warning("Cannot hand blocks over to %r at %s: %s.", taker.name, taker.address, error)
             return None
         return answer if answer.HasField("room") else None

@@ -53,7 +53,8 @@ class Taker:
         answer = pb.TakeOverAnswer()
         if self._pool.leaving or not self._source.can_read:
             return answer
-        size = self._engines.prepare_to_take(request.fingerprint, request.block_bytes, carve=bool(len(offer.keys)))
+        brings_blocks = len(offer.keys) > 0 and not request.adopt
+        size = self._engines.prepare_to_take(request.fingerprint, request.block_bytes, carve=brings_blocks)
         if size is None:
             return answer
         header = self._pool.header
@@ -62,7 +63,9 @@ class Taker:
                 slots = slots_in(size, request.block_bytes)
                 room = Room(slots, slots, 0, NEVER, self._pool.reset_at)
             else:
-                if len(offer.keys):
+                if request.adopt:
+                    answer.held = self._pool.adopt(header.pool_id, offer).tobytes()
+                elif len(offer.keys):
                     self._take_in_turn(offer, giver, header, answer)
                     answer.held = self._pool.has(header.pool_id, offer.keys).tobytes()
                 else:

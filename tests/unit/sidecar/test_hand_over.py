@@ -69,6 +69,9 @@ class Fleet:
     def last_copies(self, wanted):
         return ~self.directory.held_by_those_staying(wanted) & self.going.pool.has(wanted)
 
+    def adopt(self, taker, blocks):
+        return None if taker in self.broken else Taken(taker.pool.adopt(blocks), 0, taker.pool.room())
+
     def offer(self, taker, blocks):
         if taker in self.broken:
             return None
@@ -142,16 +145,52 @@ def test_free_room_goes_first_then_spares_and_then_the_oldest_blocks_of_any_take
     assert (result.handed_over, result.left, result.cause) == (4, 2, Loss.NO_ROOM)
 
 
-def test_a_block_is_handed_over_after_all_if_its_spare_had_to_make_room():
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("seconds", [2, 100])
+def test_the_newest_blocks_do_not_make_room_because_the_taker_has_them_as_spares(policy, seconds):
+    fleet = Fleet(16, 12, policy=policy)
+    giver, taker = fleet.nodes
+    hot = range(20, 28)
+    fleet.at(taker).save(0, 1, 2, 3)
+    fleet.at(giver).save(10, 11)
+    fleet.at(giver).save(*hot)
+    fleet.at(taker).fetch(*hot)
+
+    result = fleet.leave(giver, seconds=seconds)
+
+    assert (fleet.arrived, result.left) == ([10, 11], 0)
+    assert eviction_order(taker) == [1, 0, 11, 10, *hot[::-1]]
+    assert not taker.reclaimable
+
+
+def test_one_spare_of_a_retained_block_adopts_its_class_and_its_age_even_while_it_is_read():
+    fleet = Fleet(4, 4, 4)
+    giver, first, second = fleet.nodes
+    fleet.at(giver).save(0, 1)
+    fleet.at(first).fetch(0, 1)
+    fleet.at(second).fetch(0, 1)
+    fleet.at(first).save(10)
+    fleet.at(giver).hit(0, 1)
+    fleet.at(first).save(11)
+    reading = first.pool.pin(keys(0))
+
+    fleet.leave(giver)
+    first.pool.unpin(reading)
+
+    assert (eviction_order(first), first.reclaimable, second.reclaimable) == ([10, 1, 11, 0], set(), {0, 1})
+    assert first.pool.counts.taken_over == 0
+
+
+def test_a_reclaimable_block_is_handed_over_after_all_if_its_other_copy_had_to_make_room():
     fleet = Fleet(4, 3)
     giver, taker = fleet.nodes
     fleet.at(taker).save(10, 11)
-    fleet.at(giver).save(0)
+    fleet.at(giver).fetch(0)
     fleet.at(taker).fetch(0)
     fleet.at(giver).save(1)
 
     assert fleet.leave(giver).left == 0
-    assert taker.retained == {0, 1, 10}
+    assert (taker.retained, taker.reclaimable) == ({1, 10}, {0})
 
 
 def test_a_reclaimable_last_copy_keeps_its_class_and_is_not_evicted_for_an_older_block():

@@ -136,11 +136,14 @@ class TakeOverRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     OFFER_FIELD_NUMBER: _builtins.int
+    ADOPT_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """of the caller's Peer service"""
     name: _builtins.str
     fingerprint: _builtins.str
     block_bytes: _builtins.int
+    adopt: _builtins.bool
+    """fetch nothing: the copies that the callee has become retained, and as recent as those offered"""
     @_builtins.property
     def offer(self) -> Global___Offer:
         """an empty one asks for the room, and has the callee report to the directory first"""
@@ -153,10 +156,11 @@ class TakeOverRequest(_message.Message):
         fingerprint: _builtins.str = ...,
         block_bytes: _builtins.int = ...,
         offer: Global___Offer | None = ...,
+        adopt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_bytes", b"block_bytes", "fingerprint", b"fingerprint", "name", b"name", "offer", b"offer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "adopt", b"adopt", "block_bytes", b"block_bytes", "fingerprint", b"fingerprint", "name", b"name", "offer", b"offer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
