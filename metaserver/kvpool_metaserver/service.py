@@ -146,6 +146,7 @@ class DirectoryService(DirectoryServicer):
         if query := request.staying_query:
             keys = member.group.translate(unpack_keys(query))
             answer.held_by_staying = self._directory.held_by_those_staying(keys).tobytes()
+        self._pass_resets_on(member, request, answer)
         share = self._members.decode_share(member)
         if told.pool_info != (share,):
             told.pool_info = (share,)
@@ -156,6 +157,12 @@ class DirectoryService(DirectoryServicer):
             )
         self._add_hints(member, answer)
         return answer
+
+    def _pass_resets_on(self, member: Member, request: pb.Request, answer: pb.Answer) -> None:
+        if request.HasField("since_reset"):
+            member.reset_at = member.heard_at - request.since_reset / 1e9
+        if request.follow_resets and (at := self._members.latest_reset(member, request.follow_resets)) is not None:
+            answer.since_reset = int((member.heard_at - at) * 1e9)
 
     def _add_hints(self, member: Member, answer: pb.Answer) -> None:
         member.hints.extend(self._directory.take_hints(member.number))

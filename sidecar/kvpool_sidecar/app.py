@@ -44,7 +44,12 @@ class Sidecar:
         self._transport = NixlTransport(settings, file, token)
         self._directory = DirectoryClient(token, counters)
         self._reporter = Reporter(
-            pool, self._directory, counters, status=self.status, group=lambda: self._transport.group
+            pool,
+            self._directory,
+            counters,
+            status=self.status,
+            group=lambda: self._transport.group,
+            fingerprint=lambda: self._engines.fingerprint,
         )
         self._peers = PeerClient(token)
         source = PeerSource(self._directory, self._peers, self._transport, counters)

@@ -48,12 +48,13 @@ class PoolLifecycle:
             self.memory_trouble = str(error)
             self._memory_log.note(logging.ERROR, self.memory_trouble, state="short")
             return False
-        self._pool.keep_reset_time_in(self.file.reset_time)
+        self._pool.keep_reset_times_in(self.file.reset_times)
         try:
             if self.file.header.block_bytes:
                 self._serve_carving()
         except DamagedTable as error:
             self.file.format(str(error))
+        self._pool.end_provisional(keep_blocks=False)  # whose fingerprint an earlier daemon alone knew
         self._earlier_writers = EarlierWriters(self.file.fd, self._socket_path)  # this daemon has admitted none yet
         self.end_dead_writes(attached=())
         self.allocated, self.memory_trouble = True, None
@@ -104,8 +105,11 @@ class PoolLifecycle:
     def reset(self) -> None:
         self._pool.reset()
 
-    def drop_blocks(self) -> None:
-        self._pool.drop_blocks()
+    def begin_provisional(self) -> None:
+        self._pool.begin_provisional()
+
+    def end_provisional(self, *, keep_blocks: bool) -> None:
+        self._pool.end_provisional(keep_blocks=keep_blocks)
 
     def close(self) -> None:
         self._pool.take_out_of_service(even_if_writing=True)
@@ -114,7 +118,13 @@ class PoolLifecycle:
     def _serve_carving(self) -> None:
         header = self.file.header
         table = header.table(self.file.memory)
-        blocks = BlockPool(table, pool_id=header.pool_id, index_type=SharedIndex, now=self._pool.now())
+        blocks = BlockPool(
+            table,
+            pool_id=header.pool_id,
+            index_type=SharedIndex,
+            now=self._pool.now(),
+            emptied_at=self._pool.emptied_at,
+        )
         assert isinstance(blocks.slots.index, SharedIndex)
         self._pool.put_in_service(header, blocks)
         self.index = blocks.slots.index  # last, since it says that the carving is in service

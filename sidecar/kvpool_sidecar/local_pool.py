@@ -30,6 +30,7 @@ from kvpool_sidecar.cache.inventory import Inventory
 from kvpool_sidecar.cache.leases import Holder, HolderKind, Leases
 from kvpool_sidecar.cache.offers import Offer, Room
 from kvpool_sidecar.cache.reports import ReportQueue
+from kvpool_sidecar.cache.reset_times import ResetTimes
 from kvpool_sidecar.cache.resets import EngineResets
 from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED
 
@@ -79,7 +80,7 @@ class LocalPool:
         self._leases: Leases | None = None
         self._reports: ReportQueue | None = None
         self._resets = EngineResets()  # the pool is not carved again while an engine is attached
-        self._reset_time: NDArray[np.int64] = np.zeros(1, np.int64)
+        self._reset_times = ResetTimes()
         self._inventory = Inventory()
         self._clock_offset = time.time_ns() - time.monotonic_ns()
 
@@ -116,17 +117,9 @@ class LocalPool:
 
     def reset(self) -> None:
         with self._lock:
-            self._note_reset()
-            if self._leases:
-                self._leases.pool.reset()
-                self._pass_changes_on(self._leases)
-
-    def drop_blocks(self) -> None:
-        """Unlike a reset, this says nothing of the blocks that other pods may offer."""
-        with self._lock:
-            if self._leases:
-                self._leases.pool.reset()
-                self._pass_changes_on(self._leases)
+            self._note_reset(self._latest_time())
+            self._drop_blocks()
+            self._reset_times.note_emptied()
 
     def usage(self) -> Usage:
         with self._lock:
@@ -164,8 +157,9 @@ class LocalPool:
     def reset_for(self, engine: Holder) -> None:
         with self._lock:
             leases = self._leases_on(engine.pool_id)
-            self._note_reset()
-            self._resets.reset(engine.name, leases.pool)
+            self._note_reset(self._latest_time())
+            if self._resets.reset(engine.name, leases.pool):
+                self._reset_times.note_emptied()
             self._pass_changes_on(leases)
 
     def withdraw(self, engine: Holder, keys: Keys) -> None:
@@ -276,17 +270,47 @@ class LocalPool:
 
     @property
     def reset_at(self) -> int:
-        return int(self._reset_time[0])
+        return self._reset_times.reset_at
 
-    def keep_reset_time_in(self, cell: NDArray[np.int64]) -> None:
-        """`cell` outlives this process."""
+    @property
+    def emptied_at(self) -> int:
+        return self._reset_times.emptied_at
+
+    @property
+    def follows_resets(self) -> bool:
+        return self._reset_times.following_since is not None
+
+    def keep_reset_times_in(self, cells: NDArray[np.int64]) -> None:
+        """`cells` outlive this process."""
         with self._lock:
-            self._reset_time = cell.clip(0, self.now(), out=cell)
+            self._reset_times = ResetTimes(cells.clip(0, self.now(), out=cells))
+
+    def hear_of_reset(self, at: int) -> bool:
+        """`at` is the other pods' latest reset. Return whether this pool had missed it, and is now reset too."""
+        with self._lock:
+            missed = self._reset_times.hear(at, now=self.now(), leaving=self.leaving)
+            if missed:
+                self._note_reset(at)
+                self._drop_blocks()
+                self._reset_times.note_emptied()
+            return missed
+
+    def begin_provisional(self) -> None:
+        """The pool takes blocks over, though no engine has attached."""
+        with self._lock:
+            self._reset_times.begin_provisional(self.now())
+
+    def end_provisional(self, *, keep_blocks: bool) -> None:
+        with self._lock:
+            if self._reset_times.is_provisional and not keep_blocks:
+                self._drop_blocks()
+            self._reset_times.end_provisional()
 
     def begin_leaving(self) -> None:
         """Take no more blocks in."""
         with self._lock:
             self.leaving = True
+            self._reset_times.follow(self.now())
             if self._leases:
                 self._leases.pool.leaving = True
 
@@ -354,9 +378,18 @@ class LocalPool:
         self._leases.pool.slots.advance(self.now())
         return self._leases
 
-    def _note_reset(self) -> None:
+    def _latest_time(self) -> int:
+        return max(self.now(), self._leases.pool.slots.clock if self._leases else 0)
+
+    def _drop_blocks(self) -> None:
+        if self._leases:
+            self._leases.pool.reset()
+            self._pass_changes_on(self._leases)
+
+    def _note_reset(self, at: int) -> None:
         leases = self._leases
-        self._reset_time[0] = max(self.now(), leases.pool.slots.clock if leases else 0)
+        self._reset_times.note_reset(at)
+        self.changed.set()  # the directory tells the pods that follow resets
         if leases and self.leaving:
             # Any block may have been offered already. Takers must not find it, nor keep what they are reading.
             leases.pool.reset()

@@ -5,6 +5,7 @@ process stays small, imports only the standard library, and outlives every fault
 """
 
 import dataclasses
+import logging
 import os
 import select
 import subprocess
@@ -45,9 +46,8 @@ class _DaemonRun(NamedTuple):
 def supervise(settings: Settings) -> int:
     stop, crash_loop = stop_requested(), CrashLoop()
     settings = dataclasses.replace(settings, memory_file=memory_file_in_place_of(settings.pool_dir))
-    if settings.leave_file:
-        with suppress(OSError):  # Kubernetes also runs the hook that creates it when it restarts a container
-            Path(settings.leave_file).unlink()
+    if settings.leave_file and not _clear_leave_file(Path(settings.leave_file)):
+        settings = dataclasses.replace(settings, leave_file=None)
     ever_served = False
     while True:
         run = _run_daemon(settings, stop, crash_loop)
@@ -58,6 +58,21 @@ def supervise(settings: Settings) -> int:
             return 1
         if stop.wait(crash_loop.crashed(run.ending, served_seconds=run.served_seconds or 0.0)):
             return 0
+
+
+def _clear_leave_file(path: Path) -> bool:
+    """Kubernetes also runs the hook that creates it when it restarts a container."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        logging.warning(
+            "Ignoring --leave-file, since %s cannot be removed: %s. Name a file that this user may remove. "
+            "Until then a hand-over begins at the signal to stop.",
+            path,
+            error.strerror,
+        )
+        return False
+    return True
 
 
 def _run_daemon(settings: Settings, stop: threading.Event, crash_loop: CrashLoop) -> _DaemonRun:

@@ -172,6 +172,69 @@ def test_blocks_from_before_a_takers_reset_do_not_come_back_even_after_its_resta
     assert hits(theirs, before + after) == [0, 0, LENGTH, LENGTH]
 
 
+def test_blocks_from_after_a_givers_reset_are_handed_over_even_after_its_restart(fleet, attach):
+    _, (giver, taker) = start(fleet, 2)
+    ours, theirs, chains = attach(giver), attach(taker), prompts("after", 2)
+    ours.reset()
+    save(ours, chains)
+    restart_daemon(giver, ours)
+    fleet.wait_ready()
+
+    giver.stop()
+
+    assert hits(theirs, chains) == [LENGTH] * 2
+
+
+def test_a_reset_of_every_engine_reaches_a_new_pod_that_has_taken_blocks_and_a_leaving_one(fleet, attach, tmp_path):
+    _, (gone, staying, new) = start(fleet, 3)
+    leaving = fleet.sidecar("--leave-file", str(tmp_path / "leaving"), "--hand-over-seconds", "120")
+    fleet.wait_ready()
+    engine, old, own = attach(staying), prompts("old", 4), prompts("own", SLOTS // LENGTH)
+    save(attach(gone), old)
+    save(attach(leaving), own)
+    save(engine, own)
+    (tmp_path / "leaving").touch()
+    eventually(lambda: leaving.get("/v1/status")["handOver"])
+    gone.stop()
+    assert classes(new) == (4 * LENGTH, 0)
+
+    engine.reset()
+
+    eventually(lambda: classes(new) == classes(leaving) == (0, 0))
+    assert hits(engine, old + own) == [0] * len(old + own)
+    later, newer = attach(new), prompts("newer", 1)
+    save(later, newer)
+    engine.reset()  # with an engine of its own, it no longer follows
+    for each in (engine, later, later):
+        eventually(each.sync_directory)
+    assert hits(later, newer) == [LENGTH]
+
+
+def test_a_new_pod_whose_daemon_restarts_drops_what_it_took_and_takes_again(fleet, attach):
+    _, (first, second, new) = start(fleet, 3)
+    dropped, kept = prompts("first", 2), prompts("second", SLOTS // LENGTH)
+    save(attach(first), dropped)
+    save(attach(second), kept)
+    first.stop()
+    restart_daemon(new)
+    fleet.wait_ready()
+
+    second.stop()
+
+    assert hits(attach(new), dropped + kept) == [0] * 2 + [LENGTH] * len(kept)
+
+
+def test_a_leave_file_that_cannot_be_removed_is_ignored_with_a_warning(fleet, attach, tmp_path):
+    _, (giver, taker) = start(fleet, 2, "--leave-file", str(tmp_path))
+    chains = prompts("saved", 1)
+    save(attach(giver), chains)
+
+    giver.stop()
+
+    assert "Ignoring --leave-file" in giver.log()
+    assert hits(attach(taker), chains) == [LENGTH]
+
+
 def test_a_piece_that_is_being_read_when_its_giver_is_reset_is_not_kept(fleet, attach):
     _, (giver, taker) = start(fleet, 2)
     ours, theirs, chains = attach(giver), attach(taker), prompts("reset", 1)

@@ -31,6 +31,7 @@ class Member:
     hang_up: Callable[[], object]
     stream: int = field(default_factory=lambda: secrets.randbits(64))
     hints: deque[Hint] = field(default_factory=deque)  # taken from the directory, and not yet sent
+    reset_at: float | None = None
     takes_over: bool = False
     going: bool = False  # it is handing its blocks over
     hidden: bool = False
@@ -91,6 +92,11 @@ class Members:
         new = [member for member in able if not member.status.fingerprint]
         new.sort(key=lambda member: member.status.capacity_blocks - member.status.free_blocks)
         return alike[:_TAKERS_WITH_ENGINE] + new[:_TAKERS_WITHOUT] if fingerprint else []
+
+    def latest_reset(self, asker: Member, fingerprint: str) -> float | None:
+        """Of the other members that share blocks of this kind."""
+        alike = [m for m in self._by_address.values() if m is not asker and m.kind == (asker.group.name, fingerprint)]
+        return max((member.reset_at for member in alike if member.reset_at is not None), default=None)
 
     def leave(self, member: Member, why: str) -> None:
         if not member.gone:

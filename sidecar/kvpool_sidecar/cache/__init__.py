@@ -5,6 +5,6 @@ In the daemon, a pool that is in service is reached only through `LocalPool`.
 
 From the bottom: `recency` orders slots, `slots` moves them through their states, `block_pool` applies the policy and
 queues `changes`, and `checkpoints` and `leases` add who holds what. `counts` and `reports` follow the changes.
-`resets` decides what an engine's reset removes. `inventory` lists a leaving pool's blocks as `offers`, and `admission`
-finds room for them in another.
+`resets` decides what an engine's reset removes, and `reset_times` keeps when. `inventory` lists a leaving pool's blocks
+as `offers`, and `admission` finds room for them in another.
 """

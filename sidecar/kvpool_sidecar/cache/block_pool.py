@@ -52,6 +52,7 @@ class BlockPool:
         policy: Policy = POLICIES[DEFAULT_POLICY],
         index_type: type[KeyTable] = KeyTable,
         now: int = 1,
+        emptied_at: int = 0,
     ) -> None:
         self.pool_id = pool_id
         self.slots = Slots(table, pool_id=pool_id, index_type=index_type, now=now)
@@ -62,7 +63,7 @@ class BlockPool:
         self._admission = Admission(self.slots, were_taken_over=lambda slots: origins.take(slots) == _TAKEN_OVER)
         self._parents = reserve_zeros(self.slots.capacity, np.int32)  # as in `Snapshot`
         self._written_at = reserve_zeros(self.slots.capacity, np.int64)
-        self._written_at[self.slots.ready()] = 1  # not known after a restart, so before any reset
+        self._written_at[self.slots.ready()] = emptied_at + 1  # not known after a restart, so the earliest possible
         self._commits = self._resets = 0
         self.set_policy(policy, DEFAULT_OWNER_THRESHOLD)
 

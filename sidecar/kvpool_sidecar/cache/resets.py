@@ -27,18 +27,20 @@ class EngineResets:
         """It has detached or retired."""
         self._at_reset.pop(engine, None)
 
-    def reset(self, engine: str, pool: BlockPool) -> None:
+    def reset(self, engine: str, pool: BlockPool) -> bool:
+        """Return whether the pool is empty now."""
         generations = pool.slots.generations
         if engine in self._at_reset:
             self._at_reset[engine] = generations.copy()
         forgotten_by_all = np.ones(len(generations), bool)
         for at_reset in self._at_reset.values():
             if at_reset is None:
-                return
+                return False
             forgotten_by_all &= at_reset == generations
         if forgotten_by_all.all():
             pool.reset()  # which also voids the open writes
             self._at_reset = dict.fromkeys(self._at_reset)  # no forgotten block is left, so free the copies
-        else:
-            ready = pool.slots.ready()
-            pool.withdraw(ready[forgotten_by_all[ready]])
+            return True
+        ready = pool.slots.ready()
+        pool.withdraw(ready[forgotten_by_all[ready]])
+        return False

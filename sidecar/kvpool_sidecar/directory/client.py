@@ -32,6 +32,7 @@ class Owners(NamedTuple):
 class ReportAnswer(NamedTuple):
     owner_counts: bytes  # unchecked: a uint16 for each saved key
     more_hints: bool
+    since_others_reset: int | None  # in nanoseconds
 
 
 class DirectoryListener(Protocol):
@@ -112,16 +113,22 @@ class DirectoryClient:
         held: Mask = np.frombuffer(answer.held_by_staying, np.uint8) != 0
         return held
 
-    def report(self, changes: Report | None, status: MemberStatus | None) -> ReportAnswer:
+    def report(
+        self, changes: Report | None, status: MemberStatus | None, *, since_reset: int | None, follow_resets: str
+    ) -> ReportAnswer:
         """With neither, this is a heartbeat. Raises StreamEnded if the membership is over."""
         stream = self._stream
         if stream is None:
             raise StreamEnded("this sidecar has left")
         request = pb.Request(
-            report=_packed(changes) if changes else None, status=status.model_dump_json() if status else ""
+            report=_packed(changes) if changes else None,
+            status=status.model_dump_json() if status else "",
+            since_reset=since_reset,
+            follow_resets=follow_resets,
         )
         answer = stream.ask(request, timeout=deadlines.DIRECTORY_ANSWER)
-        return ReportAnswer(answer.owner_counts, answer.more_hints)
+        others = answer.since_reset if answer.HasField("since_reset") else None
+        return ReportAnswer(answer.owner_counts, answer.more_hints, others)
 
     def _query(self, request: pb.Request) -> pb.Answer | None:
         stream = self._stream

@@ -21,7 +21,7 @@ from kvpool_common.policy import POLICIES
 from kvpool_common.process import StateLog
 from kvpool_sidecar.cache.reports import REPORT_KEYS
 from kvpool_sidecar.counters import Stat, StatCounters
-from kvpool_sidecar.directory.client import DirectoryClient
+from kvpool_sidecar.directory.client import DirectoryClient, ReportAnswer
 from kvpool_sidecar.directory.stream import StreamEnded
 from kvpool_sidecar.local_pool import LocalPool, ReportsLost, StalePool
 
@@ -33,7 +33,7 @@ _MAX_FLUSHES = 1024
 
 
 class Reporter:
-    """`group` names the sidecars that this one can exchange blocks with."""
+    """`group` names the sidecars that this one can exchange blocks with, and `fingerprint` its blocks' kind."""
 
     def __init__(
         self,
@@ -43,10 +43,11 @@ class Reporter:
         *,
         status: Callable[[], MemberStatus],
         group: Callable[[], str],
+        fingerprint: Callable[[], str],
     ) -> None:
         self.has_tried = False
         self._pool, self._directory, self._counters = pool, directory, counters
-        self._status, self._group = status, group
+        self._status, self._group, self._fingerprint = status, group, fingerprint
         self._pool_id: int | None = None  # of the carving that this membership lists
         self._flushes: list[Callable[[bool], None]] = []
         self._flushes_lock = threading.Lock()
@@ -131,7 +132,7 @@ class Reporter:
                 if group != self._group() or not self._directory.has_current_token():
                     return
                 status, status_sent = self._status(), time.monotonic()
-            answer = self._directory.report(report, status)
+            answer = self._send(report, status)
             if report:
                 self._apply_counts(report, answer.owner_counts)
             if behind or answer.more_hints:
@@ -140,6 +141,17 @@ class Reporter:
             if report and len(report.saved) + len(report.spare) + len(report.taken_over) < REPORT_KEYS:
                 self._hurry.wait(MERGE_SECONDS)
             self._pool.changed.wait(deadlines.MEMBER_HEARTBEAT if status else _STATUS_SECONDS)
+
+    def _send(self, report: Report | None, status: MemberStatus | None) -> ReportAnswer:
+        """Resets are told as ages, since the machines' clocks need not agree."""
+        pool = self._pool
+        followed = self._fingerprint() if pool.follows_resets else ""
+        since_reset = max(0, pool.now() - pool.reset_at) if pool.reset_at else None
+        answer = self._directory.report(report, status, since_reset=since_reset, follow_resets=followed)
+        age = answer.since_others_reset
+        if followed and pool.hear_of_reset(0 if age is None else pool.now() - age):
+            logging.info("Dropped the pool's blocks, since another pod was reset while no reset could reach this one.")
+        return answer
 
     def _apply_counts(self, report: Report, packed: bytes) -> None:
         assert self._pool_id is not None, "a report is about a carving"

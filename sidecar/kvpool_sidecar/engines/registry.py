@@ -99,6 +99,7 @@ class EngineRegistry:
                 if not (is_carved_so or self._lifecycle.carve(block_bytes)):
                     return None
                 self._taken_fingerprint = fingerprint
+                self._lifecycle.begin_provisional()
             return file.size
 
     def detach(self, engine: str, connection: EngineConnection) -> None:
@@ -141,9 +142,10 @@ class EngineRegistry:
         self._lifecycle.end_dead_writes(attached=self._attached)
         if refused := self._carve_for(identity.block_bytes):
             return refused
-        if self._taken_fingerprint not in ("", identity.fingerprint):
+        is_alike = self._taken_fingerprint in ("", identity.fingerprint)
+        if not is_alike:
             logging.info("Dropped the blocks that were taken over, since the engine has another fingerprint.")
-            self._lifecycle.drop_blocks()
+        self._lifecycle.end_provisional(keep_blocks=is_alike)
         self._taken_fingerprint = ""
         index = self._lifecycle.index
         assert index is not None, "the pool is carved"

@@ -23,7 +23,7 @@ from kvpool_sidecar.storage.folders import make_folder
 from kvpool_sidecar.storage.memory_file import FILE_NAME
 
 _ON_THE_MEDIUM = bytes(16)
-_RESET_TIME = slice(128, 136)  # in the header's page. It is zero in a file whose sidecar kept no such time.
+_RESET_TIMES = slice(128, 152)  # in the header's page. They are zero in a file whose sidecar kept no such times.
 _GENERATION_BITS = 44  # those above are the carving's mark, so that a wiped table does not pass for an empty one
 
 
@@ -41,9 +41,9 @@ class PoolFile:
         self.inode = status.st_dev, status.st_ino
 
     @property
-    def reset_time(self) -> NDArray[np.int64]:
-        """One cell, for when the pool was last reset."""
-        return self.memory[_RESET_TIME].view("<i8")
+    def reset_times(self) -> NDArray[np.int64]:
+        """The cells of `ResetTimes`."""
+        return self.memory[_RESET_TIMES].view("<i8")
 
     def allocate(self) -> None:
         """Reserve every page, so that no process meets SIGBUS later, and read or format the header."""
@@ -62,7 +62,7 @@ class PoolFile:
         self.memory = np.frombuffer(self._mapped, np.uint8)
         header = Header.read(self.memory)
         if header is None:
-            self.reset_time[0] = 0
+            self.reset_times[:] = 0
             self.format("its header is damaged or of another format" if status.st_size else None)
         elif header.size != self.size or header.slots != self._slots_for(header.block_bytes):
             self.format(f"its size was {header.size} bytes and is now {self.size}")

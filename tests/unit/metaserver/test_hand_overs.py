@@ -82,3 +82,18 @@ def test_only_the_latest_are_kept():
         hand_overs.hear(record(str(number), finished=True), now=0)
 
     assert [each.id for each in hand_overs.summary(0).latest] == [str(number) for number in range(1, KEPT + 1)]
+
+
+def test_a_follower_is_told_of_the_latest_reset_of_the_others_of_its_kind():
+    service, hour = service_with(), 3600 * 10**9
+    follower, earlier, later = (Stream(service, port, fingerprint="model") for port in (1, 2, 3))
+    strangers = Stream(service, 4, fingerprint="another"), Stream(service, 5, fingerprint="model", group="open")
+    for stream in (follower, *strangers):
+        stream.ask(since_reset=0)
+    assert not follower.ask(follow_resets="model").HasField("since_reset")
+
+    later.ask(since_reset=hour)
+    earlier.ask(since_reset=3 * hour)
+
+    assert round(follower.ask(follow_resets="model").since_reset / hour) == 1
+    assert not follower.ask().HasField("since_reset")

@@ -25,7 +25,7 @@ class Member:
         self.requests, self.answers, self.addresses, self.query_answer = Inbox(), Inbox(), [], None
         self.directory = DirectoryClient(Token(None), self.counters)
         self.reporter = Reporter(
-            self.pool, self.directory, self.counters, status=MemberStatus, group=lambda: self.group
+            self.pool, self.directory, self.counters, status=MemberStatus, group=lambda: self.group, fingerprint=str
         )
 
     def open_stream(self, address, token, *, on_answer, on_end):

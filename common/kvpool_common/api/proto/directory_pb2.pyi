@@ -32,11 +32,17 @@ class Request(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     STAYING_QUERY_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    SINCE_RESET_FIELD_NUMBER: _builtins.int
+    FOLLOW_RESETS_FIELD_NUMBER: _builtins.int
     query: _builtins.bytes
     status: _builtins.str
     """JSON, as shown by /v1/members"""
     staying_query: _builtins.bytes
     """keys: does a member that is not leaving hold them?"""
+    since_reset: _builtins.int
+    """nanoseconds since the sender's last reset, if it had one"""
+    follow_resets: _builtins.str
+    """a fingerprint: when was another member of that kind last reset?"""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -52,12 +58,16 @@ class Request(_message.Message):
         status: _builtins.str = ...,
         staying_query: _builtins.bytes = ...,
         leaving: Global___Leaving | None = ...,
+        since_reset: _builtins.int | None = ...,
+        follow_resets: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "leaving", b"leaving", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "hello", b"hello", "leaving", b"leaving", "report", b"report", "since_reset", b"since_reset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "leaving", b"leaving", "query", b"query", "report", b"report", "status", b"status", "staying_query", b"staying_query"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "follow_resets", b"follow_resets", "hello", b"hello", "leaving", b"leaving", "query", b"query", "report", b"report", "since_reset", b"since_reset", "status", b"status", "staying_query", b"staying_query"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__since_reset: _TypeAlias = _typing.Literal["since_reset"]  # noqa: Y015
+    _WhichOneofArgType__since_reset: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__since_reset) -> _WhichOneofReturnType__since_reset | None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
 
@@ -161,6 +171,7 @@ class Answer(_message.Message):
     ROSTER_FIELD_NUMBER: _builtins.int
     HELD_BY_STAYING_FIELD_NUMBER: _builtins.int
     TAKERS_FIELD_NUMBER: _builtins.int
+    SINCE_RESET_FIELD_NUMBER: _builtins.int
     owner_counts: _builtins.bytes
     """a uint16 for each saved key"""
     owner_masks: _builtins.bytes
@@ -168,6 +179,8 @@ class Answer(_message.Message):
     more_hints: _builtins.bool
     held_by_staying: _builtins.bytes
     """a byte for each key of staying_query"""
+    since_reset: _builtins.int
+    """nanoseconds, for follow_resets"""
     @_builtins.property
     def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hint]: ...
     @_builtins.property
@@ -191,12 +204,15 @@ class Answer(_message.Message):
         roster: Global___Roster | None = ...,
         held_by_staying: _builtins.bytes = ...,
         takers: Global___Roster | None = ...,
+        since_reset: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pool_info", b"pool_info", "roster", b"roster", "takers", b"takers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "pool_info", b"pool_info", "roster", b"roster", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_by_staying", b"held_by_staying", "hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster", "takers", b"takers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "held_by_staying", b"held_by_staying", "hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__since_reset: _TypeAlias = _typing.Literal["since_reset"]  # noqa: Y015
+    _WhichOneofArgType__since_reset: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__since_reset) -> _WhichOneofReturnType__since_reset | None: ...
 
 Global___Answer: _TypeAlias = Answer  # noqa: Y015
 
