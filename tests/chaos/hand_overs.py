@@ -80,10 +80,11 @@ class Departure:
         self._leave(self._giver)
         with self._threads, ExitStack() as harm:
             struck = False
-            if taker := self._wait_for_the_middle():
-                # The giver stands still for this instant, or on loopback it would have finished before any fault.
-                daemon.suspend()
-                harm.enter_context(self._harmed(taker))
+            taker = self._wait_for_the_middle()
+            victim = taker and self._victim(taker)
+            # The giver stands still for this instant, or on loopback it would have finished before any fault.
+            if victim and _suspend(daemon):
+                harm.enter_context(self._harmed(*victim))
                 struck = self._marked_blocks_being_read() > 0
                 if self._case != Case("freeze", "giver", DAEMON):
                     with suppress(psutil.NoSuchProcess):
@@ -127,17 +128,22 @@ class Departure:
     def _marked_blocks_being_read(self):
         return np.count_nonzero(self._marked_slots(self._giver) & (self._tables[self._giver].stamps == 0))
 
+    def _victim(self, taker):
+        """Return its node and its process, or None if that has ended."""
+        node = {"taker": taker, "metaserver": self._rig.metaserver}.get(self._case.party, self._giver)
+        process = process_of(node, self._case.part or 0)
+        return process and (node, process)
+
     @contextmanager
-    def _harmed(self, taker):
-        harm, party, part = self._case
-        node = {"giver": self._giver, "taker": taker, "metaserver": self._rig.metaserver}.get(party)
+    def _harmed(self, node, process):
+        harm, party, _ = self._case
         if harm == "freeze":
-            process = process_of(node, part or 0)
-            process.suspend()
+            _suspend(process)
         elif harm == "kill":
-            process_of(node, part or 0).kill()
-        elif harm == "stop":
-            self._leave(taker)
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        elif harm == "stop" and node not in self._leavers:
+            self._leave(node)
         yield
         if harm == "freeze":
             with suppress(psutil.NoSuchProcess):  # its parent has replaced it
@@ -171,6 +177,13 @@ class Departure:
         tables = [pool_file(node.daemon)[0] for node in self._rig.sidecars]
         held = np.concatenate([table.keys[table.states >= RETAINED, 0] for table in tables])
         return np.count_nonzero(np.isin(self._marked[:, 0], held))
+
+
+def _suspend(process):
+    with suppress(psutil.NoSuchProcess):
+        process.suspend()
+        return True
+    return False
 
 
 def _save_marked_blocks(sidecar):
