@@ -95,8 +95,9 @@ class ReportQueue:
         if self._listed < self._slots.capacity:
             listed = self._slots.ready(self._listed, self._listed + REPORT_KEYS)
             self._listed += REPORT_KEYS
-            # One that waits for a later report would ignore the answer to this one, and get no second answer.
-            listed = listed[self._reported_in.take(listed) < _UNSENT_TAKE_OVER]
+            # Leave out the insertions. One that waits for a later report would ignore the answer to this one, and get
+            # no second answer. One in this report would get two answers, which may disagree.
+            listed = listed[self._reported_in.take(listed) < self._number]
             is_retained = self._slots.states.take(listed) == RETAINED
             retained, spare = listed[is_retained], np.concatenate([spare, listed[~is_retained]])
         keys, inserted = self._slots.keys, (saved, spare, retained, taken_over)

@@ -1,10 +1,16 @@
+from unittest import mock
+
+import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from kvpool.engine.side_rule import saves_prompt
 from kvpool_common.api.roles import Role
 from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory.directory import Directory
 from kvpool_sidecar.cache.changes import DemotionCause
+from kvpool_sidecar.cache.offers import Offer
 from tests.unit.nodes import Node, keys
 
 
@@ -121,3 +127,52 @@ def test_a_fetched_block_that_a_new_stream_lists_before_its_insertion_gets_a_kee
     node.hear()
 
     assert node.retained == {0, 1, 3, 4}
+
+
+def take_over(node, *blocks):
+    absent = [block for block in blocks if block not in node.resident]
+    node.pool.commit(node.pool.reserve_offered(_retained(absent)))
+
+
+def adopt(node, *blocks):
+    node.pool.adopt(_retained(blocks))
+
+
+def join_again(node, *_):
+    node.directory.leave(node.member)
+    node.join()
+
+
+def _retained(blocks):
+    count = len(blocks)
+    return Offer(keys(*blocks), np.full(count, 10**9), np.ones(count, np.int64), np.ones(count, bool))
+
+
+def report_once(node, *_):
+    node.directory.apply(node.member, node.reports.take())
+
+
+def hear(node, *_):
+    node.hear()
+
+
+_STEPS = st.sampled_from([Node.save, Node.fetch, take_over, adopt, join_again, report_once, hear])
+
+
+@example([(0, Node.save, 0), (0, report_once, 0), (1, take_over, 0)])  # a new pod's first report has its first piece
+@given(st.lists(st.tuples(st.integers(0, 2), _STEPS, st.integers(0, 3)), max_size=40))
+def test_each_block_ends_with_one_keeper_however_reports_hints_and_hand_overs_interleave(steps):
+    directory = Directory(POLICIES["keeper"])
+    nodes = [Node(5, directory=directory) for _ in range(3)]
+
+    with mock.patch("kvpool_sidecar.cache.reports.REPORT_KEYS", 3):
+        for number, step, start in steps:
+            step(nodes[number], 2 * start, 2 * start + 1)
+        while directory.sweep():
+            pass
+        for step in (Node.report, Node.hear):
+            for node in nodes:
+                step(node)
+
+    resident = set().union(*(node.resident for node in nodes))
+    assert sorted(block for node in nodes for block in node.retained) == sorted(resident)
