@@ -8,6 +8,7 @@ import dataclasses
 import logging
 import os
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -44,13 +45,13 @@ class _DaemonRun(NamedTuple):
 
 
 def supervise(settings: Settings) -> int:
-    stop, crash_loop = stop_requested(), CrashLoop()
+    stop, signals, crash_loop = stop_requested(), _signal_pipe(), CrashLoop()
     settings = dataclasses.replace(settings, memory_file=memory_file_in_place_of(settings.pool_dir))
     if settings.leave_file and not _clear_leave_file(Path(settings.leave_file)):
         settings = dataclasses.replace(settings, leave_file=None)
     ever_served = False
     while True:
-        run = _run_daemon(settings, stop, crash_loop)
+        run = _run_daemon(settings, stop, signals, crash_loop)
         if stop.is_set():
             return 0
         ever_served |= run.served_seconds is not None
@@ -58,6 +59,13 @@ def supervise(settings: Settings) -> int:
             return 1
         if stop.wait(crash_loop.crashed(run.ending, served_seconds=run.served_seconds or 0.0)):
             return 0
+
+
+def _signal_pipe() -> int:
+    """Return a pipe that the signal to stop makes readable, so that a hand-over need not wait for a heartbeat."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable)
+    return readable
 
 
 def _clear_leave_file(path: Path) -> bool:
@@ -75,7 +83,7 @@ def _clear_leave_file(path: Path) -> bool:
     return True
 
 
-def _run_daemon(settings: Settings, stop: threading.Event, crash_loop: CrashLoop) -> _DaemonRun:
+def _run_daemon(settings: Settings, stop: threading.Event, signals: int, crash_loop: CrashLoop) -> _DaemonRun:
     heartbeats, theirs = os.pipe()
     daemon = subprocess.Popen(
         [sys.executable, "-P", "-m", "kvpool_sidecar.daemon", settings.to_json(), str(os.getpid()), str(theirs)],
@@ -86,7 +94,7 @@ def _run_daemon(settings: Settings, stop: threading.Event, crash_loop: CrashLoop
     os.close(theirs)
     relay = threading.Thread(target=_relay_log, args=(daemon.stderr, crash_loop), daemon=True)
     relay.start()
-    froze, served_seconds = _watch(daemon.pid, heartbeats, stop, crash_loop)
+    froze, served_seconds = _watch(daemon.pid, heartbeats, stop, signals, crash_loop)
     if froze:
         daemon.kill()
     elif stop.is_set():
@@ -100,11 +108,16 @@ def _run_daemon(settings: Settings, stop: threading.Event, crash_loop: CrashLoop
     return _DaemonRun(status, froze, served_seconds)
 
 
-def _watch(daemon: int, heartbeats: int, stop: threading.Event, crash_loop: CrashLoop) -> tuple[bool, float | None]:
+def _watch(
+    daemon: int, heartbeats: int, stop: threading.Event, signals: int, crash_loop: CrashLoop
+) -> tuple[bool, float | None]:
     """Wait until the daemon ends, freezes or is to stop. Return whether it froze, and for how long it served."""
     first_beat, served_seconds, silent = None, None, 0
     while not stop.is_set():
-        if not select.select([heartbeats], [], [], HEARTBEAT_SECONDS)[0]:
+        readable = select.select([heartbeats, signals], [], [], HEARTBEAT_SECONDS)[0]
+        if signals in readable:
+            stop.wait(HEARTBEAT_SECONDS)  # its handler is about to set it
+        elif not readable:
             silent += 1
         elif os.read(heartbeats, 4096):
             first_beat = first_beat or time.monotonic()
