@@ -85,7 +85,8 @@ def installer(pod: Pod, settings: PodSettings, image: Image) -> Json:
 
 
 def resources(pod: Pod, settings: PodSettings) -> Json:
-    # 200 MB for the daemon and NIXL; then the index (64 bytes a block) and both processes' page tables.
+    # 200 MB for the daemon and NIXL; then both processes' page tables, and the index. That takes about 60 bytes a
+    # block, and twice as much during a hand-over, which fits with blocks of 32 KiB or more.
     beside_pool = 384 * _MIB + settings.size // 128
     page = settings.pool.spec.huge_page_size
     memory = (
