@@ -31,7 +31,11 @@ _OPTIONS = [
 
 
 def caller_of(context: grpc.ServicerContext) -> Address:
-    return Address.parse(unquote(context.peer()).partition(":")[2])
+    """End the call if gRPC knows no address, which can happen when the caller has just hung up."""
+    try:
+        return Address.parse(unquote(context.peer()).partition(":")[2])
+    except ValueError:
+        context.abort(grpc.StatusCode.UNAVAILABLE, "This connection has no address. Connect again.")
 
 
 def rpc_server(address: Address, token: Token, *, most_calls: int) -> grpc.Server:
