@@ -12,9 +12,13 @@ from contextlib import nullcontext, suppress
 
 import psutil
 
+from harness.support import eventually
+
 # In answers, so that a slow machine has the same storm.
 ROUTE_GAP = 45
 FAULT_GAP = 160
+
+_DEEP_SLEEP = "/sleep?level=2&mode=keep"
 
 
 def inflict(pods, kinds, gap, stop, record, inflicted):
@@ -46,6 +50,18 @@ def _route(route, undo, refuses, pods, pod, draw):
                 pod.post(undo)
 
 
+def _sleep_deeply(pods, pod, draw):
+    """A CPU keeps its weights, and the checksums must show that. An adapter loaded meanwhile would be a change."""
+
+    def verdicts():
+        return pod.server.log().count("the weights are the same as before the sleep")
+
+    with pod.loading_adapters:
+        before = verdicts()
+        _route(_DEEP_SLEEP, "/wake_up", False, pods, pod, draw)
+        eventually(lambda: verdicts() > before, seconds=60)
+
+
 ROUTES = {
     route: functools.partial(_route, route, undo, refuses)
     # Before vLLM 0.34 a sleep ignores `reset_connector`, and so always empties the pool.
@@ -64,9 +80,8 @@ ROUTES = {
         ("/sleep?level=1&mode=keep&reset_connector=false", "/wake_up", False),
         ("/sleep?level=1&mode=wait&reset_connector=false", "/wake_up", False),
         ("/sleep?level=1&mode=abort", "/wake_up", True),
-        ("/sleep?level=2&mode=keep", "/wake_up", False),  # a CPU keeps its weights, and the checksums must show that
     ]
-}
+} | {_DEEP_SLEEP: _sleep_deeply}
 
 
 def routes_for(model):

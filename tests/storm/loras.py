@@ -69,7 +69,8 @@ def _change(reload, pods, pod, draw):
     states[name] = State(None, old.changes + 1)
     Variant(name, 1 - old.version).write(pod.volume.folder)
     time.sleep(draw.choice([0, draw.uniform(0, 3)]))  # in which vLLM may read the files by itself
-    reload(pod, name)
+    with pod.loading_adapters:
+        reload(pod, name)
     states[name] = State(1 - old.version, old.changes + 1)
 
 

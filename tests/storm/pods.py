@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import urllib.request
 from contextlib import contextmanager
 
@@ -24,6 +25,7 @@ class Pod:
     def __init__(self, server, sidecar, volume):
         self.server, self.sidecar, self.volume = server, sidecar, volume
         self.refusing = 0  # odd while a route may abort or refuse requests, and it never falls
+        self.loading_adapters = threading.Lock()
 
     def post(self, route, body=None):
         data, headers = json.dumps(body).encode() if body else b"", {"Content-Type": "application/json"}
