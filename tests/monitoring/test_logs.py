@@ -63,7 +63,7 @@ def test_work_logs_nothing_and_each_change_of_state_logs_one_line(joined):
 
     log.expect("An engine detached")
     sidecar.stop()
-    log.expect("Stopped")
+    log.expect("Leaving", "Handed over 0 blocks", "Stopped")
     directory_log.expect("left")
 
 
