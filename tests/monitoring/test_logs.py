@@ -64,7 +64,7 @@ def test_work_logs_nothing_and_each_change_of_state_logs_one_line(joined):
     log.expect("An engine detached")
     sidecar.stop()
     log.expect("Leaving", "Handed over 0 blocks", "Stopped")
-    directory_log.expect("left")
+    directory_log.expect("is leaving", "left")
 
 
 def test_a_peer_that_keeps_refusing_takes_one_line(fleet):
