@@ -117,9 +117,7 @@ class LocalPool:
 
     def reset(self) -> None:
         with self._lock:
-            self._note_reset(self._latest_time())
-            self._drop_blocks()
-            self._reset_times.note_emptied()
+            self._reset_all(self._latest_time())
 
     def usage(self) -> Usage:
         with self._lock:
@@ -290,9 +288,7 @@ class LocalPool:
         with self._lock:
             missed = self._reset_times.hear(at, now=self.now(), leaving=self.leaving)
             if missed:
-                self._note_reset(at)
-                self._drop_blocks()
-                self._reset_times.note_emptied()
+                self._reset_all(at)
             return missed
 
     def begin_provisional(self) -> None:
@@ -380,6 +376,11 @@ class LocalPool:
 
     def _latest_time(self) -> int:
         return max(self.now(), self._leases.pool.slots.clock if self._leases else 0)
+
+    def _reset_all(self, at: int) -> None:
+        self._note_reset(at)
+        self._drop_blocks()
+        self._reset_times.note_emptied()
 
     def _drop_blocks(self) -> None:
         if self._leases:
