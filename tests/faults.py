@@ -1,23 +1,16 @@
-"""What the fault tests and the chaos run share: a look into a pool's file, and into the directory."""
+"""What the fault tests and the chaos run share: a look into the directory."""
 
 from contextlib import closing
 
 import numpy as np
 
-from kvpool.protocol.layout import Header
+from harness.pool_file import pool_file
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.auth.token import Token
 from kvpool_sidecar.cache.slots import RETAINED
 from kvpool_sidecar.directory.stream import DirectoryStream, StreamEnded
 
 _AUDITOR = pb.Hello(address="auditor.invalid:1", group="gated")  # it lists no block, so nobody calls it
-
-
-def pool_file(sidecar):
-    """Return the slot table and the slots."""
-    memory = np.memmap(sidecar.pool_dir / "pool", np.uint8, "r")
-    header = Header.read(memory)
-    return header.table(memory), header.blocks(memory)
 
 
 def directory_errors(metaserver, sidecars, *, token_file=None):

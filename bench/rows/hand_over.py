@@ -12,7 +12,7 @@ from bench.results import OURS, Check, Row, require
 from bench.scale import BLOCK_SIZES, KIB, Scale
 from bench.stores.base import Prefix
 from bench.testbed import Testbed, retry
-from kvpool.protocol.layout import Header
+from harness.pool_file import pool_file
 from kvpool_cli.local.processes import SidecarProcess
 from kvpool_sidecar.cache.slots import RETAINED
 
@@ -57,10 +57,7 @@ class Arrivals:
     """Counts a receiver's retained blocks in its pool's file, at no cost to its daemon. Fetched ones are spares."""
 
     def __init__(self, receiver: Pod) -> None:
-        memory = np.memmap(receiver.sidecar.pool_dir / "pool", np.uint8, "r")
-        header = Header.read(memory)
-        assert header is not None, "an engine has attached"
-        self._states = header.table(memory).states
+        self._states = pool_file(receiver.sidecar)[0].states
         require(not self.count(), "The receiver has retained blocks before the hand-over.")
 
     def count(self) -> int:

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 import numpy as np
 
 import kvpool
+from harness.pool_file import pool_file
 from harness.support import eventually
 from kvpool.protocol.keys import KeyMaker
 from kvpool_sidecar.cache.slots import RETAINED, WRITING
 from tests.chaos.board import BLOCK_BYTES, FINGERPRINT, content
 from tests.chaos.load import CLIENTS_PER_SIDECAR
-from tests.faults import directory_errors, pool_file
+from tests.faults import directory_errors
 
 _PATIENCE_SECONDS = 90
 _LEAK_SECONDS = 22  # a stuck READ has ended by then, and an engine's forgotten read lease has not expired

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 
 import kvpool
+from harness.pool_file import pool_file
 from harness.support import eventually
 from kvpool.protocol.keys import KeyMaker
 from kvpool_common.api.hand_over import EXIT_SECONDS
@@ -25,7 +26,6 @@ from tests.chaos.audit import audit
 from tests.chaos.board import BLOCK_BYTES, FINGERPRINT, content
 from tests.chaos.faults import AGENT, DAEMON, process_of
 from tests.chaos.rig import running_rig
-from tests.faults import pool_file
 
 _SECONDS = 4  # for a hand-over; unharmed, one takes about a second
 _MARKED_BLOCKS = 96  # three pieces or more

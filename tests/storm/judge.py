@@ -3,9 +3,9 @@
 import numpy as np
 
 from harness.engine.nursery import nixl
+from harness.pool_file import pool_file
 from kvpool.protocol.layout import size_for
 from kvpool_sidecar.cache.slots import RETAINED
-from tests.faults import pool_file
 from tests.storm.plan import TOLERANCE
 from tests.storm.pods import common_options
 
