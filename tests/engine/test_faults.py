@@ -98,6 +98,7 @@ def test_a_load_whose_slots_are_given_away_meanwhile_is_recomputed_and_leaves_no
     os.kill(pod.sidecar.daemon_pid(), signal.SIGKILL)  # which ends the lease
     with kvpool.connect(pod.sidecar.socket, fingerprint="not a number", block_bytes=size) as other:
         eventually(lambda: other.save(hashes_of("litter", count), b"\xff" * (count * size)) == count, seconds=60)
+    pod.engine.wait_attached()  # or it has nobody to tell of the misses
     pod.do("go_on")
 
     assert pod.engine.collect(request).matches(right)
