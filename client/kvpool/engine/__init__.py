@@ -4,6 +4,7 @@ An engine has one scheduler, which decides, and one or more ranks, which hold th
 
 - `scheduler` finds a request's prefix in the pool, leases slots, and commits what was saved. It moves no bytes.
 - `copies` moves the bytes in each rank, between the device and the mapped pool. It asks the sidecar for nothing.
+- `events` tells routers which of the blocks that the engine has used are in the pool.
 - `weights` names the model's weights and LoRA adapters, and `digests` stands in for facts that may be secrets.
 - `lora_content` is what the scheduler and its ranks tell each other about those adapters.
 - `job_slots` is what the scheduler tells its ranks, and `side_rule` says whether prefill or decode saves a prompt.

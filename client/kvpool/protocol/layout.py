@@ -1,6 +1,6 @@
 """The pool file's format: a header, a slot table with one column per field, and equal slots.
 
-The sidecar alone writes the header and the table. Engines read the pool id, keys and generations, and copy the slots.
+The sidecar alone writes the header and the table. Engines read the pool id and the table, and copy the slots.
 """
 
 import struct
@@ -29,7 +29,7 @@ class SlotTable(NamedTuple):
     keys: NDArray[np.uint64]
     generations: NDArray[np.uint64]  # rises whenever a write lease is granted or given up
     stamps: NDArray[np.int64]  # recency: larger is later, and 0 is leased or empty
-    checks: NDArray[np.uint32]  # ties a ready slot's key to its row, so that damage shows
+    checks: NDArray[np.uint32]  # ties a ready slot's key to its row, so that damage shows; 0 for any other slot
     states: Bytes
 
     @classmethod

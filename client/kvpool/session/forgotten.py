@@ -22,15 +22,16 @@ class Forgotten(NamedTuple):
 
     @classmethod
     def all_in(cls, mapping: Mapping | None) -> "Forgotten | None":
-        now = mapping and mapping.generations()
-        return cls(now[0], now[1].copy()) if now else None
+        now = mapping and mapping.table()
+        return cls(now[0], now[1].generations.copy()) if now else None
 
     def among(self, slots: SlotIds, mapping: Mapping | None) -> Mask:
         """`slots` are what the index has found: a hint, with -1 for a key that is absent."""
-        now = mapping and mapping.generations()
+        now = mapping and mapping.table()
         if not now or now[0] != self.pool_id:
             return np.zeros(len(slots), bool)
-        unchanged: Mask = now[1].take(slots, mode="clip") == self.generations.take(slots, mode="clip")
+        generations = now[1].generations.take(slots, mode="clip")
+        unchanged: Mask = generations == self.generations.take(slots, mode="clip")
         return unchanged & (slots >= 0)
 
     def any_in(self, grant: Grant) -> bool:

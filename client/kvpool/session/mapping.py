@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from kvpool.protocol.index import KeyFinder, index_bytes
 from kvpool.protocol.keys import Indices
-from kvpool.protocol.layout import Bytes, Header, SlotIds, current_pool_id
+from kvpool.protocol.layout import Bytes, Header, SlotIds, SlotTable, current_pool_id
 
 _MADV_POPULATE_WRITE = 23
 _PREFAULT_PIECE = 16 << 20
@@ -42,7 +42,7 @@ class Grant:
 
 class _Carving(NamedTuple):
     pool_id: int
-    generations: NDArray[np.uint64]
+    table: SlotTable
     blocks: Bytes
     first_address: int
 
@@ -79,10 +79,10 @@ class Mapping:
             raise ValueError("The grant does not cover these slots.")
         return slots * slot_bytes + carving.first_address
 
-    def generations(self) -> tuple[int, NDArray[np.uint64]] | None:
-        """Return the present pool id, and a view of every slot's generation."""
+    def table(self) -> tuple[int, SlotTable] | None:
+        """Return the present pool id, and a view of the slot table."""
         carving = self._carving_of(current_pool_id(self.memory))
-        return None if carving is None else (carving.pool_id, carving.generations)
+        return None if carving is None else (carving.pool_id, carving.table)
 
     def _carving_of(self, pool_id: int) -> _Carving | None:
         carving = self._carving
@@ -91,14 +91,14 @@ class Mapping:
             if header is None or header.pool_id != pool_id or header.size != len(self.memory):
                 return None
             blocks = header.blocks(self.memory)
-            carving = _Carving(header.pool_id, header.table(self.memory).generations, blocks, blocks.ctypes.data)
+            carving = _Carving(header.pool_id, header.table(self.memory), blocks, blocks.ctypes.data)
             self._carving = carving
         return carving
 
     def _carving_for(self, grant: Grant) -> _Carving | None:
         if (carving := self._carving_of(grant.pool_id)) is None:
             return None
-        unchanged = carving.generations[grant.slots].tobytes() == grant.generations.tobytes()
+        unchanged = carving.table.generations[grant.slots].tobytes() == grant.generations.tobytes()
         # The pool id is read last: it changes before a new carving disturbs the generations.
         return carving if unchanged and current_pool_id(self.memory) == grant.pool_id else None
 

@@ -22,6 +22,7 @@ from kvpool.session.connection import Call, Connection
 from kvpool.session.dropped_saves import DroppedSaves
 from kvpool.session.forgotten import Forgotten
 from kvpool.session.mapping import Grant, Mapping
+from kvpool.session.watch import PoolContents
 
 T = TypeVar("T")
 OnMapping = Callable[[Mapping, threading.Event], None] | None
@@ -109,6 +110,15 @@ class Session:
         if index and self._connection_for_reads():
             present[:MAX_KEYS] = index.find(keys[:MAX_KEYS]) >= 0
         return self._less_forgotten(present, keys)
+
+    def contents(self) -> PoolContents | None:
+        """Return what `lookup` reads, or None while it finds nothing. Makes no call, and suits any thread."""
+        mapping, index = self.attachment.mapping, self.attachment.index
+        carving = mapping.table() if mapping and self._connection_for_reads() else None
+        if carving is None or index is None:
+            return None
+        (pool_id, table), forgotten = carving, self._forgotten
+        return PoolContents(table, index, forgotten if forgotten and forgotten.pool_id == pool_id else None)
 
     def locate(self, keys: Keys) -> Pending[Mask]:
         """Say which keys are in the local pool or listed at a peer. Changes nothing."""

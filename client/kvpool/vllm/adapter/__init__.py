@@ -14,6 +14,7 @@ kvpool builds on vLLM's offloading connector, which knows the cache groups, matc
   pulled from another model. `wrapping` takes the calls of a scheduler or an engine core to that engine's hooks.
 - In each rank, `pages` and `kv_heads` describe the cache, `worker` and `kernels` copy, `early_flush` ends copies in
   time, and `weight_changes` watches the model.
+- For routers, `kv_events` announces the pool's blocks among the engine's own.
 - For LoRA adapters, `lora_ranks` sees what each rank loads, and `lora_requests` ties that to the scheduler's requests.
 - For data parallel ranks that share their experts, `expert_group` compares their models.
 - For sleep mode, `engine_sleep` keeps the pool's blocks, and `rank_sleep` ends the copies and compares the weights.

@@ -44,6 +44,7 @@ from kvpool.session.session import Session
 from kvpool.vllm.adapter import fingerprint, injection, nixl
 from kvpool.vllm.adapter.engine_sleep import EngineSleep
 from kvpool.vllm.adapter.expert_group import ExpertGroup, shares_experts
+from kvpool.vllm.adapter.kv_events import KVEvents, announced_group
 from kvpool.vllm.adapter.lora_requests import LoraRequests
 from kvpool.vllm.adapter.pages import RankReport
 from kvpool.vllm.adapter.rank_connector import RankConnector
@@ -117,11 +118,14 @@ class ConnectorAdapter(RankConnector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._saves.forget_device, on_news=self._note_news)
+        self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._note_cleared, on_news=self._note_news)
         ranks, void = self.scheduler.config.num_workers, self._saves.void_lora
         self._loras = LoraRequests(self._vllm_config, kv_cache_manager, self._hooks, ranks=ranks, void_saves=void)
         self._sleep = EngineSleep(kv_cache_manager, retire=self._retire)
         self._collector = self.collector_class(self.scheduler, kv_cache_manager, self._manager, self._checkpoints)
+        # An engine that loads nothing would only mislead a router.
+        group = announced_group(self._vllm_config, self._cache_view) if self._settings.loads else None
+        self._events = KVEvents(kv_cache_manager, self._manager, self._cache_view, group) if group else None
 
     def on_new_request(self, request: Request) -> None:
         if self._hooks.scheduler is None:
@@ -197,6 +201,8 @@ class ConnectorAdapter(RankConnector):
         copies, saves_to_flush = self._saves.step(
             written, self._collector.of_step(step), idle=not self._manager.requests
         )
+        if self._events:
+            self._events.note_step(step)
         meta.store_jobs = {each.job: self._store_job(each) for each in copies}
         meta.jobs_to_flush |= loads_to_flush | saves_to_flush
         return meta
@@ -226,11 +232,18 @@ class ConnectorAdapter(RankConnector):
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> Any:
         holds_blocks, parameters = super().request_finished_all_groups(request, block_ids)
         self._saves.offer_late(self._collector.of_finished(request, block_ids))
+        if self._events:
+            self._events.note_finished(request)
         self._forget(request)
         scheduler = self._hooks.scheduler
         if scheduler and self._is_beside_nixl():
             parameters = nixl.parameters_for_puller(request, self._origin_of(request), connectors=scheduler.connector)
         return holds_blocks, parameters
+
+    def _note_cleared(self) -> None:
+        self._saves.forget_device()
+        if self._events:
+            self._events.flush()
 
     def _note_news(self, news: RankNews) -> None:
         if news.retired:

@@ -33,9 +33,12 @@ IN_ALL_RELEASES = (
         failed_recving_kv_req_ids finish_requests finished_recving_kv_req_ids kv_holding_waiting max_num_active_reqs
         num_waiting_for_streaming_input requests reset_prefix_cache update_from_output""",
     ),
+    (SCHEDULER, "get_kv_connector kv_event_publisher"),
+    ("vllm.v1.core.kv_cache_manager:KVCacheManager", "kv_cache_event_metadata take_events"),
+    ("vllm.distributed.kv_events:BlockStored", "extra_keys group_idx kv_cache_spec_kind lora_id lora_name"),
     ("vllm.v1.core.block_pool:BlockPool", "blocks cached_block_hash_to_block get_new_blocks"),
     ("vllm.v1.core.sched.output:SchedulerOutput", "kv_connector_block_state new_block_ids_to_zero"),
-    ("vllm.v1.request:Request", "num_in_flight_tokens replay_start update_block_hashes"),
+    ("vllm.v1.request:Request", "mm_features num_in_flight_tokens prompt_embeds replay_start update_block_hashes"),
     ("vllm._custom_ops", "swap_blocks_batch"),
     ("vllm.v1.worker.worker_base:WorkerWrapperBase", "execute_model"),
     ("vllm.v1.executor.multiproc_executor:WorkerProc", "_execute_worker_rpc"),
@@ -59,6 +62,10 @@ IN_ALL_RELEASES = (
 )
 
 # Where the adapters of older releases override the shared code, they do without these.
+SINCE_0_34 = (
+    ("vllm.v1.core.block_pool:BlockPool", "generate_event_extra_keys"),
+    ("vllm.distributed.kv_events:BlockStored", "lookahead_token_ids"),
+)
 SINCE_0_35 = (
     (CONNECTOR, "get_external_cache_hit_sources on_kv_cache_ready unregister_kv_caches"),
     (OFFLOADING_SCHEDULER, "_job_statuses _remove_request _store_handlers access_mode"),

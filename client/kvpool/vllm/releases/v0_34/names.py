@@ -6,6 +6,7 @@ from kvpool.vllm.adapter.names import (
     OFFLOADING_SCHEDULER,
     REQUEST_STATUS,
     SCHEDULER,
+    SINCE_0_34,
     SPECS,
 )
 from kvpool.vllm.releases.v0_35.names import UNTIL_0_35
@@ -21,6 +22,7 @@ UNTIL_0_34 = (
 )
 NAMES = (
     *IN_ALL_RELEASES,
+    *SINCE_0_34,
     *UNTIL_0_35,
     *UNTIL_0_34,
     (CONNECTOR, "get_external_cache_hit_sources unregister_kv_caches"),

@@ -4,11 +4,13 @@ from kvpool.vllm.adapter.names import (
     OFFLOADING,
     OFFLOADING_SCHEDULER,
     REQUEST_STATUS,
+    SINCE_0_34,
     SINCE_0_35,
 )
 
 NAMES = (
     *IN_ALL_RELEASES,
+    *SINCE_0_34,
     *SINCE_0_35,
     (MANAGER, "commit_hits on_step_end"),
     (OFFLOADING_SCHEDULER, "_store_finished_decode"),

@@ -1,0 +1,25 @@
+"""Runs in an engine's process."""
+
+import threading
+
+from vllm import SamplingParams
+from vllm.v1.request import Request
+
+from harness.engine import inside
+from kvpool.engine.scheduler.view import block_key
+from kvpool.protocol.keys import leading
+
+
+def cost():
+    """Return what the connector has for router events, and how many threads run for them."""
+    events = inside.connector()._events
+    return events and type(events).__name__, [thread.name for thread in threading.enumerate()].count("kvpool-events")
+
+
+def held(tokens, salt=None):
+    """Return how many leading tokens the pool holds, for a model with one cache group."""
+    hasher = inside.core().request_block_hasher
+    request = Request("probe", tokens, SamplingParams(), None, cache_salt=salt, block_hasher=hasher)
+    session, maker, _ = inside.connector()._manager.pool
+    keys = maker.derive_each([block_key(each, 0) for each in request.block_hashes])
+    return leading(session.lookup(keys)) * inside.core().scheduler.block_size
