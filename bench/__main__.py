@@ -36,6 +36,8 @@ GROUPS = {
     "sidecar-growth": "sidecar:measure_growth",
     "idle": "sidecar:measure_idle",
     "vllm": "vllm:measure",
+    "vllm-events": "vllm:measure_with_events",
+    "events": "events:measure",
     "planning": "planning:measure",
     "gpu": "gpu:measure",
 }

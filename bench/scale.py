@@ -19,6 +19,7 @@ class Scale:
     sidecar_blocks: tuple[int, int]
     records: tuple[int, int]
     memory_records: int
+    announced_blocks: int
     idle_seconds: float
     model: str
     cold_tokens: int
@@ -37,6 +38,7 @@ FULL = Scale(
     sidecar_blocks=(500_000, 5_000_000),
     records=(1_000_000, 10_000_000),
     memory_records=2_000_000,
+    announced_blocks=1_000_000,
     idle_seconds=10,
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     cold_tokens=124,
@@ -53,6 +55,7 @@ TINY = Scale(
     sidecar_blocks=(5_000, 50_000),
     records=(40_000, 100_000),
     memory_records=40_000,
+    announced_blocks=10_000,
     idle_seconds=0.5,
     model="dense",
     cold_tokens=60,

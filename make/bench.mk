@@ -3,7 +3,7 @@ PEERS := .venv-peers
 .PHONY: bench bench-docs test-bench
 
 # ARGS are options of `python -m bench`, such as ARGS='--rows local,peer'.
-bench: $(VENV)/installed $(PEERS)/installed engine-rig
+bench: $(VENV)/installed-dev $(PEERS)/installed engine-rig
 	$(ENGINE) exec hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*' --exclude '*.bin'
 	$(BIN)/python -m bench $(ARGS)
 

@@ -6,6 +6,7 @@ The engine core runs in the caller's process. There the connector supplies the r
 
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,11 @@ from typing import Any, NamedTuple
 from bench.results import OURS, Check, Row, in_turns, interleave, require
 from bench.scale import Scale
 from harness.engine.nursery import BLOCK, RIG, Nursery, prompt
+from harness.routers.subscriber import Subscriber, events_config
 from kvpool_cli.local.fleet import Fleet
 from kvpool_cli.local.processes import SidecarProcess
 
-_OFF, _OWN_CACHE, _PEER = "off", "vLLM's own cache", "peer"
+_OFF, _OWN_CACHE, _PEER, _NO_EVENTS = "off", "vLLM's own cache", "peer", "without events"
 _COLD_TURNS_PER_ROUND = 3  # their target is narrower than the scatter of single requests
 _DECODED_TOKENS = 10  # a cold prompt ends just short of a block, so decoding completes one, and saves it
 
@@ -33,30 +35,52 @@ def measure(scale: Scale) -> Iterator[Row]:
         fleet.metaserver()
         sidecars = [fleet.sidecar(size=scale.pool_bytes // 2) for _ in range(2)]
         fleet.wait_ready()
-        model = _folder_of(scale.model) if "/" in scale.model else scale.model
-        options = {"max_model_len": scale.warm_tokens + 2 * BLOCK, "kv_cache_memory_bytes": scale.pool_bytes // 4}
+        name, model, options = _model(scale)
         engines = [nursery.engine(model, sidecar, wait=False, **options) for sidecar in (None, *sidecars)]
         for engine in engines:
             engine.end()
         off, here, there = engines
         here.wait_attached(sharing=True)
         there.wait_attached(sharing=True)
-        name = f"vLLM, {Path(scale.model).name.removesuffix('-Instruct')}"
         yield from _cold(name, {OURS: here, _OFF: off}, scale)
         yield from _warm(name, off, here, there, sidecars[1], scale)
 
 
+def measure_with_events(scale: Scale) -> Iterator[Row]:
+    """Both engines have kvpool. The one with --kv-events-config also pays for vLLM's own events."""
+    with Nursery() as nursery, Fleet() as fleet, Subscriber(fleet.free_port()) as events:
+        name, model, options = _model(scale)
+        configs = {OURS: events_config(events.endpoint), _NO_EVENTS: None}
+        engines = {
+            each: nursery.engine(model, fleet.sidecar(size=scale.pool_bytes // 2), kv_events_config=config, **options)
+            for each, config in configs.items()
+        }
+        for engine in engines.values():
+            engine.wait_attached()
+        yield from _cold(f"{name} with KV events", engines, scale)
+        time.sleep(1)
+        require(events.router.blocks() >= scale.rounds, "The pool's blocks were not announced.")
+
+
+def _model(scale: Scale) -> tuple[str, str, dict[str, int]]:
+    """Return its name in the rows, its folder, and the engines' options."""
+    folder = _folder_of(scale.model) if "/" in scale.model else scale.model
+    options = {"max_model_len": scale.warm_tokens + 2 * BLOCK, "kv_cache_memory_bytes": scale.pool_bytes // 4}
+    return f"vLLM, {Path(scale.model).name.removesuffix('-Instruct')}", folder, options
+
+
 def _cold(name: str, engines: dict[str, Any], scale: Scale) -> Iterator[Row]:
+    (other,) = engines.keys() - {OURS}
     timings: dict[str, list[Timing]] = {each: [] for each in engines}
     for turn in range(_COLD_TURNS_PER_ROUND * scale.rounds + 1):
         for each in in_turns(list(engines), turn):
             timings[each].append(_ask(engines[each], prompt(scale.cold_tokens, seed=turn), _DECODED_TOKENS))
-        on, off = timings[OURS][-1], timings[_OFF][-1]
+        on, off = timings[OURS][-1], timings[other][-1]
         require(on.tokens == off.tokens and not on.cached, "A cold prompt was not cold, or kvpool changed its answer.")
     waits = {each: [timing.first_token_ms for timing in taken[1:]] for each, taken in timings.items()}
     rates = {each: [timing.tokens_per_second for timing in taken[1:]] for each, taken in timings.items()}
-    yield Row(f"{name}, TTFT of {scale.cold_tokens} cold tokens", "ms", waits, [Check(_OFF, at_most=1.03)])
-    yield Row(f"{name}, decode rate", "tokens/s", rates, [Check(_OFF, at_least=0.97)])
+    yield Row(f"{name}, TTFT of {scale.cold_tokens} cold tokens", "ms", waits, [Check(other, at_most=1.03)])
+    yield Row(f"{name}, decode rate", "tokens/s", rates, [Check(other, at_least=0.97)])
 
 
 def _warm(name: str, off: Any, here: Any, there: Any, its_sidecar: SidecarProcess, scale: Scale) -> Iterator[Row]:

@@ -8,6 +8,7 @@ import random
 import time
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import zmq
@@ -33,7 +34,7 @@ class LMCache(Store):
     def __init__(self, blocks: int, block_bytes: int, *, server: str, mode: str) -> None:
         super().__init__(blocks, block_bytes)
         alone = adapters.ParallelStrategy(False, vllm_world_size=1, vllm_worker_id=0, tp_size=1, pp_size=1, n_servers=1)
-        common = zmq.Context.instance(), "bench", _TOKENS, alone
+        common: tuple[Any, ...] = zmq.Context.instance(), "bench", _TOKENS, alone
         options = {"lmcache.mp.mp_transfer_mode": mode, "lmcache.mp.nonblocking_lookup_status": False}
         self._scheduler = adapters.LMCacheMPSchedulerAdapter([server], *common, extra_config=options)
         self._worker = adapters.LMCacheMPWorkerAdapter(server, *common, extra_config=options)

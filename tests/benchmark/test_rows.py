@@ -24,6 +24,8 @@ ROWS = {
     "metaserver-growth": 3,
     "sidecar-growth": 4,
     "idle": 2,
+    "vllm-events": 2,
+    "events": 4,
     "planning": 3,
 }
 

@@ -76,7 +76,9 @@ def test_the_image_is_not_root_and_has_no_torch(http):
     assert answer.stdout.split() == ["65532", "None"]
 
 
-@pytest.mark.parametrize("example", [("-f", "chat.yaml"), ("-f", "rdma.yaml"), ("-k", "prefill-decode")])
+@pytest.mark.parametrize(
+    "example", [("-f", "chat.yaml"), ("-f", "rdma.yaml"), ("-f", "router.yaml"), ("-k", "prefill-decode")]
+)
 def test_the_api_server_accepts_the_example(http, example):
     applied = run("kubectl", "apply", "-n", SYSTEM, "--dry-run=server", example[0], str(ROOT / "examples" / example[1]))
     assert "kvpool.kvpool.io/" in applied.stdout

@@ -8,12 +8,18 @@ from vllm.v1.request import Request
 from harness.engine import inside
 from kvpool.engine.scheduler.view import block_key
 from kvpool.protocol.keys import leading
+from kvpool.vllm.adapter import connector
 
 
 def cost():
     """Return what the connector has for router events, and how many threads run for them."""
     events = inside.connector()._events
     return events and type(events).__name__, [thread.name for thread in threading.enumerate()].count("kvpool-events")
+
+
+def announce_nothing():
+    """Call this before the engine starts."""
+    connector.announced_group = lambda config, view: None
 
 
 def held(tokens, salt=None):

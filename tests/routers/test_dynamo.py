@@ -1,0 +1,122 @@
+"""Dynamo's indexer, fed by two real engines, knows what each pod's pool holds."""
+
+import operator
+import os
+import random
+import signal
+from collections import Counter
+from itertools import takewhile
+
+import pytest
+
+from harness.engine.nursery import BLOCK, prompt
+from harness.routers.real import Indexer, running
+from harness.routers.subscriber import Subscriber, events_config
+from harness.support import eventually
+from kvpool.protocol.layout import size_for
+
+SLOTS = 40
+ROUNDS = 3  # of each fault
+SALT = "tenant"
+FAULTS = ("nothing", "kill_daemon", "restart_engine", "reset_pool", "reset_engine", "reset_both")
+
+
+class Pod:
+    """Its engine has no prefix cache of its own, since the indexer counts the GPU's blocks among the host's."""
+
+    def __init__(self, number, fleet, engines, indexer, events):
+        self.number, self.events, self._engines, self._indexer = number, events, engines, indexer
+        self.sidecar = fleet.sidecar(size=size_for(SLOTS, 128 << 10))
+        self._start_engine()
+
+    def ask(self, text, salt):
+        self.used.append((text, salt))
+        return self.engine.submit(text, 1, salt=_on_the_wire(salt))
+
+    def expected(self, text, salt):
+        """What the pool holds of a text, as far as this engine has seen it."""
+        seen = [_in_common(text, each) for each, its_salt in self.used if its_salt == salt]
+        held = self.engine.call("tests.engine.event_probes:held", text, _on_the_wire(salt))
+        return min(held, max(seen, default=0) // BLOCK * BLOCK)
+
+    def told(self, text, salt):
+        """What Dynamo says, and what llm-d's rules give."""
+        _, dynamo = self._indexer.matched(self.number, text, cache_salt=salt)
+        return dynamo, self.events.router.matched(text, BLOCK, salt=_on_the_wire(salt))
+
+    def nothing(self):
+        pass
+
+    def kill_daemon(self):
+        dead = self.sidecar.daemon_pid()
+        os.kill(dead, signal.SIGKILL)
+        eventually(lambda: not os.path.exists(f"/proc/{dead}") and self.sidecar.get("/v1/status")["engines"])
+        self.engine.wait_attached(sharing=True)
+
+    def restart_engine(self):
+        self.engine.kill()
+        self._indexer.unregister(self.number)  # or it would skip batches until their numbers had caught up
+        self._start_engine()
+
+    def reset_pool(self):
+        self.sidecar.post("/v1/reset")
+
+    def reset_engine(self):
+        assert self.engine.call("reset_prefix_cache")
+
+    def reset_both(self):
+        assert self.engine.call("reset_prefix_cache", reset_connector=True)
+
+    def _start_engine(self):
+        heard, self.used = len(self.events.batches), []
+        self._indexer.register(self.number, self.events.endpoint)
+        config = events_config(self.events.endpoint.replace("127.0.0.1", "*"))
+        self.engine = self._engines.engine("dense", self.sidecar, enable_prefix_caching=False, kv_events_config=config)
+        self.engine.wait_attached(sharing=True)
+        eventually(lambda: self.events.router and len(self.events.batches) > heard)
+
+
+def _in_common(first, second):
+    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
+
+
+def _on_the_wire(salt):
+    """Dynamo's workers mark a request's salt in this way, and its indexer knows no other."""
+    return salt and f"dynamo-cache-salt:{salt}"
+
+
+@pytest.fixture
+def pods(fleet, engines):
+    fleet.metaserver()
+    port = fleet.free_port()
+    with (
+        running(port, "dynamo.indexer"),
+        Subscriber(fleet.free_port(), connect=True) as first,
+        Subscriber(fleet.free_port(), connect=True) as second,
+    ):
+        yield [Pod(number, fleet, engines, Indexer(port, BLOCK), each) for number, each in enumerate((first, second))]
+
+
+def test_after_evictions_resets_and_restarts_it_gives_what_each_pool_holds_of_the_blocks_used(pods):
+    chance, texts, seen = random.Random(1), [(prompt(70, seed=0), None), (prompt(70, seed=0), SALT)], Counter()
+    for fault in chance.sample(FAULTS * ROUNDS, len(FAULTS) * ROUNDS):
+        asked = []
+        for pod in chance.choices(pods, k=10):
+            earlier, salt = chance.choice(texts[-20:] + texts[:2])
+            text = earlier[: chance.randint(64, 300)] + prompt(chance.randint(1, 130), seed=len(texts))
+            texts.append((text, salt))
+            asked.append((pod, pod.ask(text, salt)))
+        for pod, name in asked:
+            pod.engine.collect(name)
+        getattr(chance.choice(pods), fault)()
+
+        for pod in pods:
+            for text, salt in texts:
+                tokens = pod.expected(text, salt)
+                eventually(lambda: pod.told(text, salt) == (tokens, tokens))  # noqa: B023
+                seen["none" if not tokens else "all" if tokens > len(text) - BLOCK else "a part"] += 1
+
+    stats = [pod.sidecar.get("/v1/stats") for pod in pods]
+    print(f"{seen.total()} answers agreed. Of their prompts, the pools held: {dict(seen)}")
+    assert min(seen[each] for each in ("none", "a part", "all")) > 100
+    assert sum(each["peerHits"] for each in stats)
