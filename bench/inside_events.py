@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 from vllm.distributed.kv_events import AllBlocksCleared, BlockStored, ZmqEventPublisher
+from vllm.envs import enable_envs_cache
 
 from kvpool.engine.events.blocks import Run
 from kvpool.engine.events.stream import Stream
@@ -78,6 +79,7 @@ class Pod:
 
 
 def measure(socket: str, endpoint: str, block_bytes: int, blocks: int, rounds: int, seconds: float) -> dict[str, Any]:
+    enable_envs_cache()  # as an engine core does
     pod = Pod(socket, endpoint, block_bytes)
     before, prompts = _own_memory(), min(100, blocks // _BLOCKS // 2)
     for _ in range(3 * blocks // 2 // _BLOCKS // prompts + 1):  # so that the spare descriptions are in use too

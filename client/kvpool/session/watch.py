@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvpool.protocol.index import KeyFinder
 from kvpool.protocol.key_table import whole
@@ -33,41 +32,43 @@ class PoolContents:
     def slots(self) -> int:
         return len(self.table.checks)
 
-    def checks(self) -> NDArray[np.uint32]:
-        if self.forgotten is None:
-            return self.table.checks
-        checks: NDArray[np.uint32] = self.table.checks * (self.table.generations != self.forgotten.generations)
-        return checks
-
 
 class PoolWatch:
     """In each call, `contents` has this many slots, or is None for a pool that cannot be used."""
 
     def __init__(self, slots: int) -> None:
-        self._slots = slots
-        self._checks = np.zeros(slots, np.uint32)
+        self._checks = np.zeros(slots, np.uint32)  # 0 where the engine can load nothing
         self._keys = np.zeros((slots, 2), np.uint64)
+        self._forgotten: Forgotten | None = None
 
     def update(self, contents: PoolContents | None) -> Iterator[Keys]:
-        """Yield the keys that have come or gone since the last call."""
-        checks = contents.checks() if contents else np.zeros(self._slots, np.uint32)
-        changed = np.flatnonzero(checks != self._checks)
+        """Yield the keys that may have come or gone since the last call."""
+        if contents is None:
+            changed = np.flatnonzero(self._checks)
+        elif contents.forgotten is self._forgotten:
+            changed = np.flatnonzero(contents.table.checks != self._checks)
+        else:
+            changed, self._forgotten = np.arange(contents.slots), contents.forgotten
         for start in range(0, len(changed), _PIECE):
             slots = changed[start : start + _PIECE]
             gone = self._keys[slots[self._checks[slots] != 0]]
             self._checks[slots] = 0
-            yield np.concatenate([gone, self._take_in(contents, slots, checks[slots])]) if contents else gone
+            yield np.concatenate([gone, self._take_in(contents, slots)]) if contents else gone
 
     def holds(self, contents: PoolContents | None, keys: Keys) -> Mask:
         if contents is None:
             return np.zeros(len(keys), bool)
-        slots = contents.index.find(keys).clip(0, self._slots - 1)
+        slots = contents.index.find(keys).clip(0, contents.slots - 1)
         held: Mask = (self._checks[slots] != 0) & (whole(self._keys)[slots] == whole(keys))
         return held
 
-    def _take_in(self, contents: PoolContents, slots: SlotIds, checks: NDArray[np.uint32]) -> Keys:
-        """A slot that the index does not list yet is left for the next pass."""
-        keys = contents.table.keys[slots]
+    def _take_in(self, contents: PoolContents, slots: SlotIds) -> Keys:
+        """A block that is forgotten, or that the index does not list yet, is looked at again in the next pass."""
+        table = contents.table
+        if contents.forgotten:
+            slots = slots[table.generations[slots] != contents.forgotten.generations[slots]]
+        checks = table.checks[slots]  # before the keys, so that the next pass sees a key that has changed since
+        keys = table.keys[slots]
         ready = (checks != 0) & (contents.index.find(keys) == slots)
         self._checks[slots[ready]], self._keys[slots[ready]] = checks[ready], keys[ready]
         return keys.compress(ready, 0)

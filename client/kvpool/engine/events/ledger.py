@@ -39,6 +39,7 @@ class Ledger:
         self._states = np.zeros(catalog.capacity, np.uint8)
         self._waiting: dict[bytes, list[Rows]] = {}  # may still list rows that have gone
         self._listed = 0  # rows in `_waiting`
+        self._noted: list[Rows] = []  # all that may be due or leaving, which saves a pass over a large pool
 
     def absent(self) -> Mask:
         """Say which rows may be used for other blocks."""
@@ -47,25 +48,29 @@ class Ledger:
 
     def note_held(self, rows: Rows) -> None:
         self._states[rows] = _IF_HELD[self._states[rows]]
+        self._noted.append(rows)
 
     def note_gone(self, rows: Rows) -> None:
         self._states[rows] = _IF_GONE[self._states[rows]]
+        self._noted.append(rows)
 
     def note_cleared(self) -> None:
         """The routers have forgotten all blocks."""
         self._states = _IF_CLEARED[self._states]
+        self._noted = [np.flatnonzero(self._states == _DUE)]
 
     def take_removals(self) -> Rows:
-        rows = np.flatnonzero(self._states == _LEAVING)
+        rows = self._among(self._noted, _LEAVING)
         self._states[rows] = _ABSENT
         return rows
 
     def take_stores(self) -> Iterator[Chain]:
         """Each chain counts as announced once it is yielded. The caller may stop early."""
         if self._listed > self._catalog.capacity:  # so most of them have gone
-            self._states[self._states == _WAITING] = _DUE
+            self._noted.append(waiting := np.flatnonzero(self._states == _WAITING))
+            self._states[waiting] = _DUE
             self._waiting, self._listed = {}, 0
-        due = self._in_order(np.flatnonzero(self._states == _DUE))
+        due, self._noted = self._among(self._noted, _DUE), []
         for start in range(0, len(due), self._longest_chain):
             chains = self._chains(due[start : start + self._longest_chain])[::-1]
             while chains:
@@ -77,8 +82,12 @@ class Ledger:
                 else:
                     self._wait(rows)
 
-    def _in_order(self, rows: Rows) -> Rows:
-        return rows[self._catalog.first_use[rows].argsort(kind="stable")]
+    def _among(self, listed: list[Rows], state: int) -> Rows:
+        """Return those of the rows that are in this state, each once, in the order of their first use."""
+        rows = np.concatenate([np.empty(0, np.intp), *listed])
+        rows = rows[self._states[rows] == state]
+        _, order = np.unique(self._catalog.first_use[rows], return_index=True)
+        return rows.take(order)
 
     def _chains(self, rows: Rows) -> list[Chain]:
         keys = self._catalog.parents[rows]
@@ -100,7 +109,6 @@ class Ledger:
         if not listed:
             return []
         self._listed -= sum(map(len, listed))
-        rows = np.unique(np.concatenate(listed))
-        rows = self._in_order(rows[self._states[rows] == _WAITING])
+        rows = self._among(listed, _WAITING)
         self._states[rows] = _DUE
         return self._chains(rows) if len(rows) else []
