@@ -3,6 +3,7 @@
 import threading
 
 from vllm import SamplingParams
+from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from harness.engine import inside
@@ -20,6 +21,11 @@ def cost():
 def announce_nothing():
     """Call this before the engine starts."""
     connector.announced_group = lambda config, view: None
+
+
+def hash_one_token_ahead():
+    """As with EAGLE drafts, which the rig cannot run. Call this before the engine starts."""
+    VllmConfig.num_hash_lookahead_tokens = 1
 
 
 def held(tokens, salt=None):

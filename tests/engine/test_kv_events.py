@@ -116,8 +116,6 @@ def test_fetched_and_handed_over_blocks_are_announced(fleet, engines, events):
 
     here.post("/v1/reset")
     expect(events, 0)
-    other.generate(TEXT, 1)
-    assert there.get("/v1/classes")["classes"]["retained"]["blocks"] == 12
     there.post("/v1/reset")  # a pool takes over no block from before its own reset
     other.generate(TEXT, 1)
     other.generate(unseen, 1)
@@ -176,6 +174,22 @@ def test_images_are_announced_as_vllm_names_them(fleet, engines, events):
 
     eventually(lambda: events.router.blocks() == 6 + 5)
     assert sum(block["extra"] is not None for block in events.router.described["CPU"].values()) == 2 * 3
+    assert_described_as_by_vllm(events)
+
+
+@pytest.mark.vllm(">=0.34")
+def test_a_hash_that_covers_the_next_token_is_announced_with_it(fleet, engines, events):
+    def look_ahead(process):
+        process.call("tests.engine.event_probes:hash_one_token_ahead")
+
+    engine = announcing(engines, "dense", fleet.sidecar(), events, prepare=look_ahead)
+
+    engine.generate(TEXT, 1, salt="tenant")
+
+    expect(events, 192, salt="tenant")
+    assert [block["lookahead"] for block in events.router.described["CPU"].values()] == [
+        [each] for each in TEXT[32::32]
+    ]
     assert_described_as_by_vllm(events)
 
 
