@@ -25,7 +25,7 @@ def announce_nothing():
 
 def hash_one_token_ahead():
     """As with EAGLE drafts, which the rig cannot run. Call this before the engine starts."""
-    VllmConfig.num_hash_lookahead_tokens = 1
+    VllmConfig._resolve_num_hash_lookahead_tokens = lambda config: 1
 
 
 def held(tokens, salt=None):

@@ -87,7 +87,8 @@ class Ledger:
         rows = np.concatenate([np.empty(0, np.intp), *listed])
         rows = rows[self._states[rows] == state]
         _, order = np.unique(self._catalog.first_use[rows], return_index=True)
-        return rows.take(order)
+        ordered: Rows = rows.take(order)
+        return ordered
 
     def _chains(self, rows: Rows) -> list[Chain]:
         keys = self._catalog.parents[rows]
