@@ -37,6 +37,7 @@ spec:
             - --max-model-len=32768
             - --block-size=32 # as the router is told below
             - --enable-prompt-tokens-details
+            - --enable-scale-out # the router has an engine turn each chat into tokens
             - >-
               --kv-events-config={"enable_kv_cache_events": true, "endpoint": "tcp://*:5557",
               "replay_endpoint": "tcp://*:5558"}
