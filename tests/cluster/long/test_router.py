@@ -52,6 +52,12 @@ def total(space, counter):
     return [space.sidecar(pod, "/v1/stats")[counter] for pod in ENGINES]
 
 
+def subscriptions(space):
+    """Count the router's open connections to the engines' events."""
+    table = space.kubectl("exec", "deployment/router", "--", "cat", "/proc/net/tcp").stdout
+    return table.count(f":{5557:04X} 01 ")
+
+
 def play(space, seeds):
     """Start chats two at a time, so that both pods get some. Then each later turn should find its own pod."""
     chats, before = [Chat(space, seed) for seed in seeds], total(space, "localHits")
@@ -80,4 +86,5 @@ def test_chats_return_to_the_pod_whose_pool_has_them_also_after_a_pod_is_replace
     space.wait_sharing(*ENGINES, pool="routed")
     workers = "services/routed:8000", "/workers"
     until(lambda: all(each["is_healthy"] for each in space.ask(*workers)["workers"]), START_SECONDS)
+    until(lambda: subscriptions(space) == len(ENGINES), START_SECONDS)  # it first waits out a connect to the old pod
     play(space, range(CHATS, 2 * CHATS))
