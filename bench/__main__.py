@@ -31,6 +31,8 @@ GROUPS = {
     "hand-over": "hand_over:measure",
     "lookup": "lookup:measure",
     "metaserver": "directory:measure_speed",
+    "metaserver-capacity": "fleet:measure_capacity",
+    "metaserver-recovery": "fleet:measure_recovery",
     "metaserver-memory": "directory:measure_memory",
     "metaserver-growth": "directory:measure_growth",
     "sidecar-growth": "sidecar:measure_growth",

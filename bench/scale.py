@@ -20,6 +20,11 @@ class Scale:
     records: tuple[int, int]
     memory_records: int
     announced_blocks: int
+    busy_members: int
+    busy_seconds: float  # of each round
+    fleet: tuple[int, int]  # members, and the blocks of each
+    pauses: tuple[float, ...]  # of the metaserver. In a long one, all sidecars give up their streams.
+    recoveries: int  # the rounds of those rows
     idle_seconds: float
     model: str
     cold_tokens: int
@@ -39,6 +44,11 @@ FULL = Scale(
     records=(1_000_000, 10_000_000),
     memory_records=2_000_000,
     announced_blocks=1_000_000,
+    busy_members=256,
+    busy_seconds=1,
+    fleet=(1000, 8192),
+    pauses=(5, 12),
+    recoveries=3,
     idle_seconds=10,
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     cold_tokens=124,
@@ -56,6 +66,11 @@ TINY = Scale(
     records=(40_000, 100_000),
     memory_records=40_000,
     announced_blocks=10_000,
+    busy_members=16,
+    busy_seconds=0.1,
+    fleet=(8, 8192),
+    pauses=(0.5,),
+    recoveries=1,
     idle_seconds=0.5,
     model="dense",
     cold_tokens=60,

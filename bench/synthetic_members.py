@@ -25,13 +25,13 @@ from kvpool_common.serving.rpc import open_channel
 class SyntheticMember:
     def __init__(self, metaserver: str, number: int) -> None:
         self.held: deque[Keys] = deque()  # oldest first
-        self.status = MemberStatus(name=f"member-{number}").model_dump_json()
+        status = MemberStatus(name=f"member-{number}").model_dump_json()
         self._outgoing: queue.SimpleQueue[pb.Request | None] = queue.SimpleQueue()
         self._reports = itertools.count(1)
         self._lock = threading.Lock()
         self._channel = open_channel(metaserver)
         self._answers = DirectoryStub(self._channel).Join(iter(self._outgoing.get, None))
-        self.ask(pb.Request(hello=pb.Hello(address=f"127.0.0.1:{number + 1}"), status=self.status))  # never dialled
+        self.ask(pb.Request(hello=pb.Hello(address=f"127.0.0.1:{number + 1}"), status=status))  # never dialled
 
     def ask(self, request: pb.Request) -> pb.Answer:
         with self._lock:
@@ -96,10 +96,6 @@ class LoadedMetaserver:
             masks = np.frombuffer(asker.ask(pb.Request(query=keys.tobytes())).owner_masks, np.uint64)
         owners = np.bitwise_count(masks).reshape(count, -1).sum(1)
         require((owners == 1).all(), "The metaserver named wrong owners.")
-
-    def send_status(self) -> None:
-        member = next(self._turns)
-        member.ask(pb.Request(status=member.status))
 
     def check_records(self) -> None:
         listed = self.process.get("/v1/redundancy")["ownerRecords"]

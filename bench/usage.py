@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 
@@ -35,6 +36,11 @@ def cpu_seconds(meter: CpuMeter, work: Callable[[], object], *, times: int = 1) 
     for _ in range(times):
         work()
     return meter.seconds() - start
+
+
+def peak_bytes(pid: int) -> int:
+    """The most resident memory that a process has had."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def family(pid: int) -> list[psutil.Process]:

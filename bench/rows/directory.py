@@ -1,4 +1,4 @@
-"""The metaserver: keys per CPU second, the fleet that it carries, its memory, and how it grows."""
+"""The metaserver: keys per CPU second, its memory, and how it grows."""
 
 import functools
 import itertools
@@ -12,7 +12,6 @@ from bench.synthetic_members import LoadedMetaserver, loaded_metaserver
 from bench.testbed import LMCACHE, MOONCAKE, PEERS, Testbed
 from bench.usage import CpuMeter, bytes_beside_pool, cpu_seconds
 from kvpool_sidecar.cache.reports import REPORT_KEYS
-from kvpool_sidecar.directory.reporter import MERGE_SECONDS
 
 Trials = dict[str, Callable[[], float]]
 
@@ -37,11 +36,7 @@ def measure_speed(scale: Scale) -> Iterator[Row]:
             rates = {name: [calls * KEYS_PER_CALL / each / 1e6 for each in seconds] for name, seconds in spent.items()}
             title = f"Metaserver, keys {verb} per CPU second, {KEYS_PER_CALL} a call"
             yield Row(title, "million", rates, [], absent).against_best(PEERS, at_least=2)
-        pods = interleave(
-            {OURS: lambda: 0.5 / cpu_seconds(metaserver.cpu, lambda: _one_busy_second(metaserver))}, scale.rounds
-        )
         metaserver.check_records()
-        yield Row("Metaserver, busy pods carried by half a core", "pods", pods)
 
 
 def measure_memory(scale: Scale) -> Iterator[Row]:
@@ -72,17 +67,6 @@ def measure_growth(scale: Scale) -> Iterator[Row]:
 
 def _spent(metaserver: LoadedMetaserver, action: Callable[[int], None], calls: int) -> float:
     return cpu_seconds(metaserver.cpu, lambda: action(KEYS_PER_CALL), times=calls)
-
-
-def _one_busy_second(metaserver: LoadedMetaserver) -> None:
-    """Five requests of 2,048 tokens, each located and fetched, and reports as often as a sidecar sends small ones."""
-    for _ in range(10):
-        metaserver.query(128)
-    reports = round(1 / MERGE_SECONDS)
-    for _ in range(reports):
-        metaserver.replace(800 // reports)
-    for _ in range(4):
-        metaserver.send_status()
 
 
 def _mooncake_trials(testbed: Testbed, calls: int) -> tuple[Callable[[], float], Callable[[], float]]:

@@ -27,6 +27,9 @@ def metaserver_app(service: DirectoryService) -> FastAPI:
 
     def metrics() -> Iterator[Metric]:
         yield from _metrics(redundancy(), members())
+        yield counter(
+            "shed_queries", "Queries that were answered with no owners, for lack of time.", service.shed_queries
+        )
         yield from _hand_over_metrics(service.hand_overs())
 
     app = admin_app("metaserver", unready=lambda: None, metrics=metrics)

@@ -1,27 +1,30 @@
-"""The directory's gRPC service: one stream, and one thread, for each sidecar.
+"""Answer the sidecars' requests, all that are waiting in one batch.
 
-A membership is its stream: it begins with the first request, and ends when the stream does, for whatever reason. Each
-request is answered whole under one lock, so an answer's owners and its roster agree.
+A membership is its stream: it begins with the first request, and ends when the stream does, for whatever reason. A
+batch is answered whole under one lock, so an answer's owners and its roster agree.
+
+A batch takes on a bounded amount of work, so that every stream gets its turn however high the load. Reports beyond that
+wait for a later batch, which slows their senders. Queries beyond it are shed: they are told that nobody has the blocks.
 """
 
+import functools
+import random
 import threading
-import time
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import grpc
 from pydantic import ValidationError
 
-from kvpool.protocol.keys import NO_KEYS, unpack_keys
+from kvpool.protocol import deadlines
+from kvpool.protocol.keys import NO_KEYS, Keys, unpack_keys
 from kvpool_common.address import Address
 from kvpool_common.api.proto import directory_pb2 as pb
-from kvpool_common.api.proto.directory_pb2_grpc import DirectoryServicer
 from kvpool_common.api.reports import Report
 from kvpool_common.api.status import MemberStatus
-from kvpool_common.auth.proofs import CHALLENGE, PROOF, Proofs, check_opening, new_nonce, require_bearer
-from kvpool_common.auth.token import NotAllowed, Token
 from kvpool_common.policy.base import Policy
-from kvpool_common.serving.rpc import caller_of
 from kvpool_metaserver.directory.directory import Directory, RedundancyCounts
 from kvpool_metaserver.directory.groups import Group
 from kvpool_metaserver.directory.hand_overs import HandOverSummary
@@ -29,62 +32,87 @@ from kvpool_metaserver.directory.members import Member, Members
 from kvpool_metaserver.directory.ownership import DirectoryFull
 
 MAX_STATUS_BYTES = 1 << 16
+UPKEEP_SECONDS = 0.25
+
+# Keys in one batch. Each is some tens of milliseconds of work.
+REPORTED_KEYS = 1 << 16
+QUERIED_KEYS = 1 << 18
 
 _HINTED_KEYS_PER_ANSWER = 1 << 14
-_UPKEEP_SECONDS = 0.25
+_NO_REPORT = Report(0)
+_OLDEST_RESET = 1 << 63  # in nanoseconds. An older one could outgrow its field in an answer.
 
 
-@dataclass
-class _Told:
-    """What a stream has been told, so that only changes are sent."""
+class Stream(Protocol):
+    caller: Address
 
-    pool_info: tuple[float | None] | None = None
-    roster: int = -1
+    @property
+    def is_open(self) -> bool: ...
+
+    def answer(self, answer: pb.Answer) -> None: ...
+
+    def end(self, code: grpc.StatusCode, details: str) -> None:
+        """In place of an answer."""
+
+    def hang_up(self) -> None:
+        """At any time."""
 
 
-class DirectoryService(DirectoryServicer):
-    def __init__(self, *, policy: Policy, owner_threshold: int, token: Token, address: Address) -> None:
+Arrival = tuple[Stream, pb.Request | None]  # None if the stream has ended
+
+
+@dataclass(slots=True)
+class _Membership:
+    """With what the stream has been told, so that only changes are sent."""
+
+    stream: Stream
+    member: Member
+    merges_rosters: bool
+    told_pool_info: tuple[float | None] | None = None
+    told_roster: int = 0
+
+
+@dataclass(slots=True)
+class _Call:
+    membership: _Membership
+    member: Member
+    request: pb.Request
+    report: Report
+    query: Keys
+    staying_query: Keys
+    answer: pb.Answer
+
+
+class DirectoryService:
+    def __init__(self, *, policy: Policy, owner_threshold: int, clock: Callable[[], float]) -> None:
         self._lock = threading.Lock()
         self._directory = Directory(policy)
         self._members = Members(self._directory)
-        self._owner_threshold, self._token, self._address = owner_threshold, token, address
-        self._streams: dict[str, set[grpc.ServicerContext]] = {}  # by the token that each was opened with
+        self._owner_threshold, self._clock = owner_threshold, clock
+        self._memberships: dict[Stream, _Membership] = {}
+        self._reporting: deque[_Call] = deque()  # oldest first
+        self._sweeping = False
+        self._kept_up_at = clock()
+        self.shed_queries = 0
 
-    def Join(self, request_iterator: Iterator[pb.Request], context: grpc.ServicerContext) -> Iterator[pb.Answer]:
-        headers, challenge = dict(context.invocation_metadata()), new_nonce()
-        try:  # once more, to know which token the stream stands on
-            token = self._token.required(self._address)
-            check_opening(headers, token)
-        except NotAllowed as error:
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
+    @property
+    def has_work(self) -> bool:
+        """Even if nothing arrives."""
+        return self._sweeping or bool(self._reporting)
+
+    def serve(self, arrivals: Iterable[Arrival]) -> None:
+        """Call this every `UPKEEP_SECONDS` at least, and at once while there is work."""
         with self._lock:
-            alike = self._streams.setdefault(token, set())
-            alike.add(context)
-        member, told, proofs = None, _Told(), Proofs.of_caller(headers, token)
-        try:
-            context.send_initial_metadata(((CHALLENGE, challenge), (PROOF, proofs.over(b"join", challenge.encode()))))
-            for request in request_iterator:
-                if member is None and not proofs.matches(request.hello.proof, b"hello", challenge.encode()):
-                    require_bearer(headers, token)
-                status = _read_status(request.status) if request.status else None
-                with self._lock:
-                    member = member or self._admit(request.hello, status or MemberStatus(), context)
-                    if member.gone:
-                        return
-                    self._members.hear(member, status, now=time.monotonic())
-                    answer = self._answer(member, request, told)
-                yield answer
-        except NotAllowed as error:
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
-        except ValueError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
-        except DirectoryFull as error:
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        finally:
-            with self._lock:
-                alike.discard(context)
-                if member:
-                    self._members.leave(member, "left")
+            now = self._clock()
+            calls = self._take_in(arrivals, now)
+            if reporting := self._next_reports():
+                self._apply_reports(reporting)
+            calls = [call for call in calls + reporting if not call.member.gone]
+            if asking := [call for call in calls if len(call.query)]:
+                self._answer_queries(asking)
+            for call in calls:
+                self._finish(call, now)
+            self._keep_up(now)
 
     @property
     def policy(self) -> str:
@@ -101,88 +129,148 @@ class DirectoryService(DirectoryServicer):
 
     def hand_overs(self) -> HandOverSummary:
         with self._lock:
-            return self._members.hand_overs.summary(time.monotonic())
+            return self._members.hand_overs.summary(self._clock())
 
-    def keep_up(self) -> None:
-        while True:
-            self._end_streams_of_old_tokens()
-            with self._lock:
-                self._members.expire(time.monotonic())
-                sweeping = self._directory.sweep()
-            time.sleep(0.0001 if sweeping else _UPKEEP_SECONDS)
+    def _take_in(self, arrivals: Iterable[Arrival], now: float) -> list[_Call]:
+        """Queue the calls that have a report, and return the others."""
+        calls = []
+        for stream, request in arrivals:
+            if request is None or not stream.is_open:
+                self._leave(stream)
+                continue
+            try:
+                call = self._read(stream, request, now)
+            except (ValueError, DirectoryFull) as error:
+                self._refuse(stream, error)
+                continue
+            if call.report is _NO_REPORT:
+                calls.append(call)
+            else:
+                self._reporting.append(call)
+        return calls
 
-    def _end_streams_of_old_tokens(self) -> None:
-        for token in list(self._streams):
-            if not self._token.is_still(token):
-                with self._lock:
-                    for context in self._streams.pop(token):
-                        context.cancel()
+    def _read(self, stream: Stream, request: pb.Request, now: float) -> _Call:
+        status = _read_status(text) if (text := request.status) else None
+        membership = self._memberships.get(stream) or self._admit(stream, request.hello, status or MemberStatus(), now)
+        member, group = membership.member, membership.member.group
+        self._members.hear(member, status, now=now)
+        if request.HasField("since_reset"):
+            self._members.note_reset(member, now - min(request.since_reset, _OLDEST_RESET) / 1e9)
+        report = _read_report(request.report, group) if request.HasField("report") else _NO_REPORT
+        query, staying_query = _read_keys(request.query, group), _read_keys(request.staying_query, group)
+        return _Call(membership, member, request, report, query, staying_query, pb.Answer())
 
-    def _admit(self, hello: pb.Hello, status: MemberStatus, context: grpc.ServicerContext) -> Member:
+    def _admit(self, stream: Stream, hello: pb.Hello, status: MemberStatus, now: float) -> _Membership:
         address = Address.parse(hello.address)
-        caller = caller_of(context)
-        if address.is_wildcard or (address.is_loopback and not caller.is_loopback):
+        if address.is_wildcard or (address.is_loopback and not stream.caller.is_loopback):
             raise ValueError(f"Peers cannot reach this sidecar at {address}. Set --advertise to its own IP address.")
-        member = self._members.join(
-            str(address), Group(hello.group), status, now=time.monotonic(), hang_up=context.cancel
-        )
+        hang_up = functools.partial(self._hang_up, stream)
+        member = self._members.join(str(address), Group(hello.group), status, now=now, hang_up=hang_up)
         member.takes_over = hello.takes_over
-        return member
+        membership = self._memberships[stream] = _Membership(stream, member, hello.merges_rosters)
+        return membership
 
-    def _answer(self, member: Member, request: pb.Request, told: _Told) -> pb.Answer:
-        answer = pb.Answer()
-        if request.HasField("report"):
-            report = _read_report(request.report, member.group)
-            answer.owner_counts = self._directory.apply(member.number, report).tobytes()
-        if query := request.query:
-            keys = member.group.translate(unpack_keys(query))
-            answer.owner_masks = self._directory.owners(keys, asker=member.number).tobytes()
-            if told.roster != self._members.version:
-                told.roster = self._members.version
-                answer.roster.CopyFrom(_roster(self._members.visible()))
+    def _leave(self, stream: Stream) -> None:
+        if membership := self._memberships.pop(stream, None):
+            self._members.leave(membership.member, "left")
+
+    def _hang_up(self, stream: Stream) -> None:
+        stream.hang_up()
+        self._leave(stream)
+
+    def _refuse(self, stream: Stream, error: ValueError | DirectoryFull) -> None:
+        is_full = isinstance(error, DirectoryFull)
+        stream.end(grpc.StatusCode.RESOURCE_EXHAUSTED if is_full else grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        self._leave(stream)
+
+    def _next_reports(self) -> list[_Call]:
+        calls, room = [], REPORTED_KEYS
+        while self._reporting and room > 0:
+            call = self._reporting.popleft()
+            if not call.member.gone:
+                calls.append(call)
+                room -= sum(map(len, call.report[1:]))
+        return calls
+
+    def _apply_reports(self, calls: list[_Call]) -> None:
+        """Together if they can be, and else each half in its turn."""
+        members, reports = [call.member.number for call in calls], [call.report for call in calls]
+        if len(calls) == 1:
+            try:
+                calls[0].answer.owner_counts = self._directory.apply(members[0], reports[0]).tobytes()
+            except (ValueError, DirectoryFull) as error:
+                self._refuse(calls[0].membership.stream, error)
+        elif (results := self._directory.apply_together(members, reports)) is None:
+            self._apply_reports(calls[: len(calls) // 2])
+            self._apply_reports(calls[len(calls) // 2 :])
+        else:
+            for call, counts in zip(calls, results, strict=True):
+                call.answer.owner_counts = counts.tobytes()
+
+    def _answer_queries(self, calls: list[_Call]) -> None:
+        excess = sum(len(call.query) for call in calls) - QUERIED_KEYS
+        while excess > 0:
+            shed = calls.pop(random.randrange(len(calls)))  # by chance, or the same members would always lose
+            shed.answer.owner_masks = bytes(8 * len(shed.query))
+            excess -= len(shed.query)
+            self.shed_queries += 1
+        results = self._directory.owners_together([c.member.number for c in calls], [c.query for c in calls])
+        roster = self._members.roster
+        for call, masks in zip(calls, results, strict=True):
+            call.answer.owner_masks = masks.tobytes()
+            membership = call.membership
+            if (told := membership.told_roster) != roster.version:
+                is_enough = told and membership.merges_rosters
+                call.answer.roster.CopyFrom(roster.changes_since(told) if is_enough else roster.whole())
+                membership.told_roster = roster.version
+
+    def _finish(self, call: _Call, now: float) -> None:
+        membership, member, request, answer = call.membership, call.member, call.request, call.answer
         if request.HasField("leaving"):
             self._members.note_going(member)
-            answer.takers.CopyFrom(_roster(self._members.takers(member, request.leaving.fingerprint)))
-        if query := request.staying_query:
-            keys = member.group.translate(unpack_keys(query))
-            answer.held_by_staying = self._directory.held_by_those_staying(keys).tobytes()
-        self._pass_resets_on(member, request, answer)
-        share = self._members.decode_share(member)
-        if told.pool_info != (share,):
-            told.pool_info = (share,)
-            answer.pool_info.CopyFrom(
-                pb.PoolInfo(
-                    policy=self._directory.policy.name, owner_threshold=self._owner_threshold, decode_share=share
-                )
-            )
-        self._add_hints(member, answer)
-        return answer
-
-    def _pass_resets_on(self, member: Member, request: pb.Request, answer: pb.Answer) -> None:
-        if request.HasField("since_reset"):
-            member.reset_at = member.heard_at - request.since_reset / 1e9
+            takers = self._members.takers(member, request.leaving.fingerprint)
+            answer.takers.CopyFrom(pb.Roster(members=[taker.entry for taker in takers]))
+        if len(call.staying_query):
+            answer.held_by_staying = self._directory.held_by_those_staying(call.staying_query).tobytes()
         if request.follow_resets and (at := self._members.latest_reset(member, request.follow_resets)) is not None:
-            answer.since_reset = int((member.heard_at - at) * 1e9)
-
-    def _add_hints(self, member: Member, answer: pb.Answer) -> None:
+            answer.since_reset = int((now - at) * 1e9)
+        share = self._members.decode_share(member)
+        if membership.told_pool_info != (share,):
+            membership.told_pool_info = (share,)
+            info = pb.PoolInfo(policy=self.policy, owner_threshold=self._owner_threshold, decode_share=share)
+            answer.pool_info.CopyFrom(info)
         member.hints.extend(self._directory.take_hints(member.number))
-        room = _HINTED_KEYS_PER_ANSWER
-        while member.hints and room > 0:
-            hint = member.hints.popleft()
-            answer.hints.add(promote=hint.promote, keys=member.group.translate(hint.keys).tobytes(), seen=hint.seen)
-            room -= len(hint.keys)
-        answer.more_hints = bool(member.hints)
+        if member.hints:
+            _add_hints(member, answer)
+        membership.stream.answer(answer)
+
+    def _keep_up(self, now: float) -> None:
+        if (elapsed := now - self._kept_up_at) >= UPKEEP_SECONDS:
+            self._kept_up_at = now
+            if elapsed > deadlines.MEMBER_HEARTBEAT:
+                self._members.excuse(elapsed - deadlines.MEMBER_HEARTBEAT, now=now)
+            for call in self._reporting:  # it is they who wait
+                call.member.heard_at = now
+            self._members.expire(now)
+        self._sweeping = self._directory.sweep()
 
 
-def _roster(members: Iterable[Member]) -> pb.Roster:
-    return pb.Roster(
-        members=[pb.Member(number=m.number, address=m.address, name=m.status.name, stream=m.stream) for m in members]
-    )
+def _add_hints(member: Member, answer: pb.Answer) -> None:
+    room = _HINTED_KEYS_PER_ANSWER
+    while member.hints and room > 0:
+        hint = member.hints.popleft()
+        answer.hints.add(promote=hint.promote, keys=member.group.translate(hint.keys).tobytes(), seen=hint.seen)
+        room -= len(hint.keys)
+    answer.more_hints = bool(member.hints)
+
+
+def _read_keys(packed: bytes, group: Group) -> Keys:
+    return group.translate(unpack_keys(packed)) if packed else NO_KEYS
 
 
 def _read_report(report: pb.Report, group: Group) -> Report:
     fields = report.removed, report.saved, report.spare, report.retained, report.taken_over
-    return Report(report.number, *(group.translate(unpack_keys(packed)) if packed else NO_KEYS for packed in fields))
+    return Report(report.number, *[_read_keys(packed, group) for packed in fields])
 
 
 def _read_status(text: str) -> MemberStatus:

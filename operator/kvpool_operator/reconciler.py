@@ -28,6 +28,7 @@ from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.events import KubeEvent, events_for
 from kvpool_operator.status.hand_overs import LAST_EVENT_FIELD, events_to_post
 from kvpool_operator.status.metaserver_client import MetaserverStatus
+from kvpool_operator.status.metaserver_memory import memory_warning
 from kvpool_operator.status.pool_status import FIGURES, HitRate, status_of
 from kvpool_operator.status.sharing import SharingMonitor
 
@@ -200,7 +201,8 @@ class Reconciler:
             answer = await self._fetch_status(self._metaserver)
         if answer is None:
             return _unreachable(self._pool), None
-        return Condition("True", Reason.SERVING, "The metaserver serves."), answer
+        serving = Condition("True", Reason.SERVING, "The metaserver serves.")
+        return memory_warning(self._pool, answer.members) or serving, answer
 
     async def _write_status(self, status: Json) -> None:
         before = self._pool.status

@@ -4,21 +4,11 @@ import os
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 from unittest import mock
 
+from harness.released import released_packages
 from harness.support import eventually, metric
 from tests.live.faults.parts import SIZE, SLOTS, Engine, agent_of, classes, leased
-
-RELEASE = "85250f8"
-
-
-def released_packages(folder):
-    packages = ["cli", "client", "common", "metaserver", "operator", "sidecar"]
-    archive = subprocess.check_output(["git", "archive", RELEASE, *packages], cwd=Path(__file__).parents[2])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return os.pathsep.join(str(folder / package) for package in packages)
-
 
 # Saves or loads the named chain, with whichever client PYTHONPATH has, and prints how many blocks it did.
 CLIENT = """

@@ -14,7 +14,7 @@ from kvpool_cli.commands.options import (
 )
 from kvpool_common.address import Address
 from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD, DEFAULT_POLICY
-from kvpool_common.api.reports import MAX_MEMBERS
+from kvpool_common.api.limits import MAX_MEMBERS
 from kvpool_common.policy import POLICIES
 from kvpool_common.process import set_up_logging
 

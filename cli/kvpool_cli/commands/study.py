@@ -19,7 +19,7 @@ from kvpool_cli.replay.rollout import Rollout
 from kvpool_cli.replay.topology import Routing, Topology
 from kvpool_cli.replay.trace import BadTrace, read_trace, timestamp_warning
 from kvpool_cli.replay.workload import Workload, demo, multi_turn
-from kvpool_common.api.reports import MAX_MEMBERS
+from kvpool_common.api.limits import MAX_MEMBERS
 
 _BUILT_IN = {"demo": demo, "multi-turn": multi_turn}
 _UNLIMITED_COLUMNS = 1000

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvpool.protocol.keys import leading
 from kvpool_cli.replay.workload import Workload
-from kvpool_common.api.reports import MAX_MEMBERS
+from kvpool_common.api.limits import MAX_MEMBERS
 from kvpool_common.api.roles import Role
 
 _AFFINE_IMBALANCE = 16  # in requests, over the least used node

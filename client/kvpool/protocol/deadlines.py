@@ -37,8 +37,10 @@ GATE_ADMIT = 3.0  # for an incoming connection's handshake
 FROZEN_AGENT = 4.0  # of silence, after which the agent is replaced
 
 # A sidecar and the metaserver.
+DIRECTORY_BEHIND = 0.25  # for an answer, after which no further query joins the requests that wait
 DIRECTORY_QUERY = 1.0  # to learn the owners of some keys
-DIRECTORY_ANSWER = 3.0  # for any other request, after which the stream is replaced
+DIRECTORY_ANSWER = 3.0  # for any other request, after which the metaserver counts as away
+DIRECTORY_SILENCE = 10.0  # after which the stream is replaced, and the whole pool must be listed again
 MEMBER_HEARTBEAT = 1.0  # between a sidecar's requests, at the most
 HIDE_MEMBER = 3.0  # of silence, after which nobody is sent to it
 FORGET_MEMBER = 20.0  # of silence, after which its records are dropped

@@ -7,8 +7,6 @@ from numpy.typing import NDArray
 
 from kvpool.protocol.keys import NO_KEYS, Keys
 
-MAX_MEMBERS = 1024
-
 # One row per key and one word per 64 members. Bit `m % 64` of word `m // 64` says that member m holds the key.
 OwnerMasks = NDArray[np.uint64]
 OwnerCounts = NDArray[np.uint16]

@@ -26,24 +26,27 @@ class DirectoryView(Protocol):
 
     def joined_owners(self, rows: Rows) -> OwnerMasks: ...
 
-    def send_hint(self, member: int, rows: Rows, *, promote: bool) -> None:
-        """Ask a member to make these blocks retained, or else reclaimable."""
+    def send_hints(self, members: Indices, rows: Rows, *, promote: bool) -> None:
+        """Ask each member to make the block beside it retained, or else reclaimable."""
 
 
 class DirectoryHooks:
-    """The directory's half of a policy. Each hook is called once the directory has recorded the change."""
+    """The directory's half of a policy. Each hook is called once the directory has recorded the change.
 
-    def on_saved(self, member: int, rows: Rows) -> None:
-        """The member's engine has saved these blocks."""
+    A call may be about many members: `members` has one for each of the distinct `rows`.
+    """
 
-    def on_copied(self, member: int, rows: Rows, *, retained: bool) -> None:
-        """The member has fetched these blocks, or lists them on a new stream."""
+    def on_saved(self, members: Indices, rows: Rows) -> None:
+        """The members' engines have saved these blocks."""
 
-    def on_taken_over(self, member: int, rows: Rows) -> None:
-        """A leaving member has handed it these blocks, which were retained there and are so here."""
+    def on_copied(self, members: Indices, rows: Rows, *, retained: bool) -> None:
+        """The members have fetched these blocks, or list them on a new stream."""
 
-    def on_removed(self, member: int, rows: Rows) -> None:
-        """The member has lost these blocks, or has left."""
+    def on_taken_over(self, members: Indices, rows: Rows) -> None:
+        """A leaving member has handed them these blocks, which were retained there and are so here."""
+
+    def on_removed(self, members: Indices, rows: Rows) -> None:
+        """The members have lost these blocks, or have left."""
 
 
 class Policy:

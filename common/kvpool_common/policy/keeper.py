@@ -8,7 +8,7 @@ side aborts it is saved nowhere.
 Invariant: once all reports and hints have arrived, each resident block has exactly one retained copy.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -47,44 +47,36 @@ class _Keepers(DirectoryHooks):
         self._directory = directory
         self._keepers = reserve_zeros(directory.max_rows, np.uint16)  # plus one, so that untouched memory is nobody
 
-    def on_saved(self, member: int, rows: Rows) -> None:
+    def on_saved(self, members: Indices, rows: Rows) -> None:
         earlier = self._keepers_of(rows)
-        self._keepers[rows] = member + 1
-        for keeper, theirs in _by_member(earlier, rows):
-            if keeper != member:
-                self._directory.send_hint(keeper, theirs, promote=False)
+        self._keepers[rows] = members + 1
+        replaced = (earlier != _NOBODY) & (earlier != members)
+        self._directory.send_hints(earlier[replaced], rows[replaced], promote=False)
 
-    def on_copied(self, member: int, rows: Rows, *, retained: bool) -> None:
+    def on_copied(self, members: Indices, rows: Rows, *, retained: bool) -> None:
         keepers = self._keepers_of(rows)
-        unkept = rows[keepers == _NOBODY]
-        self._keepers[unkept] = member + 1
-        if retained:
-            self._directory.send_hint(member, rows[(keepers != _NOBODY) & (keepers != member)], promote=False)
-        else:
-            self._directory.send_hint(member, unkept, promote=True)
+        unkept = keepers == _NOBODY
+        self._keepers[rows[unkept]] = members[unkept] + 1
+        misfiled = ~unkept & (keepers != members) if retained else unkept
+        self._directory.send_hints(members[misfiled], rows[misfiled], promote=not retained)
 
-    def on_taken_over(self, member: int, rows: Rows) -> None:
-        self.on_saved(member, rows)
+    def on_taken_over(self, members: Indices, rows: Rows) -> None:
+        self.on_saved(members, rows)
 
-    def on_removed(self, member: int, rows: Rows) -> None:
-        rows = rows[self._keepers.take(rows) == member + 1]
+    def on_removed(self, members: Indices, rows: Rows) -> None:
+        rows = rows[self._keepers.take(rows) == members + 1]
         self._keepers[rows] = 0
         owners = self._directory.joined_owners(rows)
         has_heir = owners.any(1)
         if has_heir.any():
-            for heir, theirs in _by_member(_lowest_members(owners[has_heir]), rows[has_heir]):
-                self._keepers[theirs] = heir + 1
-                self._directory.send_hint(heir, theirs, promote=True)
+            heirs, rows = _lowest_members(owners[has_heir]), rows[has_heir]
+            self._keepers[rows] = heirs + 1
+            self._directory.send_hints(heirs, rows, promote=True)
 
     def _keepers_of(self, rows: Rows) -> Indices:
         """A keeper that has left counts as nobody, even before its records are swept."""
         keepers = self._keepers.take(rows).astype(np.intp) - 1
         return np.where(self._directory.are_joined(keepers), keepers, _NOBODY)
-
-
-def _by_member(members: Indices, rows: Rows) -> Iterator[tuple[int, Rows]]:
-    for member in sorted(set(members.tolist()) - {_NOBODY}):
-        yield member, rows[members == member]
 
 
 def _lowest_members(owners: OwnerMasks) -> Indices:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import grpc
 
 from kvpool_common.address import Address
-from kvpool_common.auth.proofs import check_opening
+from kvpool_common.auth.proofs import Headers, check_opening
 from kvpool_common.auth.token import NotAllowed, Token
 from kvpool_common.descriptors import descriptor_limit, note_if_shortage
 from kvpool_common.serving.listening import listen_on
@@ -30,41 +30,72 @@ _OPTIONS = [
 ]
 
 
-def caller_of(context: grpc.ServicerContext) -> Address:
-    """End the call if gRPC knows no address, which can happen when the caller has just hung up."""
-    try:
-        return Address.parse(unquote(context.peer()).partition(":")[2])
-    except ValueError:
-        context.abort(grpc.StatusCode.UNAVAILABLE, "This connection has no address. Connect again.")
+class Refusal(Exception):
+    """Ends a call with this status."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code = code
 
 
-def rpc_server(address: Address, token: Token, *, most_calls: int) -> grpc.Server:
-    listen_on(address, flag="--listen").close()  # gRPC would not say why it cannot listen
-    most_connections = min(MAX_CONNECTIONS, descriptor_limit() // 2)  # the probes need some too
-    # Members count as strangers until their first call, and all may connect at once.
-    strangers = Strangers(address.port, most=min(max(most_calls, _FEWEST_STRANGERS), most_connections // 2))
-    server = grpc.server(
-        ThreadPoolExecutor(most_calls, "grpc"),
-        interceptors=[_AdmitFirst(address, token, strangers)],
-        options=[
+class Port:
+    """A daemon's gRPC port: its limits, and who may call."""
+
+    def __init__(self, address: Address, token: Token, *, most_calls: int) -> None:
+        listen_on(address, flag="--listen").close()  # gRPC would not say why it cannot listen
+        self._address, self._token = address, token
+        most_connections = min(MAX_CONNECTIONS, descriptor_limit() // 2)  # the probes need some too
+        # Members count as strangers until their first call, and all may connect at once.
+        self._strangers = Strangers(address.port, most=min(max(most_calls, _FEWEST_STRANGERS), most_connections // 2))
+        self._strangers.start()
+        self.options = [
             *_OPTIONS,
             ("grpc.so_reuseport", 0),
             ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
             ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
             ("grpc.max_allowed_incoming_connections", most_connections),
-        ],
+        ]
+
+    def admit(self, caller: Address, headers: Headers) -> str:
+        """Return the token that the call stands on. Raises Refusal."""
+        try:
+            token = self._token.required_of(caller, self._address)
+            check_opening(headers, token)
+        except NotAllowed as error:
+            raise Refusal(grpc.StatusCode.UNAUTHENTICATED, str(error)) from error
+        except OSError as error:
+            note_if_shortage(error)
+            details = f"This daemon cannot check its callers: {error.strerror}."
+            raise Refusal(grpc.StatusCode.UNAVAILABLE, details) from error
+        self._strangers.welcome(caller)
+        return token
+
+
+def parse_caller(peer: str) -> Address:
+    """Raises Refusal if gRPC knows no address, which can happen when the caller has just hung up."""
+    try:
+        return Address.parse(unquote(peer).partition(":")[2])
+    except ValueError:
+        raise Refusal(grpc.StatusCode.UNAVAILABLE, "This connection has no address. Connect again.") from None
+
+
+def rpc_server(address: Address, token: Token, *, most_calls: int) -> grpc.Server:
+    port = Port(address, token, most_calls=most_calls)
+    server = grpc.server(
+        ThreadPoolExecutor(most_calls, "grpc"),
+        interceptors=[_AdmitFirst(port)],
+        options=port.options,
         maximum_concurrent_rpcs=most_calls,
     )
     server.add_insecure_port(str(address))
-    strangers.start()
     return server
 
 
 class _AdmitFirst(grpc.ServerInterceptor):
     """Judge a call by its headers. gRPC would first wait for a unary call's message, in one of the calls' threads."""
 
-    def __init__(self, address: Address, token: Token, strangers: Strangers) -> None:
-        self._address, self._token, self._strangers = address, token, strangers
+    def __init__(self, port: Port) -> None:
+        self._port = port
 
     def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
         handler = continuation(handler_call_details)
@@ -72,7 +103,10 @@ class _AdmitFirst(grpc.ServerInterceptor):
             return None
 
         def serve(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
-            self._admit(context)
+            try:
+                self._port.admit(parse_caller(context.peer()), dict(context.invocation_metadata()))
+            except Refusal as refusal:
+                context.abort(refusal.code, str(refusal))
             if handler.request_streaming:
                 return (handler.stream_stream or handler.stream_unary)(requests, context)
             if (request := next(requests, None)) is None:
@@ -86,17 +120,6 @@ class _AdmitFirst(grpc.ServerInterceptor):
             else grpc.stream_unary_rpc_method_handler
         )
         return wrap(serve, handler.request_deserializer, handler.response_serializer)
-
-    def _admit(self, context: grpc.ServicerContext) -> None:
-        caller = caller_of(context)
-        try:
-            check_opening(dict(context.invocation_metadata()), self._token.required_of(caller, self._address))
-        except NotAllowed as error:
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
-        except OSError as error:
-            note_if_shortage(error)
-            context.abort(grpc.StatusCode.UNAVAILABLE, f"This daemon cannot check its callers: {error.strerror}.")
-        self._strangers.welcome(caller)
 
 
 def open_channel(address: str) -> grpc.Channel:

@@ -3,7 +3,9 @@
 A member that falls silent is hidden, and later forgotten.
 """
 
+import heapq
 import logging
+import math
 import random
 import secrets
 from collections import defaultdict, deque
@@ -11,14 +13,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvpool.protocol import deadlines
+from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.reports import Hint
 from kvpool_common.api.status import MemberStatus
 from kvpool_metaserver.directory.directory import Directory
 from kvpool_metaserver.directory.groups import Group
 from kvpool_metaserver.directory.hand_overs import HandOvers
+from kvpool_metaserver.directory.roster import Roster
 
 # A leaving sidecar calls each of its takers, so it is told of the best few alone.
 _TAKERS_WITH_ENGINE, _TAKERS_WITHOUT = 12, 4
+
+Kind = tuple[str, str]  # a group and a fingerprint
 
 
 @dataclass(eq=False)
@@ -31,25 +37,31 @@ class Member:
     hang_up: Callable[[], object]
     stream: int = field(default_factory=lambda: secrets.randbits(64))
     hints: deque[Hint] = field(default_factory=deque)  # taken from the directory, and not yet sent
-    reset_at: float | None = None
+    reset_at: float = -math.inf
     takes_over: bool = False
     going: bool = False  # it is handing its blocks over
     hidden: bool = False
     gone: bool = False
 
     @property
-    def kind(self) -> tuple[str, str]:
+    def kind(self) -> Kind:
         """Members of one kind share blocks."""
         return self.group.name, self.status.fingerprint
+
+    @property
+    def entry(self) -> pb.Member:
+        return pb.Member(number=self.number, address=self.address, name=self.status.name, stream=self.stream)
 
 
 class Members:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._by_address: dict[str, Member] = {}
-        self._shares: dict[tuple[str, str], float | None] | None = None
+        # These two are worked out when they are needed, and kept until the members change.
+        self._shares: dict[Kind, float | None] | None = None
+        self._last_reset: dict[Kind, list[Member]] = {}  # the latest two, since one may be who asks
         self.hand_overs = HandOvers()
-        self.version = 0  # of the list of visible members
+        self.roster = Roster()
 
     def visible(self) -> list[Member]:
         return [member for member in self._by_address.values() if not member.hidden]
@@ -60,6 +72,7 @@ class Members:
         if earlier := self._by_address.get(address):
             self._dismiss(earlier, "joins again")
         member = self._by_address[address] = Member(self._directory.join(), address, group, status, now, hang_up)
+        self.roster.add(member.entry)
         self._changed(member, "joined")
         return member
 
@@ -67,7 +80,7 @@ class Members:
         member.heard_at = now
         if status is not None:
             if _side(status) != _side(member.status):
-                self._shares = None
+                self._shares, self._last_reset = None, {}
             member.status = status
             if status.hand_over:
                 self.note_going(member)
@@ -75,7 +88,13 @@ class Members:
         if member.hidden:
             member.hidden = False
             self._directory.show(member.number)
+            self.roster.add(member.entry)
             self._changed(member, "is heard again")
+
+    def excuse(self, seconds: float, *, now: float) -> None:
+        """The metaserver itself has not listened for this long, so that is nobody's silence."""
+        for member in self._by_address.values():
+            member.heard_at = min(member.heard_at + seconds, now)
 
     def note_going(self, member: Member) -> None:
         if not member.going:
@@ -93,16 +112,25 @@ class Members:
         new.sort(key=lambda member: member.status.capacity_blocks - member.status.free_blocks)
         return alike[:_TAKERS_WITH_ENGINE] + new[:_TAKERS_WITHOUT] if fingerprint else []
 
+    def note_reset(self, member: Member, at: float) -> None:
+        """Each report repeats this, and its time wavers with the report's delay. Too late is the safe side."""
+        member.reset_at = max(at, member.reset_at)
+        if (latest := self._last_reset.get(member.kind)) is not None and member not in latest:
+            latest[:] = _latest_two([*latest, member])
+
     def latest_reset(self, asker: Member, fingerprint: str) -> float | None:
         """Of the other members that share blocks of this kind."""
-        alike = [m for m in self._by_address.values() if m is not asker and m.kind == (asker.group.name, fingerprint)]
-        return max((member.reset_at for member in alike if member.reset_at is not None), default=None)
+        kind = asker.group.name, fingerprint
+        if kind not in self._last_reset:
+            self._last_reset[kind] = _latest_two([m for m in self._by_address.values() if m.kind == kind])
+        return max((member.reset_at for member in self._last_reset[kind] if member is not asker), default=None)
 
     def leave(self, member: Member, why: str) -> None:
         if not member.gone:
             member.gone = True
             del self._by_address[member.address]
             self._directory.leave(member.number)
+            self.roster.remove(member.number)
             self._changed(member, why)
 
     def expire(self, now: float) -> None:
@@ -113,6 +141,7 @@ class Members:
             elif now - member.heard_at > deadlines.HIDE_MEMBER and not member.hidden:
                 member.hidden = True
                 self._directory.hide(member.number)
+                self.roster.remove(member.number)
                 self._changed(member, "is silent and hidden")
 
     def decode_share(self, member: Member) -> float | None:
@@ -131,9 +160,12 @@ class Members:
         member.hang_up()
 
     def _changed(self, member: Member, what: str) -> None:
-        self.version += 1
-        self._shares = None
+        self._shares, self._last_reset = None, {}
         logging.info("Member %r at %s %s.", member.status.name, member.address, what)
+
+
+def _latest_two(members: list[Member]) -> list[Member]:
+    return heapq.nlargest(2, (m for m in members if m.reset_at > -math.inf), key=lambda member: member.reset_at)
 
 
 def _side(status: MemberStatus) -> tuple[object, ...]:

@@ -3,83 +3,113 @@
 Invariant: a row is listed if and only if it has a bit set, and `_counts` is the number of its bits.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.protocol.index import Rows
 from kvpool.protocol.key_table import KeyTable, reserve_zeros, whole
-from kvpool.protocol.keys import Keys
-from kvpool_common.api.reports import MAX_MEMBERS, OwnerCounts, OwnerMasks
+from kvpool.protocol.keys import Indices, Keys
+from kvpool_common.api.limits import MAX_MEMBERS
+from kvpool_common.api.reports import OwnerCounts, OwnerMasks
 
 MAX_BLOCKS = 1 << 28
+
+_WORDS = MAX_MEMBERS // 64
+_BIT_OF = np.uint64(1) << np.arange(MAX_MEMBERS, dtype=np.uint64) % 64  # by member, within its word
 
 
 class DirectoryFull(Exception):
     pass
 
 
+def without(members: Indices, masks: OwnerMasks) -> OwnerMasks:
+    """Clear one member's bit in each row of `masks`, in place."""
+    masks.ravel()[np.arange(0, masks.size, masks.shape[1]) + (members >> 6)] &= ~_BIT_OF.take(members)
+    return masks
+
+
 class Ownership:
-    """Row 0 is never used, and stands for every unknown key."""
+    """Row 0 is never used, and stands for every unknown key.
+
+    `members` has a member's number for each key or row beside it. `among` is a set of members, as bits.
+    """
 
     def __init__(self, index_type: type[KeyTable] = KeyTable) -> None:
         self.keys: Keys = reserve_zeros(2 * MAX_BLOCKS, np.uint64).reshape(MAX_BLOCKS, 2)
         self._whole_keys = whole(self.keys)
         self._index = index_type(self.keys)
-        self._words: list[NDArray[np.uint64]] = []
+        # Word by word, so that a word takes no memory until one of its members holds something.
+        self._bits = reserve_zeros(_WORDS * MAX_BLOCKS, np.uint64)
+        self._word_start_of = np.arange(MAX_MEMBERS) // 64 * MAX_BLOCKS
+        self._words = self._bits.reshape(_WORDS, -1)[:0]  # those in use
         self._counts = reserve_zeros(MAX_BLOCKS, np.uint16)
         self._free = reserve_zeros(MAX_BLOCKS, np.int32)
         self._free_count = 0
         self.rows_used = 1
         self.blocks_by_owners = np.zeros(MAX_MEMBERS + 2, np.int64)  # entry 0 means nothing
 
+    @property
+    def free_rows(self) -> int:
+        return MAX_BLOCKS - self.rows_used + self._free_count
+
     def make_room_for(self, member: int) -> None:
-        while len(self._words) <= member // 64:
-            self._words.append(reserve_zeros(MAX_BLOCKS, np.uint64))
+        self._words = self._bits.reshape(_WORDS, -1)[: max(len(self._words), member // 64 + 1)]
 
     def find(self, keys: Keys) -> Rows:
         return np.maximum(self._index.find(keys), 0)
 
-    def masks(self, rows: Rows, members: int) -> OwnerMasks:
-        """Return the owners of `rows`, among the set of `members` given as bits."""
-        masks = np.empty((len(rows), len(self._words)), np.uint64)
-        for position, word in enumerate(self._words):
-            masks[:, position] = word.take(rows) & (members >> 64 * position & 2**64 - 1)
-        return masks
+    def masks(self, rows: Rows, *, among: int) -> OwnerMasks:
+        words = self._words.take(rows, 1)
+        words &= self._as_words(among)[:, None]
+        return np.ascontiguousarray(words.T)
 
     def counts(self, rows: Rows) -> OwnerCounts:
         return self._counts.take(rows)
 
-    def add(self, member: int, keys: Keys) -> Rows:
-        """Record that `member` holds distinct `keys`, and return their rows."""
+    def add(self, members: Indices, keys: Keys) -> Rows:
+        """Record that `members` hold distinct `keys`, and return their rows."""
         rows = self._index.find(keys)
         unknown = (rows < 0).nonzero()[0]
         if len(unknown):
             rows[unknown] = fresh = self._take_rows(len(unknown))
             self._whole_keys[fresh] = whole(keys).take(unknown)
             self._index.add(fresh)
-        word, bit = self._word_and_bit(member)
-        masks = word.take(rows)
-        word[rows] = masks | bit
-        self._recount(rows[(masks & bit) == 0], +1)
+        places, bits = self._word_start_of.take(members) + rows, _BIT_OF.take(members)
+        before = self._bits.take(places)
+        self._bits[places] = before | bits
+        self._recount(rows[(before & bits) == 0], +1)
         return rows
 
-    def remove(self, member: int, rows: Rows) -> Rows:
-        """Remove `member` from distinct `rows`, and return those where it was an owner."""
-        word, bit = self._word_and_bit(member)
-        rows = rows.compress(word.take(rows) & bit)
-        word[rows] ^= bit
+    def remove(self, members: Indices, rows: Rows) -> tuple[Indices, Rows]:
+        """Remove `members` from distinct `rows`, and return the pairs in which the member was an owner."""
+        places, bits = self._word_start_of.take(members) + rows, _BIT_OF.take(members)
+        before = self._bits.take(places)
+        held = (before & bits).nonzero()[0]
+        self._bits[places.take(held)] = (before ^ bits).take(held)
+        members, rows = members.take(held), rows.take(held)
         empty = rows[self._recount(rows, -1) == 0]
         self._index.remove(empty)
         self._free[self._free_count : self._free_count + len(empty)] = empty
         self._free_count += len(empty)
-        return rows
+        return members, rows
 
-    def rows_of(self, member: int, start: int, stop: int) -> Rows:
-        word, bit = self._word_and_bit(member)
-        return np.flatnonzero(word[start:stop] & bit) + start
+    def records(self, start: int, stop: int, *, among: int) -> Iterator[tuple[Indices, Rows]]:
+        """Yield the members and rows of all records in that range of rows. No row comes twice in one batch."""
+        for position, wanted in enumerate(self._as_words(among)):
+            if not wanted:
+                continue
+            bits = self._words[position, start:stop] & wanted
+            rows = np.arange(start, start + len(bits))
+            while len(left := bits.nonzero()[0]):
+                bits, rows = bits.take(left), rows.take(left)
+                lowest = bits & -bits
+                yield np.bitwise_count(lowest - 1).astype(np.intp) + 64 * position, rows
+                bits ^= lowest
 
-    def _word_and_bit(self, member: int) -> tuple[NDArray[np.uint64], np.uint64]:
-        return self._words[member // 64], np.uint64(1 << member % 64)
+    def _as_words(self, members: int) -> NDArray[np.uint64]:
+        return np.frombuffer(members.to_bytes(8 * len(self._words), "little"), np.uint64)
 
     def _recount(self, rows: Rows, step: int) -> OwnerCounts:
         before = self._counts.take(rows)
@@ -91,10 +121,10 @@ class Ownership:
         return after
 
     def _take_rows(self, count: int) -> Rows:
+        if count > self.free_rows:
+            raise DirectoryFull(f"The directory is full at {MAX_BLOCKS} distinct blocks. Split the pool.")
         reused = min(count, self._free_count)
         end = self.rows_used + count - reused
-        if end > MAX_BLOCKS:
-            raise DirectoryFull(f"The directory is full at {MAX_BLOCKS} distinct blocks. Split the pool.")
         self._free_count -= reused
         rows = np.concatenate([self._free[self._free_count :][:reused], np.arange(self.rows_used, end)])
         self.rows_used = end

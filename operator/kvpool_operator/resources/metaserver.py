@@ -4,7 +4,7 @@ from kvpool_operator.kube import names
 from kvpool_operator.kube.models import Image, Json, KVPool, ResourceRequirements
 from kvpool_operator.resources import containers
 
-# A metaserver needs 100 MB and 80 bytes per owner record, so the limit is good for over ten million copies of blocks.
+# `status.metaserver_memory` warns when a pool outgrows this limit.
 _RESOURCES = ResourceRequirements(requests={"cpu": "50m", "memory": "192Mi"}, limits={"memory": "2Gi"})
 _PORTS = {"admin": names.METASERVER_ADMIN_PORT, "grpc": names.METASERVER_GRPC_PORT}
 
@@ -44,6 +44,10 @@ def metaserver_deployment(pool: KVPool, image: Image) -> Json:
     }
 
 
+def metaserver_resources(pool: KVPool) -> Json:
+    return containers.overridden(_RESOURCES, pool.spec.metaserver.resources)
+
+
 def is_ours(existing: Json) -> bool:
     """Either mark will do, since the other may be the drift that is to be repaired."""
     metadata = existing["metadata"]
@@ -68,7 +72,7 @@ def _container(pool: KVPool, image: Image) -> Json:
         "ports": containers.daemon_ports(**_PORTS),
         "startupProbe": _probe("/readyz", period=1, failures=120),
         "livenessProbe": _probe("/healthz", period=5, failures=3),
-        "resources": containers.overridden(_RESOURCES, pool.spec.metaserver.resources),
+        "resources": metaserver_resources(pool),
         "securityContext": containers.restricted(),
         "volumeMounts": [containers.mount("token", read_only=True)],
     }

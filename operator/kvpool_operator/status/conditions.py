@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 class Reason(StrEnum):
     # Ready
     SERVING = "Serving"
+    METASERVER_MEMORY_LOW = "MetaserverMemoryLow"
     METASERVER_STARTING = "MetaserverStarting"
     METASERVER_UNREACHABLE = "MetaserverUnreachable"
     APPLY_FAILED = "ApplyFailed"

@@ -7,6 +7,8 @@ from kvpool_operator.kube.models import Json, KVPool, timestamp
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.sharing import SharingStatus
 
+_WARNINGS_OF_READY = Reason.APPLY_FAILED, Reason.METASERVER_UNREACHABLE, Reason.METASERVER_MEMORY_LOW
+
 
 class KubeEvent(NamedTuple):
     type: Literal["Normal", "Warning"]
@@ -35,10 +37,10 @@ def events_for(ready: Condition, sharing: SharingStatus) -> set[KubeEvent]:
     """Return all that hold at present. A start or a rollout has none, unless it changes the release of vLLM."""
     events = {KubeEvent("Warning", reason, message) for reason, message in sharing.warnings.items()}
     for condition in (ready, sharing.condition):
-        if condition.status == "True":
+        if condition.reason in _WARNINGS_OF_READY:
+            events.add(KubeEvent("Warning", condition.reason, condition.message))
+        elif condition.status == "True":
             events.add(KubeEvent("Normal", condition.reason, condition.message))
     if sharing.upgrade:
         events.add(KubeEvent("Normal", Reason.UPGRADE_IN_PROGRESS, sharing.upgrade))
-    if ready.reason in (Reason.APPLY_FAILED, Reason.METASERVER_UNREACHABLE):
-        events.add(KubeEvent("Warning", ready.reason, ready.message))
     return events

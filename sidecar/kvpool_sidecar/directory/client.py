@@ -2,8 +2,12 @@
 
 A membership lasts as long as one stream, from `join` to `leave`. One thread joins and reports, and any thread may leave
 or ask for owners. Any answer can also carry the pool's policy and hints, which go to the listener in order.
+
+A metaserver that is behind gets no queries from here until it has caught up, and keeps its stream: a new one would have
+to list the whole pool, which is the most work that a sidecar can give it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -54,7 +58,9 @@ class DirectoryClient:
 
     @property
     def joined(self) -> bool:
-        return self._stream is not None
+        """False also while the metaserver is away."""
+        stream = self._stream
+        return stream is not None and stream.seconds_waited < deadlines.DIRECTORY_ANSWER
 
     @property
     def decode_share(self) -> float | None:
@@ -72,11 +78,9 @@ class DirectoryClient:
             on_answer=lambda answer: self._take_in(answer, listener),
             on_end=listener.on_stream_end,
         )
-        hello = pb.Request(
-            hello=pb.Hello(address=status.address, group=group, takes_over=True), status=status.model_dump_json()
-        )
+        hello = pb.Hello(address=status.address, group=group, takes_over=True, merges_rosters=True)
         try:
-            stream.ask(hello, timeout=deadlines.DIRECTORY_ANSWER)
+            stream.ask(pb.Request(hello=hello, status=status.model_dump_json()), timeout=deadlines.DIRECTORY_ANSWER)
         except StreamEnded:
             stream.close()
             raise
@@ -89,7 +93,10 @@ class DirectoryClient:
 
     def owners(self, keys: Keys) -> Owners | None:
         """Return None if the metaserver does not say in time."""
-        if not len(keys) or (answer := self._query(pb.Request(query=keys.tobytes()))) is None:
+        stream = self._stream
+        if not len(keys) or stream is None or stream.is_behind:
+            return None
+        if (answer := self._query(pb.Request(query=keys.tobytes()))) is None:
             return None
         packed = answer.owner_masks
         if not packed or len(packed) % (8 * len(keys)):
@@ -100,11 +107,7 @@ class DirectoryClient:
     def takers(self, fingerprint: str) -> list[Peer] | None:
         """Say that this sidecar is leaving, and return some that could take its blocks."""
         answer = self._query(pb.Request(leaving=pb.Leaving(fingerprint=fingerprint)))
-        if answer is None:
-            return None
-        takers = {member.number: _peer(member) for member in answer.takers.members}
-        self.roster = self.roster | takers  # so that their channels are kept
-        return list(takers.values())
+        return None if answer is None else list(_peers(answer.takers).values())
 
     def held_by_those_staying(self, keys: Keys) -> Mask | None:
         answer = self._query(pb.Request(staying_query=keys.tobytes()))
@@ -114,9 +117,15 @@ class DirectoryClient:
         return held
 
     def report(
-        self, changes: Report | None, status: MemberStatus | None, *, since_reset: int | None, follow_resets: str
+        self,
+        changes: Report | None,
+        status: MemberStatus | None,
+        *,
+        since_reset: int | None,
+        follow_resets: str,
+        on_late: Callable[[], None],
     ) -> ReportAnswer:
-        """With neither, this is a heartbeat. Raises StreamEnded if the membership is over."""
+        """With neither changes nor status, this is a heartbeat. Raises StreamEnded if the membership is over."""
         stream = self._stream
         if stream is None:
             raise StreamEnded("this sidecar has left")
@@ -126,7 +135,7 @@ class DirectoryClient:
             since_reset=since_reset,
             follow_resets=follow_resets,
         )
-        answer = stream.ask(request, timeout=deadlines.DIRECTORY_ANSWER)
+        answer = stream.ask(request, timeout=deadlines.DIRECTORY_SILENCE, on_late=on_late)
         others = answer.since_reset if answer.HasField("since_reset") else None
         return ReportAnswer(answer.owner_counts, answer.more_hints, others)
 
@@ -139,7 +148,12 @@ class DirectoryClient:
 
     def _take_in(self, answer: pb.Answer, listener: DirectoryListener) -> None:
         if answer.HasField("roster"):
-            self.roster = {member.number: _peer(member) for member in answer.roster.members}
+            roster = dict(self.roster) if answer.roster.partial else {}  # a copy, since other threads read it
+            for number in answer.roster.gone:
+                roster.pop(number, None)
+            self.roster = roster | _peers(answer.roster)
+        if answer.HasField("takers"):
+            self.roster = self.roster | _peers(answer.takers)  # so that their channels are kept
         if answer.HasField("pool_info"):
             info = answer.pool_info
             self._decode_share = info.decode_share if info.HasField("decode_share") else None
@@ -148,8 +162,8 @@ class DirectoryClient:
             listener.on_hint(Hint(hint.promote, distinct(unpack_keys(hint.keys)), hint.seen))
 
 
-def _peer(member: pb.Member) -> Peer:
-    return Peer(member.address, member.name, member.stream)
+def _peers(roster: pb.Roster) -> dict[int, Peer]:
+    return {member.number: Peer(member.address, member.name, member.stream) for member in roster.members}
 
 
 def _packed(report: Report) -> pb.Report:

@@ -21,6 +21,7 @@ from kvpool_common.policy import POLICIES
 from kvpool_common.process import StateLog
 from kvpool_sidecar.cache.reports import REPORT_KEYS
 from kvpool_sidecar.counters import Stat, StatCounters
+from kvpool_sidecar.directory.back_off import FIRST_SECONDS, BackOff
 from kvpool_sidecar.directory.client import DirectoryClient, ReportAnswer
 from kvpool_sidecar.directory.stream import StreamEnded
 from kvpool_sidecar.local_pool import LocalPool, ReportsLost, StalePool
@@ -28,7 +29,6 @@ from kvpool_sidecar.local_pool import LocalPool, ReportsLost, StalePool
 MERGE_SECONDS = 0.1  # after a report, changes gather for this long: the metaserver pays by the call
 
 _STATUS_SECONDS = 0.25  # between two statuses, at the least
-_RETRY_SECONDS = 0.5
 _MAX_FLUSHES = 1024
 
 
@@ -50,12 +50,14 @@ class Reporter:
         self._status, self._group, self._fingerprint = status, group, fingerprint
         self._pool_id: int | None = None  # of the carving that this membership lists
         self._flushes: list[Callable[[bool], None]] = []
+        self._flushes_sent = 0  # of those, how many the report on its way covers
         self._flushes_lock = threading.Lock()
         self._hurry = threading.Event()
         self._leaving = self._status_wanted = False
         self._log, self._counts_log = StateLog(), StateLog()
 
     def run(self, metaservers: Sequence[str]) -> None:
+        back_off = BackOff()
         for address in itertools.cycle(metaservers):
             if self._leaving:
                 return
@@ -67,7 +69,7 @@ class Reporter:
                 message = f"Not sharing for now: the metaserver at {address} is out of reach or refuses ({error})."
                 self._log.note(logging.WARNING, message, state="apart")
                 self.has_tried = True
-                time.sleep(_RETRY_SECONDS)
+                self._rest(back_off.after_failure(time.monotonic()))
 
     def flush(self, then: Callable[[bool], None]) -> bool:
         """Unless this returns False, `then` will learn whether the directory got all the changes made so far."""
@@ -102,27 +104,34 @@ class Reporter:
     def on_stream_end(self) -> None:
         self._wake()
 
+    def _rest(self, seconds: float) -> None:
+        """A sidecar that has blocks to hand over cannot wait long."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, FIRST_SECONDS))
+            if self._pool.leaving:
+                return
+
     def _stay_joined(self, address: str) -> None:
         """Return when the pool must be listed anew, or the sidecar is leaving."""
         group = self._group()
         self._directory.join(address, self, group=group, status=self._status())
         self.has_tried = True
-        self._log.note(logging.INFO, f"Joined the metaserver at {address}.")
         try:
             with suppress(StalePool, ReportsLost):
-                self._report_changes(group)
+                self._report_changes(address, group)
         finally:
             self._directory.leave()
             self._pool_id = None
             self._pool.stop_reports()
             self._end_flushes(None, done=False)
 
-    def _report_changes(self, group: str) -> None:
+    def _report_changes(self, address: str, group: str) -> None:
         status_sent = 0.0
         while not self._leaving:
             self._pool.changed.clear()
             self._hurry.clear()
-            flushes = len(self._flushes)  # counted first, so that the report has all that came before them
+            self._flushes_sent = len(self._flushes)  # counted first, so that the report has all that came before them
             if self._pool_id is None:
                 self._pool_id = self._pool.start_reports()
             report, behind = (None, False) if self._pool_id is None else self._pool.take_report(self._pool_id)
@@ -133,11 +142,12 @@ class Reporter:
                     return
                 status, status_sent = self._status(), time.monotonic()
             answer = self._send(report, status)
+            self._log.note(logging.INFO, f"Joined the metaserver at {address}.")  # once, and again after it was away
             if report:
                 self._apply_counts(report, answer.owner_counts)
             if behind or answer.more_hints:
                 continue
-            self._end_flushes(flushes, done=True)
+            self._end_flushes(self._flushes_sent, done=True)
             if report and len(report.saved) + len(report.spare) + len(report.taken_over) < REPORT_KEYS:
                 self._hurry.wait(MERGE_SECONDS)
             self._pool.changed.wait(deadlines.MEMBER_HEARTBEAT if status else _STATUS_SECONDS)
@@ -147,11 +157,17 @@ class Reporter:
         pool = self._pool
         followed = self._fingerprint() if pool.follows_resets else ""
         since_reset = max(0, pool.now() - pool.reset_at) if pool.reset_at else None
-        answer = self._directory.report(report, status, since_reset=since_reset, follow_resets=followed)
+        answer = self._directory.report(
+            report, status, since_reset=since_reset, follow_resets=followed, on_late=self._on_late
+        )
         age = answer.since_others_reset
         if followed and pool.hear_of_reset(0 if age is None else pool.now() - age):
             logging.info("Dropped the pool's blocks, since another pod was reset while no reset could reach this one.")
         return answer
+
+    def _on_late(self) -> None:
+        self._log.note(logging.WARNING, "Not sharing for now: the metaserver does not answer.", state="apart")
+        self._end_flushes(None, done=False)
 
     def _apply_counts(self, report: Report, packed: bytes) -> None:
         assert self._pool_id is not None, "a report is about a carving"
@@ -166,6 +182,7 @@ class Reporter:
         with self._flushes_lock:
             ended = self._flushes[:count]
             del self._flushes[:count]
+        self._flushes_sent = 0
         for then in ended:
             then(done)
 

@@ -5,12 +5,15 @@ The metaserver's first headers prove the token and set a challenge. Nothing is s
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
 
 import grpc
 
+from kvpool.protocol import deadlines
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.proto.directory_pb2_grpc import DirectoryStub
 from kvpool_common.auth.proofs import CHALLENGE, PROOF, Proofs, new_nonce
@@ -31,7 +34,7 @@ class DirectoryStream:
     ) -> None:
         self._on_answer, self._on_end = on_answer, on_end
         self._outgoing: queue.SimpleQueue[pb.Request | None] = queue.SimpleQueue()
-        self._waiting: deque[Future[pb.Answer]] = deque()
+        self._waiting: deque[tuple[Future[pb.Answer], float]] = deque()  # each with the time when it was asked
         self._lock = threading.Lock()
         self.ended: str | None = None
         self.token = token.to_offer()
@@ -41,15 +44,31 @@ class DirectoryStream:
         self._answers = DirectoryStub(self._channel).Join(self._requests(), metadata=self._proofs.opening())
         start_vital_thread("directory", self._receive)
 
-    def ask(self, request: pb.Request, *, timeout: float) -> pb.Answer:
+    @property
+    def seconds_waited(self) -> float:
+        """How long the oldest unanswered request has waited."""
+        with suppress(IndexError):
+            return time.monotonic() - self._waiting[0][1]
+        return 0.0
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether requests queue up. One slow answer alone is no sign of that."""
+        return len(self._waiting) > 1 and self.seconds_waited > deadlines.DIRECTORY_BEHIND
+
+    def ask(self, request: pb.Request, *, timeout: float, on_late: Callable[[], None] | None = None) -> pb.Answer:
+        """`on_late` is called once the metaserver counts as away. The wait then goes on."""
         answer: Future[pb.Answer] = Future()
         with self._lock:
             if self.ended:
                 raise StreamEnded(self.ended)
-            self._waiting.append(answer)
+            self._waiting.append((answer, time.monotonic()))
             self._outgoing.put(request)
+        deadline = time.monotonic() + timeout
+        if on_late and not wait([answer], deadlines.DIRECTORY_ANSWER).done:
+            on_late()
         try:
-            return answer.result(timeout)
+            return answer.result(deadline - time.monotonic())
         except TimeoutError:
             raise StreamEnded(f"no answer within {timeout:g} s") from None
 
@@ -83,11 +102,11 @@ class DirectoryStream:
                 if not self._waiting:
                     raise ValueError("it answered what was not asked")
                 self._on_answer(answer)
-                self._waiting.popleft().set_result(answer)
+                self._waiting.popleft()[0].set_result(answer)
         except (grpc.RpcError, ValueError) as error:
             ended = describe(error)
         with self._lock:
             self.ended = ended
-        for waiting in self._waiting:
+        for waiting, _ in self._waiting:
             waiting.set_exception(StreamEnded(ended))
         self._on_end()

@@ -13,8 +13,8 @@ class PromoteCopies(Policy):
 
     def directory_hooks(self, directory):
         class Hooks(DirectoryHooks):
-            def on_copied(self, member, rows, *, retained):
-                directory.send_hint(member, rows, promote=True)
+            def on_copied(self, members, rows, *, retained):
+                directory.send_hints(members, rows, promote=True)
 
         return Hooks()
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from kvpool_common.api.reports import MAX_MEMBERS, Report
+from kvpool_common.api.limits import MAX_MEMBERS
+from kvpool_common.api.reports import Report
 from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory import ownership
 from kvpool_metaserver.directory.directory import Directory
@@ -60,6 +61,33 @@ def test_a_number_is_not_reused_before_its_records_are_gone():
 
     assert directory.join() == 0
     assert directory.redundancy()[:2] == (1, 1)
+
+
+def test_one_pass_over_the_table_frees_the_numbers_of_all_that_have_left(monkeypatch):
+    monkeypatch.setattr("kvpool_metaserver.directory.directory._SWEEP_STEP", 512)
+    directory = directory_of(*([member, member + 1, 5000] for member in range(MAX_MEMBERS)))  # 1,027 rows
+    for member in range(1, MAX_MEMBERS):
+        directory.leave(member)
+    with pytest.raises(DirectoryFull, match="Try again"):
+        directory.join()
+
+    assert [directory.sweep() for _ in range(3)] == [True, True, False]
+
+    assert directory.redundancy()[:2] == (3, 3)
+    assert [directory.join() for _ in range(1, MAX_MEMBERS)] == list(range(1, MAX_MEMBERS))
+
+
+def test_a_member_that_leaves_during_a_pass_loses_the_records_that_the_pass_is_beyond(monkeypatch):
+    monkeypatch.setattr("kvpool_metaserver.directory.directory._SWEEP_STEP", 4)
+    directory = directory_of([1], range(2, 10))
+    directory.leave(1)
+    assert directory.sweep()
+
+    directory.leave(0)
+    while directory.sweep():
+        pass
+
+    assert (directory.redundancy().blocks, directory.join()) == (0, 0)
 
 
 def test_members_past_64_are_found_up_to_the_limit():

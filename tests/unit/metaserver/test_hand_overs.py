@@ -1,6 +1,7 @@
 from kvpool_common.api.hand_over import HandOver
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_metaserver.directory.hand_overs import KEPT, RECENT_SECONDS, SILENT_SECONDS, HandOvers
+from kvpool_metaserver.directory.members import Member
 from tests.unit.metaserver.streams import Stream, service_with
 from tests.unit.nodes import keys
 
@@ -97,3 +98,29 @@ def test_a_follower_is_told_of_the_latest_reset_of_the_others_of_its_kind():
 
     assert round(follower.ask(follow_resets="model").since_reset / hour) == 1
     assert not follower.ask().HasField("since_reset")
+
+
+def test_the_latest_reset_follows_later_resets_and_departures_without_a_look_at_every_member(monkeypatch):
+    service, hour = service_with(), 3600 * 10**9
+    streams = [Stream(service, port, fingerprint="model") for port in range(1, 101)]
+    for hours, stream in enumerate(streams, 1):
+        stream.ask(since_reset=hours * hour)
+
+    def hours_told(stream):
+        return stream.ask(follow_resets="model").since_reset / hour
+
+    assert [hours_told(streams[0]), hours_told(streams[1])] == [2, 1]
+    streams[0].close()
+    assert hours_told(streams[1]) == 3
+
+    looked_at, kind = set(), Member.kind.fget
+    monkeypatch.setattr(Member, "kind", property(lambda member: looked_at.add(member) or kind(member)))
+    streams[50].ask(since_reset=hour // 2)
+    assert [hours_told(streams[1]), hours_told(streams[50]), len(looked_at)] == [0.5, 2, 2]
+
+
+def test_the_oldest_reset_that_a_request_can_name_still_fits_in_an_answer():
+    service = service_with()
+    Stream(service, 1, fingerprint="model").ask(since_reset=2**64 - 1)
+
+    assert Stream(service, 2).ask(follow_resets="model").since_reset == 2**63

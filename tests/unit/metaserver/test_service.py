@@ -30,6 +30,33 @@ def test_a_query_names_the_other_owners_and_brings_the_roster_once():
     assert second.owners(1, 2, 3) == [0b01, 0b01, 0]
 
 
+def roster_of(stream):
+    roster = stream.ask(query=keys(1).tobytes()).roster
+    return roster.partial, {member.number: member.name for member in roster.members}, list(roster.gone)
+
+
+def test_after_its_first_roster_a_member_is_told_only_what_has_changed():
+    service = service_with()
+    streams = [Stream(service, port) for port in range(1, 1001)]
+    assert len(roster_of(streams[0])[1]) == 1000
+
+    Stream(service, 1001)
+    assert roster_of(streams[0]) == (True, {1000: "pod-1001"}, [])
+
+    streams[5].close(), streams[7].close(), Stream(service, 1002)
+    assert roster_of(streams[0]) == (True, {5: "pod-1002"}, [7])
+
+
+def test_a_member_that_does_not_merge_rosters_gets_each_whole():
+    service = service_with()
+    asker, leaving = Stream(service, 1, merges=False), Stream(service, 2)
+    roster_of(asker)
+
+    Stream(service, 3), leaving.close()
+
+    assert roster_of(asker) == (False, {0: "pod-1", 2: "pod-3"}, [])
+
+
 def test_members_of_different_groups_do_not_see_each_others_blocks():
     service = service_with()
     gated, alone = Stream(service, 1), Stream(service, 2, group="alone")
@@ -44,7 +71,7 @@ def test_a_membership_ends_with_its_stream():
     leaving, staying = Stream(service, 1), Stream(service, 2)
     leaving.save(1)
 
-    leaving.answers.close()
+    leaving.close()
 
     assert staying.owners(1) == [0]
     assert [status.name for status in service.statuses()] == ["pod-2"]
@@ -57,10 +84,9 @@ def test_a_new_stream_from_the_same_address_replaces_the_old_one():
 
     new = Stream(service, 1)
 
-    assert old.cancelled
+    assert not old.is_open
     assert new.owners(1) == [0]
-    with pytest.raises(StopIteration):
-        old.ask()
+    assert old.ask() is None
 
 
 def test_the_earlier_keeper_hears_of_a_later_save_under_its_own_keys():
@@ -108,10 +134,10 @@ def test_a_silent_member_is_hidden_until_it_is_heard_and_at_last_hung_up_on():
     member = members.join("a:1", Group(""), MemberStatus(), now=0, hang_up=lambda: hung_up.append(True))
 
     members.expire(deadlines.HIDE_MEMBER + 1)
-    assert (members.visible(), hung_up) == ([], [])
+    assert (members.visible(), hung_up, members.roster.changes_since(1).gone) == ([], [], [0])
 
     members.hear(member, None, now=100)
-    assert members.visible() == [member]
+    assert (members.visible(), members.roster.changes_since(2).members) == ([member], [member.entry])
 
     members.expire(100 + deadlines.FORGET_MEMBER + 1)
     assert (members.visible(), hung_up) == ([], [True])

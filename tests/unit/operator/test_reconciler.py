@@ -396,3 +396,21 @@ def test_a_refused_event_holds_up_no_status_and_is_posted_later(serving):
     serving.reconcile(after=RESYNC_SECONDS)
 
     assert serving.pods_with_events == ["Pod x"]
+
+
+def test_a_fleet_that_will_outgrow_the_metaservers_memory_is_warned_of_while_its_pools_are_empty():
+    under_test = PoolUnderTest()
+    under_test.members = [member(f"pod-{number}", capacity_blocks=8192) for number in range(1000)]
+    under_test.reconcile()
+    assert under_test.status["conditions"][0]["reason"] == "Serving"
+
+    under_test.members = [member(f"pod-{number}", capacity_blocks=32768) for number in range(1000)]
+    under_test.reconcile(after=PASS_SECONDS)
+
+    ready = under_test.status["conditions"][0]
+    assert (ready["type"], ready["status"], ready["reason"]) == ("Ready", "True", "MetaserverMemoryLow")
+    assert [kind for kind, reason in under_test.events if reason == "MetaserverMemoryLow"] == ["Warning"]
+
+    under_test.edit(metaserver={"resources": {"limits": {"memory": ready["message"].split()[-1].rstrip(".")}}})
+    under_test.reconcile(after=PASS_SECONDS)
+    assert under_test.status["conditions"][0]["reason"] == "Serving"

@@ -1,5 +1,6 @@
 """The reporter and the directory's client, on streams that the test answers."""
 
+import queue
 import threading
 
 import numpy as np
@@ -9,7 +10,7 @@ from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.auth.token import Token
 from kvpool_sidecar.counters import Stat, StatCounters
-from kvpool_sidecar.directory import client, reporter
+from kvpool_sidecar.directory import back_off, client, reporter
 from kvpool_sidecar.directory.client import DirectoryClient, Peer
 from kvpool_sidecar.directory.reporter import Reporter
 from kvpool_sidecar.directory.stream import StreamEnded
@@ -23,6 +24,7 @@ class Member:
     def __init__(self):
         self.pool, self.counters, self.group = SmallPool(), StatCounters(), "gated"
         self.requests, self.answers, self.addresses, self.query_answer = Inbox(), Inbox(), [], None
+        self.seconds_waited, self.is_behind = 0, False
         self.directory = DirectoryClient(Token(None), self.counters)
         self.reporter = Reporter(
             self.pool, self.directory, self.counters, status=MemberStatus, group=lambda: self.group, fingerprint=str
@@ -33,7 +35,8 @@ class Member:
         self.token, self._on_answer = token.to_offer(), on_answer
         return self
 
-    def ask(self, request, *, timeout):
+    def ask(self, request, *, timeout, on_late=None):
+        self.on_late = on_late
         if request.query:
             answer = self.query_answer
         else:
@@ -58,8 +61,9 @@ def member(monkeypatch):
     member = Member()
     member.pool.save(1)
     monkeypatch.setattr(client, "DirectoryStream", member.open_stream)
-    for name in ("MERGE_SECONDS", "_STATUS_SECONDS", "_RETRY_SECONDS", "deadlines.MEMBER_HEARTBEAT"):
+    for name in ("MERGE_SECONDS", "_STATUS_SECONDS", "deadlines.MEMBER_HEARTBEAT"):
         monkeypatch.setattr(f"{reporter.__name__}.{name}", 0)
+    monkeypatch.setattr(back_off, "FIRST_SECONDS", 0)
     running = threading.Thread(target=member.reporter.run, args=(["first", "second"],), daemon=True)
     running.start()
     assert member.requests.next().hello.group == "gated"
@@ -130,6 +134,21 @@ def test_a_flush_waits_for_every_part_of_a_long_report(member, monkeypatch):
     assert flushed.empty()
 
 
+def test_a_late_answer_fails_the_flushes_that_wait_and_ends_no_later_one(member):
+    earlier, later = Inbox(), Inbox()
+    member.reporter.flush(earlier)
+    member.answer()
+
+    member.on_late()
+    assert earlier.next() is False
+    member.reporter.flush(later)
+    assert not member.answer().HasField("hello")
+
+    assert later.empty()
+    member.answer()
+    assert later.next() is True
+
+
 def test_after_a_broken_stream_the_next_metaserver_gets_the_whole_pool(member):
     flushed = Inbox()
     member.reporter.flush(flushed)
@@ -140,6 +159,19 @@ def test_after_a_broken_stream_the_next_metaserver_gets_the_whole_pool(member):
     assert (member.addresses, flushed.next(), member.directory.joined) == (["first", "second"], False, False)
     report = member.answer().report
     assert (report.number, report.retained) == (1, keys(1).tobytes())
+
+
+def test_a_sidecar_backs_off_after_a_broken_stream_until_it_has_blocks_to_hand_over(member, monkeypatch):
+    resting = Inbox()
+    monkeypatch.setattr(back_off.BackOff, "after_failure", lambda self, now: resting(now) or 10 * PATIENCE)
+    member.answers(None)
+    resting.next()
+    with pytest.raises(queue.Empty):
+        member.requests.get(timeout=0.4)
+
+    member.pool.begin_leaving()
+
+    assert member.requests.next().HasField("hello")
 
 
 @pytest.mark.parametrize(
@@ -168,3 +200,23 @@ def test_owners_come_with_the_roster_and_a_bad_answer_or_none_means_unknown(memb
     member.query_answer = None
     assert member.directory.owners(keys(1)) is None
     assert member.counters[Stat.METASERVER_PROTOCOL_ERRORS] == 1
+
+
+def test_a_partial_roster_changes_the_last_one_and_a_whole_one_replaces_it(member):
+    def roster_after(*numbers, **fields):
+        members = [pb.Member(number=number, stream=number) for number in numbers]
+        member.query_answer = pb.Answer(owner_masks=bytes(8), roster=pb.Roster(members=members, **fields))
+        return member.directory.owners(keys(1)).roster
+
+    rosters = roster_after(1, 2), roster_after(3, partial=True, gone=[1, 9]), roster_after(4)
+
+    assert [sorted(roster) for roster in rosters] == [[1, 2], [2, 3], [4]]
+
+
+def test_a_metaserver_that_is_behind_gets_no_query(member):
+    member.query_answer = pb.Answer(owner_masks=bytes(8))
+    assert member.directory.owners(keys(1))
+
+    member.is_behind = True
+
+    assert (member.directory.owners(keys(1)), member.directory.joined) == (None, True)

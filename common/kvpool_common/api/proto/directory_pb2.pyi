@@ -100,6 +100,7 @@ class Hello(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
     TAKES_OVER_FIELD_NUMBER: _builtins.int
+    MERGES_ROSTERS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """of the sidecar's Peer service; it replaces an earlier member at that address"""
     group: _builtins.str
@@ -108,6 +109,8 @@ class Hello(_message.Message):
     """of the token, over the challenge in the metaserver's first headers"""
     takes_over: _builtins.bool
     """it answers TakeOver"""
+    merges_rosters: _builtins.bool
+    """after its first roster, it needs only what has changed"""
     def __init__(
         self,
         *,
@@ -115,10 +118,11 @@ class Hello(_message.Message):
         group: _builtins.str = ...,
         proof: _builtins.str = ...,
         takes_over: _builtins.bool = ...,
+        merges_rosters: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "group", b"group", "proof", b"proof", "takes_over", b"takes_over"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "group", b"group", "merges_rosters", b"merges_rosters", "proof", b"proof", "takes_over", b"takes_over"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -273,16 +277,26 @@ class Roster(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MEMBERS_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
+    GONE_FIELD_NUMBER: _builtins.int
+    partial: _builtins.bool
+    """all others are as in the earlier rosters of this stream"""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
+    @_builtins.property
+    def gone(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """numbers, in a partial one"""
+
     def __init__(
         self,
         *,
         members: _abc.Iterable[Global___Member] | None = ...,
+        partial: _builtins.bool = ...,
+        gone: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gone", b"gone", "members", b"members", "partial", b"partial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

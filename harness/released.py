@@ -1,0 +1,15 @@
+"""The released commit, whose programs run beside today's in an upgrade. It comes from git's history."""
+
+import os
+import subprocess
+from pathlib import Path
+
+RELEASE = "85250f8"
+
+
+def released_packages(folder):
+    """Unpack it into `folder`, and return the PYTHONPATH that runs it."""
+    packages = ["cli", "client", "common", "metaserver", "operator", "sidecar"]
+    archive = subprocess.check_output(["git", "archive", RELEASE, *packages], cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return os.pathsep.join(str(folder / package) for package in packages)
