@@ -28,6 +28,7 @@ _ISOLATED = "KVPOOL_BENCH_ISOLATED"
 GROUPS = {
     "local": "copies:measure_local",
     "peer": "copies:measure_remote",
+    "owners": "owners:measure",
     "hand-over": "hand_over:measure",
     "lookup": "lookup:measure",
     "metaserver": "directory:measure_speed",

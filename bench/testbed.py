@@ -15,7 +15,7 @@ from bench.results import OURS
 from bench.scale import Scale
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
-from kvpool_cli.local.processes import SidecarProcess
+from kvpool_cli.local.processes import DaemonProcess, SidecarProcess
 
 T = TypeVar("T")
 
@@ -93,10 +93,15 @@ class Testbed:
         engines = [engine for _, engine in self.kvpool_nodes([self.pool_bytes] * (1 + remote))]
         return Nodes(engines[0], engines[-1])
 
-    def kvpool_nodes(self, pools: list[int]) -> list[tuple[SidecarProcess, ContenderProcess]]:
+    def kvpool_nodes(
+        self, pools: list[int], start: Callable[[DaemonProcess], None] = DaemonProcess.start
+    ) -> list[tuple[SidecarProcess, ContenderProcess]]:
         """Start a metaserver, and a sidecar with its engine for each size of pool."""
-        self.fleet.metaserver()
-        sidecars = [self.fleet.sidecar(size=size_for(each // self.block_bytes, self.block_bytes)) for each in pools]
+        start(self.fleet.metaserver(start=False))
+        sizes = [size_for(each // self.block_bytes, self.block_bytes) for each in pools]
+        sidecars = [self.fleet.sidecar(size=size, start=False) for size in sizes]
+        for sidecar in sidecars:
+            start(sidecar)
         self.fleet.wait_ready()
         return [(sidecar, self._contender(OURS, "ours:Kvpool", socket=sidecar.socket)) for sidecar in sidecars]
 

@@ -3,7 +3,7 @@ PEERS := .venv-peers
 .PHONY: bench bench-docs test-bench
 
 # ARGS are options of `python -m bench`, such as ARGS='--rows local,peer'.
-bench: $(VENV)/installed-dev $(PEERS)/installed engine-rig
+bench: $(VENV)/installed-dev $(PEERS)/installed engine-rig chaos-tools
 	$(ENGINE) exec hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*' --exclude '*.bin'
 	$(BIN)/python -m bench $(ARGS)
 
@@ -12,7 +12,7 @@ bench-docs: $(VENV)/installed
 	$(BIN)/python -m bench.document build/bench.json $(ARGS)
 
 # At a tiny size, and without the peers, whose faults must not fail kvpool's tests.
-test-bench: $(VENV)/installed-dev engine-rig
+test-bench: $(VENV)/installed-dev engine-rig chaos-tools
 	$(BIN)/pytest --timeout 600 tests/benchmark
 
 # --no-deps keeps out the CUDA libraries that LMCache asks for and does not use on a CPU.

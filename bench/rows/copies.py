@@ -23,7 +23,7 @@ class CopyCase(NamedTuple):
 
 # vLLM does not use the Python client, so that is kept plain, and need only beat the peers.
 _LOCAL_CASES = {2 * MIB: [CopyCase(None, None, 1)], 64 * KIB: [CopyCase(None, None, 1), CopyCase(32, None, 1)]}
-_REMOTE_CASE = CopyCase(None, 0.6, 1.5)
+_REMOTE_CASES = {2 * MIB: CopyCase(None, 0.9, 1.15), 64 * KIB: CopyCase(None, 0.9, 1.6)}
 
 
 def measure_local(scale: Scale) -> Iterator[Row]:
@@ -48,7 +48,8 @@ def measure_remote(scale: Scale) -> Iterator[Row]:
         with Testbed(
             scale, block_bytes=block_bytes, call_bytes=scale.call_bytes, pool_bytes=scale.pool_bytes
         ) as testbed:
-            comparison = CopyComparison(testbed, _start(testbed, scale, SOCKET, remote=True), _REMOTE_CASE)
+            contenders = _start(testbed, scale, SOCKET, remote=True)
+            comparison = CopyComparison(testbed, contenders, _REMOTE_CASES[block_bytes])
             comparison.run(scale.rounds)
             fetched = testbed.fleet.sidecars[1].get("/v1/stats")["fetchedBytes"]
             require(fetched >= scale.rounds * scale.call_bytes, "kvpool's blocks did not come from its peer.")

@@ -68,11 +68,9 @@ class Client:
         rows = self._rows(out, len(keys), name="out")
         if not rows.flags.writeable:
             raise TypeError("out is read-only. Pass a writable buffer, such as a bytearray or a numpy array.")
-        lease, loaded = self._session.new_lease(), 0
+        lease = self._session.new_lease()
         try:
-            if grant := self._session.fetch(keys, lease=lease).result():
-                loaded = self._read(grant, rows)
-                self._session.release(grant, hit=loaded > 0)
+            loaded = self._read(lease, keys, rows)
         except BaseException:
             clean_up(lambda: self._session.abandon_read(lease))
             raise
@@ -106,15 +104,27 @@ class Client:
         copy_rows(blocks, grant.slots, rows, grant.new)
         return self._session.commit(grant)
 
-    def _read(self, grant: Grant, rows: Bytes) -> int:
-        blocks = self._blocks(grant)
-        if blocks is None:
-            return 0
-        copy_rows(rows, np.arange(grant.count), blocks, grant.slots)
-        if self._blocks(grant) is None:  # the lease ran out, and a slot was given to another block
-            rows[: grant.count] = 0
-            return 0
-        return grant.count
+    def _read(self, lease: int, keys: Keys, rows: Bytes) -> int:
+        """Copy what has arrived from peers while the rest is on its way."""
+        fetching, written, loaded = self._session.fetch(keys, lease=lease, in_parts=True), 0, 0
+        copied: list[Grant] = []
+        for part in fetching.parts():
+            if (blocks := self._blocks(part)) is None:
+                break
+            copy_rows(rows, np.arange(written, written + part.count), blocks, part.slots)
+            copied.append(part)
+            written += part.count
+        if grant := fetching.result():
+            if (blocks := self._blocks(grant)) is not None:
+                start = written if grant.begins_with(copied) else 0
+                copy_rows(rows, np.arange(start, grant.count), blocks, grant.slots[start:])
+                written = max(written, grant.count)
+                if self._blocks(grant) is not None:  # or else the lease ran out, and a slot went to another block
+                    loaded = grant.count
+            self._session.release(grant, hit=loaded > 0)
+        if loaded < written:
+            rows[loaded:written] = 0
+        return loaded
 
     def _blocks(self, grant: Grant) -> Bytes | None:
         mapping = self._session.attachment.mapping

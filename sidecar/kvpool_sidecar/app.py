@@ -53,7 +53,7 @@ class Sidecar:
         )
         self._peers = PeerClient(token)
         source = PeerSource(self._directory, self._peers, self._transport, counters)
-        fetcher = Fetcher(pool, source, counters)
+        self._fetcher = fetcher = Fetcher(pool, source, counters)
         taker = Taker(pool, self._engines, source, fetcher, self._reporter)
         self.peer_service = PeerService(
             pool, self._transport, counters, token=token, address=settings.listen, take_over=taker.answer
@@ -73,6 +73,7 @@ class Sidecar:
         self._pool.expire_reads(time.monotonic())
         self._engines.end_dead_writes()
         self.peer_service.end_stale_leases()
+        self._fetcher.keep_up()
         self._peers.keep_only(self._directory.roster)
 
     def leave(self, *, stopped_at: float) -> None:

@@ -45,7 +45,7 @@ class ReportsLost(Exception):
 
 @dataclass(slots=True)
 class Leased:
-    """A read lease has a slot for each of the `count` leading keys. A write lease has one for those at `new`."""
+    """A read lease has a slot for each of the `count` leading keys. Other leases have one for the keys at `new`."""
 
     count: int
     slots: SlotIds
@@ -180,13 +180,14 @@ class LocalPool:
             slots = leases.read(holder, lease, keys, expires=expires)
             return Leased(len(slots), slots, leases.pool.slots.generations.take(slots), NO_SLOTS)
 
-    def read_present(self, holder: Holder, lease: Hashable, keys: Keys, *, expires: float) -> Mask:
-        """Lease all of the keys that are here, leading or not, and say which those are."""
+    def read_present(self, holder: Holder, lease: Hashable, keys: Keys, *, expires: float) -> Leased:
+        """Lease all of the keys that are here, leading or not."""
         with self._lock:
             leases = self._leases_on(holder.pool_id)
-            present = leases.pool.has(keys)
-            leases.read(holder, lease, keys[present], expires=expires)
-            return present
+            found = leases.pool.slots.find(keys)
+            present = (found >= 0).nonzero()[0]
+            slots = leases.read_slots(holder, lease, found[present], expires=expires)
+            return Leased(len(slots), slots, leases.pool.slots.generations.take(slots), present)
 
     def release(self, holder: Holder, lease: Hashable, *, used: bool = False) -> bool:
         """Return whether the lease had held until now. `used` says that the holder has copied the blocks."""
@@ -207,6 +208,12 @@ class LocalPool:
             return self._leases.readers() if self._leases else set()
 
     # Writing.
+
+    def unleased(self, pool_id: int) -> int:
+        """Count the slots that a write could get."""
+        with self._lock:
+            slots = self._leases_on(pool_id).pool.slots
+            return slots.capacity - slots.leased_count
 
     def write(
         self, holder: Holder, lease: int, keys: Keys, *, retried: bool = False, checkpoint: Checkpoint | None = None

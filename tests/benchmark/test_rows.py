@@ -17,6 +17,7 @@ from bench.testbed import ROOT
 
 ROWS = {
     "peer": 2,
+    "owners": 2,
     "hand-over": 3,
     "lookup": 2,
     "metaserver": 2,
@@ -87,7 +88,7 @@ def test_an_unknown_row_is_refused_with_the_choices():
     done = command("bench", "--rows", "local,lokup")
 
     assert done.returncode == 1
-    assert done.stderr.startswith("Error: There are no rows named 'lokup'. Choose from local, peer, hand-over,")
+    assert done.stderr.startswith("Error: There are no rows named 'lokup'. Choose from local, peer, owners,")
 
 
 class FlipsTheLastBit(Memcpy):

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import psutil
 
+from harness.network import USUAL_RATE
 from kvpool.protocol.layout import PAGE_BYTES
-from tests.chaos.network import USUAL_RATE
 from tests.chaos.rig import NIXL_PORTS, Client
 
 SUPERVISOR, DAEMON, AGENT = range(3)  # how far each is below a sidecar's first process

@@ -12,11 +12,11 @@ from unittest import mock
 
 import psutil
 
+from harness.network import Network
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
 from tests.chaos.board import BLOCK_BYTES, open_board
 from tests.chaos.load import CLIENTS_PER_SIDECAR
-from tests.chaos.network import Network
 
 NIXL_PORTS = "7472-7479"
 

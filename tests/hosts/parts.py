@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from unittest import mock
 
+from harness.network import Network
 from harness.support import eventually
 from kvpool_cli.local.fleet import Fleet
 from kvpool_common.address import Address
-from tests.chaos.network import Network
 from tests.live.faults.parts import BLOCK, SIZE, Engine
 
 PORTS = "7472-7479"

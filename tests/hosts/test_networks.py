@@ -50,6 +50,8 @@ def test_a_peer_whose_nixl_port_is_filtered_is_named_and_works_again_when_it_ope
 
         eventually(lambda: engine.load(keys) == 0 and "does not answer" in reader.log())
         assert f"its NIXL port {source.host.ip}:747" in reader.log()
+        assert reader.get("/v1/status")["unreachablePeers"] == []
+        eventually(lambda: engine.load(keys) == 0 and reader.get("/v1/status")["unreachablePeers"])
         assert reader.get("/v1/status")["unreachablePeers"] == [source.get("/v1/status")["name"]]
 
         source.host.drop("cut_nixl")
@@ -58,11 +60,12 @@ def test_a_peer_whose_nixl_port_is_filtered_is_named_and_works_again_when_it_ope
     in_a_network_of_its_own(test, 4)
 
 
-def test_sharing_resumes_when_either_agent_comes_back_on_the_same_port():
+@pytest.mark.parametrize("ports", ["7472-7472", "7472-7473"], ids=["one instance of NIXL", "another that reads"])
+def test_sharing_resumes_when_either_agent_comes_back_on_the_same_port(ports):
     """The old one's connections linger there, and UCX's count of connections now differs between the two ends."""
 
     def test(hosts):
-        source, reader = (hosts.sidecar(ports="7472-7472") for _ in range(2))
+        source, reader = (hosts.sidecar(ports=ports) for _ in range(2))
         hosts.fleet.wait_ready()
         saving, loading = map(hosts.attach, (source, reader))
         for number, restarted in enumerate((None, source, reader)):

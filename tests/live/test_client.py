@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,6 +57,23 @@ def test_a_load_gives_the_leading_blocks_that_were_saved(pool):
     assert load(pool, hashes) == 4
     assert save(pool, hashes) == 10
     assert load(pool, hashes) == 10
+
+
+@pytest.mark.parametrize("granted", [0, 1, 4])
+@pytest.mark.parametrize("named", ["a", "another prompt"])
+def test_a_part_that_was_copied_early_counts_only_as_far_as_the_grant_confirms_it(pool, named, granted, monkeypatch):
+    hashes, out = hashes_of("a", 4), bytearray(4 * BLOCK)
+    save(pool, hashes_of(named, 2))
+    part = pool._session.lease_for_read(pool._keys(hashes_of(named, 2)))
+    pool._session.release(part, hit=False)
+    save(pool, hashes)
+    grant = pool._session.lease_for_read(pool._keys(hashes[:granted]))
+    fetching = SimpleNamespace(parts=lambda: [part], result=lambda: grant)
+    monkeypatch.setattr(pool._session, "fetch", lambda keys, **options: fetching)
+
+    assert pool.load(hashes, out) == granted
+
+    assert out == bytes_of(hashes[:granted], BLOCK).tobytes().ljust(len(out), b"\0")
 
 
 def test_no_blocks_is_no_error(pool):

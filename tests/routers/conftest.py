@@ -1,6 +1,6 @@
 import pytest
 
-from tests.chaos.network import Network
+from harness.network import Network
 from tests.engine.conftest import engines, nursery  # noqa: F401 (fixtures)
 
 

@@ -23,8 +23,8 @@ REMOTE_CALL = 4.5  # without progress, for any call of an engine that involves o
 WHOLE_FETCH = 15.0  # for all of its blocks to arrive, however steadily they come
 
 # A sidecar that fetches from a peer.
-FETCH_PROGRESS = 3.0  # for each piece to arrive
-FAIR_READ = 1.0  # a peer that was given less for a READ is not to blame for being late
+FETCH_PROGRESS = 3.0  # for a piece to arrive once its turn has come, and for trying other owners of one that did not
+FETCH_HEARTBEAT = 1.0  # between signs to the engine that its fetch goes on
 PEER_CALL = 1.0  # for Lease or Release
 AVOID_PEER = 3.0  # after it has failed
 PEER_LEASE = 10.0  # on the blocks that a peer is reading

@@ -60,6 +60,7 @@ class Locate(Message):
 class Load(Message):
     keys: bytes
     fetch: bool
+    in_parts: bool = False  # have `Progress` name the blocks that are here so far
 
 
 class Release(Message):
@@ -149,7 +150,13 @@ class Counted(Message):
 
 
 class Progress(Message):
-    """The call is getting on, so its deadline starts again."""
+    """The call is getting on, so its deadline starts again.
+
+    `part` has the blocks that follow those of the earlier parts. It is no lease: a copy of it counts only if the call's
+    grant then names the same slots and generations.
+    """
+
+    part: Granted | None = None
 
 
 class PoolInfo(Message):

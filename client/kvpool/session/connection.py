@@ -10,9 +10,10 @@ import select
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from kvpool.protocol.messages import FrameReader, Progress, ProtocolError, Reply, Request, frame
+from kvpool.protocol.messages import FrameReader, Granted, Progress, ProtocolError, Reply, Request, frame
 from kvpool.session.signals import reraise_if_callers
 
 _RECEIVE_BYTES = 1 << 16
@@ -25,6 +26,7 @@ class Call:
     patience: float
     deadline: float
     reply: Reply | None = None
+    parts: list[Granted] = field(default_factory=list)
 
 
 class Connection:
@@ -75,6 +77,14 @@ class Connection:
                 break
         self.forget(call.id)
         return True
+
+    def parts(self, call: Call) -> Iterator[Granted]:
+        """Yield the call's parts as they come, until it has its reply or `settle` would not wait."""
+        while call.reply is None and not self.broken and (seconds := call.deadline - time.monotonic()) > 0:
+            if call.parts:
+                yield call.parts.pop(0)
+            else:
+                self._read(call, seconds)
 
     def forget(self, call_id: int) -> None:
         self._calls.pop(call_id, None)
@@ -148,6 +158,8 @@ class Connection:
                     continue
                 if isinstance(reply, Progress):
                     call.deadline = time.monotonic() + call.patience
+                    if reply.part:
+                        call.parts.append(reply.part)
                 else:
                     call.reply = reply
                     self.forget(call_id)  # its caller may have been interrupted

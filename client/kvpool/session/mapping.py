@@ -39,6 +39,17 @@ class Grant:
     generations: NDArray[np.uint64]
     new: Indices
 
+    def begins_with(self, parts: list["Grant"]) -> bool:
+        """Say whether the parts, end to end, are the very blocks that this read grant starts with."""
+        start = 0
+        for part in parts:
+            ours = slice(start, start + part.count)
+            same_slots = part.pool_id == self.pool_id and np.array_equal(part.slots, self.slots[ours])
+            if not (same_slots and np.array_equal(part.generations, self.generations[ours])):
+                return False
+            start = ours.stop
+        return True
+
 
 class _Carving(NamedTuple):
     pool_id: int

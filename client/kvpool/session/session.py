@@ -9,7 +9,7 @@ Invariant: `_open_writes` lists every write lease whose slots a process of this 
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -43,6 +43,12 @@ class Pending(Generic[T]):
     def done(self) -> bool:
         """Never waits."""
         return self._connection is None or self._call is None or self._connection.settle(self._call, wait=False)
+
+    def parts(self) -> Iterator[Grant]:
+        """Wait for a fetch `in_parts`, and yield its blocks as they arrive, head first. See `messages.Progress`."""
+        if self._connection is not None and self._call is not None:
+            for part in self._connection.parts(self._call):
+                yield _unpack_grant(self._call.id, part)
 
     def result(self) -> T:
         if self._connection is None or self._call is None:
@@ -138,10 +144,10 @@ class Session:
         """Name a lease before asking for it, so that it can be ended even if the call that asks is interrupted."""
         return next(self._ids)
 
-    def fetch(self, keys: Keys, *, lease: int | None = None) -> Pending[Grant | None]:
+    def fetch(self, keys: Keys, *, lease: int | None = None, in_parts: bool = False) -> Pending[Grant | None]:
         """Like `lease_for_read`, once the sidecar has fetched from peers the leading keys that it lacks."""
         connection, lease = self._connection_for_reads(), lease or self.new_lease()
-        call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True))
+        call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True, in_parts=in_parts))
         return Pending(connection, call, lambda reply: self._read_grant(lease, reply), lambda: self.abandon_read(lease))
 
     def release(self, grant: Grant, *, hit: bool) -> None:
@@ -349,7 +355,9 @@ def _found(reply: messages.Reply | None, count: int) -> Mask:
 
 
 def _grant(lease: int, reply: messages.Reply | None) -> Grant | None:
-    if not isinstance(reply, messages.Granted):
-        return None
+    return _unpack_grant(lease, reply) if isinstance(reply, messages.Granted) else None
+
+
+def _unpack_grant(lease: int, reply: messages.Granted) -> Grant:
     slots, new = np.frombuffer(reply.slots, np.intp), np.frombuffer(reply.new, np.intp)
     return Grant(lease, reply.pool_id, reply.count, slots, np.frombuffer(reply.generations, np.uint64), new)

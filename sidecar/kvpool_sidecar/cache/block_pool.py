@@ -79,10 +79,13 @@ class BlockPool:
     def has(self, keys: Keys) -> Mask:
         return self.slots.find(keys) >= 0
 
+    def find_leading(self, keys: Keys) -> SlotIds:
+        slots = self.slots.find(keys)
+        return slots[: leading(slots >= 0)]
+
     def pin(self, keys: Keys) -> SlotIds:
         """Keep the leading keys that are here from being evicted, and return their slots."""
-        slots = self.slots.find(keys)
-        slots = slots[: leading(slots >= 0)]
+        slots = self.find_leading(keys)
         self.slots.pin(slots)
         return slots
 

@@ -62,9 +62,13 @@ class Leases:
 
     def read(self, holder: Holder, lease: Hashable, keys: Keys, *, expires: float) -> SlotIds:
         """Lease the leading keys that are here, in place of an earlier lease of that id. No slots means no lease."""
+        return self.read_slots(holder, lease, self.pool.find_leading(keys), expires=expires)
+
+    def read_slots(self, holder: Holder, lease: Hashable, slots: SlotIds, *, expires: float) -> SlotIds:
+        """Like `read`, for ready slots that the caller has just found."""
         if self._read_count >= MAX_LEASES:
             raise TooManyLeases
-        slots = self.pool.pin(keys)
+        self.pool.slots.pin(slots)
         self.release(holder, lease)
         if len(slots):
             self._reads.setdefault(holder, {})[lease] = _ReadLease(slots, expires)

@@ -16,7 +16,8 @@ from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.directory.reporter import Reporter
-from kvpool_sidecar.fetch.fetcher import Fetcher, FetchRequest
+from kvpool_sidecar.fetch.chain import FetchRequest
+from kvpool_sidecar.fetch.fetcher import Fetcher
 from kvpool_sidecar.local_pool import Leased, LocalPool
 
 Send = Callable[[int, messages.Reply], None]
@@ -70,7 +71,9 @@ class EngineCalls:
         """Return None if the call has no reply, or gets it later."""
         match request:
             case messages.Load():
-                return self._load(call, unpack_distinct_keys(request.keys), fetch=request.fetch)
+                return self._load(
+                    call, unpack_distinct_keys(request.keys), fetch=request.fetch, in_parts=request.in_parts
+                )
             case messages.Reserve():
                 keys = unpack_distinct_keys(request.keys)
                 return self._granted(
@@ -114,12 +117,15 @@ class EngineCalls:
             case messages.Withdraw():
                 self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
 
-    def _load(self, call: int, keys: Keys, *, fetch: bool) -> messages.Reply | None:
+    def _load(self, call: int, keys: Keys, *, fetch: bool, in_parts: bool) -> messages.Reply | None:
+        def tell_progress(arrived: Leased) -> None:
+            self._send(call, messages.Progress(self._granted(arrived) if in_parts and arrived.count else None))
+
         if fetch:
             self._counters.add(Stat.LOOKUPS)
         leased = self._read(call, keys)
         if fetch and leased.count < len(keys) and self._directory.joined and call not in self._fetching:
-            request = FetchRequest(self._holder.pool_id, keys, lambda: self._send(call, messages.Progress()))
+            request = FetchRequest(self._holder.pool_id, keys, tell_progress)
             if self._fetcher.fetch(request, then=lambda: self._reply(call, lambda: self._finish_load(call))):
                 self._fetching[call] = request
                 return None

@@ -1,5 +1,6 @@
 """Bring blocks that this pool lacks into it.
 
-The `fetcher` takes a plain request, asks a `source` who has the blocks, picks owners by `routes`, and owns the leases
-on this side. It knows nothing of engines, gRPC or NIXL.
+The `fetcher` takes a plain request, and asks a `source` who has the blocks, unless a `recent` lookup has said so. The
+request's `chain` is then cut into pieces, for owners that `routes` picks. Each `piece` waits in its owner's queue
+(`queues`), and holds the write lease on this side. Nothing here knows of engines, gRPC or NIXL.
 """

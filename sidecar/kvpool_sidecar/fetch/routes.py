@@ -1,8 +1,9 @@
 """Choose the owner to fetch from.
 
-Each piece costs several round trips, so the owner with the longest unbroken run wins. Ties are spread over the owners.
+Each piece costs several round trips, so the owners with the longest unbroken run win.
 """
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -16,18 +17,21 @@ class Run(NamedTuple):
     length: int
 
 
+def longest_runs(owners: OwnerMasks) -> tuple[list[int], int]:
+    """Return the members with the longest unbroken run from the first key, in rising order, and its length."""
+    throughout = np.bitwise_and.accumulate(owners)
+    length = leading(np.bitwise_or.reduce(throughout, axis=1) != 0)
+    tied = np.unpackbits(throughout[max(0, length - 1)].view(np.uint8), bitorder="little")
+    return tied.nonzero()[0].tolist(), length
+
+
 def longest_run(owners: OwnerMasks, *, first: int) -> Run | None:
-    """Return the member with the longest unbroken run from the first key, or None if nobody has that key.
+    """Return one of those members, or None if nobody has the first key.
 
     Ties go to the lowest number from `first` on, and then from 0.
     """
-    throughout = np.bitwise_and.accumulate(owners)
-    length = leading(np.bitwise_or.reduce(throughout, axis=1) != 0)
-    if not length:
-        return None
-    tied = int.from_bytes(throughout[length - 1].tobytes(), "little")
-    tied = (tied >> first << first) or tied
-    return Run((tied & -tied).bit_length() - 1, length)
+    members, length = longest_runs(owners)
+    return Run(members[bisect_left(members, first) % len(members)], length) if members else None
 
 
 def exclude_owner(owners: OwnerMasks, member: int, *, among: slice = slice(None)) -> None:

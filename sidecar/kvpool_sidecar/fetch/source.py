@@ -1,6 +1,6 @@
 """What the fetcher needs of a place that has blocks: find them, and read them into slots of this pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
     keys: Keys
     header: Header  # of this pool
     reserve: Callable[[int], Destination]
-    seconds_left: Callable[[], float]
+    seconds: float  # for its bytes to arrive
 
 
 class Locations(Protocol):
@@ -34,16 +34,23 @@ class Locations(Protocol):
     def masks(self) -> OwnerMasks:
         """A row for each key."""
 
-    def numbers(self) -> list[int]: ...
+    def identity(self, owner: int) -> Hashable:
+        """Names the owner across batches."""
 
     def is_usable(self, owner: int) -> bool:
         """It may have failed since it was located."""
 
     def read(self, owner: int, piece: Piece) -> Future[bool]:
-        """Wait for the piece for at most the seconds that it has left.
+        """Wait for the piece for at most its seconds.
 
         The future ends once nothing more can be written to the reserved slots, which may be after this has returned.
         Its result is True only if they are proven to hold the keys' bytes.
+        """
+
+    def refresh(self, owner: int, keys: Keys, header: Header) -> None:
+        """Have the owner count the keys as one chain that was just used. Never waits.
+
+        Read in pieces, a chain's tail is more recent than its head, and would outlast it to no use.
         """
 
 

@@ -109,7 +109,7 @@ class Taker:
             with suppress(StalePool):
                 self._pool.abort(holder, lease)
 
-        outcome = self._source.read(giver, Piece(offer.keys, header, reserve, lambda: READ_SECONDS))
+        outcome = self._source.read(giver, Piece(offer.keys, header, reserve, READ_SECONDS))
         if outcome.done() and outcome.result():
             return self._pool.commit(holder, lease)
         outcome.add_done_callback(abort)

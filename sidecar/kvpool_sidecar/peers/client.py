@@ -1,8 +1,13 @@
-"""Calls to other sidecars. A peer that fails is avoided for a few seconds, and shown as unreachable for a minute."""
+"""Calls to other sidecars.
+
+A peer that fails is avoided for a few seconds. One failure says little, since a restart is enough to cause it. So the
+peer is shown as unreachable only if the next try fails too, and then until one succeeds, or for a minute.
+"""
 
 import logging
 import threading
 import time
+from typing import NamedTuple
 
 import grpc
 
@@ -24,12 +29,26 @@ class PeerFailed(Exception):
     pass
 
 
+class _Failures(NamedTuple):
+    """Since the last success."""
+
+    first: float
+    last: float
+
+    def is_recent(self) -> bool:
+        return time.monotonic() - self.last < deadlines.AVOID_PEER
+
+    def is_shown(self) -> bool:
+        # Pieces that were under way together fail together, and the next try comes only after the peer was avoided.
+        return self.last - self.first >= deadlines.AVOID_PEER and time.monotonic() - self.last < _SHOWN_SECONDS
+
+
 class PeerClient:
     def __init__(self, token: Token) -> None:
         self._token = token
         self._lock = threading.Lock()
         self._stubs: dict[Peer, PeerStub] = {}  # a channel closes when its last call and stub are gone
-        self._failed_at: dict[Peer, float] = {}
+        self._failures: dict[Peer, _Failures] = {}
 
     def lease(self, peer: Peer, keys: Keys, block_bytes: int, reader: LocalAgent | None) -> pb.LeaseAnswer:
         request = pb.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes)
@@ -62,29 +81,35 @@ class PeerClient:
 
     def note_success(self, peer: Peer) -> None:
         with self._lock:
-            if self._failed_at.pop(peer, None):
+            if self._failures.pop(peer, None):
                 logging.info("Fetching from %r works again.", peer.name)
 
     def note_failure(self, peer: Peer, why: str) -> None:
         with self._lock:
-            if peer not in self._failed_at:
+            now, earlier = time.monotonic(), self._failures.get(peer)
+            if earlier is None:
                 logging.warning("Cannot fetch from %r at %s: %s.", peer.name, peer.address, why)
-            self._failed_at[peer] = time.monotonic()
+            self._failures[peer] = _Failures(earlier.first if earlier else now, now)
             self._stubs.pop(peer, None)
 
     def avoided(self) -> set[Peer]:
         with self._lock:
-            return {peer for peer, at in self._failed_at.items() if time.monotonic() - at < deadlines.AVOID_PEER}
+            return {peer for peer, failures in self._failures.items() if failures.is_recent()}
+
+    def is_avoided(self, peer: Peer) -> bool:
+        failures = self._failures.get(peer)
+        return failures is not None and failures.is_recent()
 
     def unreachable(self) -> list[str]:
         with self._lock:
-            return sorted({peer.name[:253] for peer in self._failed_at})[:_MOST_SHOWN]
+            shown = {peer.name[:253] for peer, failures in self._failures.items() if failures.is_shown()}
+        return sorted(shown)[:_MOST_SHOWN]
 
     def keep_only(self, roster: dict[int, Peer]) -> None:
         with self._lock:
-            members, now = set(roster.values()), time.monotonic()
+            members = set(roster.values())
             self._stubs = {peer: stub for peer, stub in self._stubs.items() if peer in members}
-            self._failed_at = {p: at for p, at in self._failed_at.items() if p in members and now - at < _SHOWN_SECONDS}
+            self._failures = {peer: failures for peer, failures in self._failures.items() if peer in members}
 
     def _stub(self, peer: Peer) -> PeerStub:
         with self._lock:

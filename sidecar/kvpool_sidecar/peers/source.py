@@ -6,12 +6,13 @@ Invariant: a piece counts as read only if the peer then confirms that its lease 
 have given the slots to other blocks, or another process may have answered the READ.
 """
 
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
-from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys, runs
+from kvpool.protocol.layout import Header
 from kvpool_common.api.proto.peer_pb2 import LeaseAnswer
 from kvpool_common.api.reports import OwnerMasks
 from kvpool_sidecar.counters import Stat, StatCounters
@@ -21,12 +22,15 @@ from kvpool_sidecar.fetch.source import Destination, Piece
 from kvpool_sidecar.peers.client import PeerClient, PeerFailed
 from kvpool_sidecar.transport.base import ReadFailed, RemoteAgent, Spans, Transport
 
+_LATER_THREADS = 4
+
 
 class PeerSource:
     def __init__(
         self, directory: DirectoryClient, peers: PeerClient, transport: Transport, counters: StatCounters
     ) -> None:
         self._directory, self._peers, self._transport, self._counters = directory, peers, transport, counters
+        self._later = ThreadPoolExecutor(_LATER_THREADS, "release")  # for calls whose answers nobody waits for
 
     @property
     def can_read(self) -> bool:
@@ -44,7 +48,7 @@ class PeerSource:
         return PeerLocations(self, masks, owners.roster)
 
     def is_usable(self, peer: Peer) -> bool:
-        return peer not in self._peers.avoided()
+        return not self._peers.is_avoided(peer)
 
     def read(self, peer: Peer, piece: Piece) -> Future[bool]:
         outcome: Future[bool] = Future()
@@ -60,6 +64,16 @@ class PeerSource:
             outcome.set_result(False)
         return outcome
 
+    def refresh(self, peer: Peer, keys: Keys, header: Header) -> None:
+        """A lease makes its blocks the most recent when it ends, and its head the most recent of all."""
+
+        def lease_and_release() -> None:
+            with suppress(PeerFailed):
+                if self.is_usable(peer) and (lease := self._peers.lease(peer, keys, header.block_bytes, None)).slots:
+                    self._peers.release(peer, lease.lease)
+
+        self._later.submit(lease_and_release)
+
     def _read_leased(self, peer: Peer, lease: LeaseAnswer, piece: Piece, outcome: Future[bool]) -> None:
         """Raises PeerFailed only when no READ is running."""
         remote = RemoteAgent(lease.agent, lease.agent_metadata, lease.agent_ports)
@@ -71,16 +85,15 @@ class PeerSource:
         destination, failure = piece.reserve(len(lease.slots) // 8), None
         if len(destination.slots):
             reading = self._transport.read(remote, _spans(piece, destination, lease))
-            patience = piece.seconds_left()
             try:
-                reading.result(patience)
+                reading.result(piece.seconds)
             except ReadFailed as error:
                 failure = str(error)
             except TimeoutError:
                 reading.add_done_callback(lambda _: outcome.set_result(False))
-                if patience >= deadlines.FAIR_READ:
-                    self._transport.forget(remote)
-                    self._note_failure(peer, "a READ took too long")
+                self._transport.forget(remote)
+                self._note_failure(peer, "a READ took too long")
+                self._later.submit(self._peers.release, peer, lease.lease)
                 return
         if not self._peers.release(peer, lease.lease) and failure is None:
             failure = "it did not confirm that the lease held"
@@ -99,14 +112,17 @@ class PeerLocations:
     def __init__(self, source: PeerSource, masks: OwnerMasks, roster: dict[int, Peer]) -> None:
         self.masks, self._source, self._roster = masks, source, roster
 
-    def numbers(self) -> list[int]:
-        return list(self._roster)
+    def identity(self, owner: int) -> Peer | None:
+        return self._roster.get(owner)
 
     def is_usable(self, owner: int) -> bool:
         return owner in self._roster and self._source.is_usable(self._roster[owner])
 
     def read(self, owner: int, piece: Piece) -> Future[bool]:
         return self._source.read(self._roster[owner], piece)
+
+    def refresh(self, owner: int, keys: Keys, header: Header) -> None:
+        self._source.refresh(self._roster[owner], keys, header)
 
 
 def _spans(piece: Piece, destination: Destination, lease: LeaseAnswer) -> Spans:

@@ -47,8 +47,10 @@ class ListedSource:
     def __init__(self, *listed, outcome=lambda owner, blocks: True):
         self.listed, self.outcome, self.reads = listed, outcome, []
         self.gone = set()  # still listed, but no owner has them
+        self.queries, self.avoided, self.refreshed = 0, set(), []
 
     def locate(self, wanted):
+        self.queries += 1
         owners = [sum(1 << n for n, blocks in enumerate(self.listed) if block in blocks) for block in numbers(wanted)]
         return _Locations(self, np.array(owners, np.uint64).reshape(-1, 1))
 
@@ -57,11 +59,14 @@ class _Locations:
     def __init__(self, source, masks):
         self._source, self.masks = source, masks
 
-    def numbers(self):
-        return []
+    def identity(self, owner):
+        return owner
 
     def is_usable(self, owner):
-        return True
+        return owner not in self._source.avoided
+
+    def refresh(self, owner, wanted, header):
+        self._source.refreshed.append((owner, numbers(wanted)))
 
     def read(self, owner, piece):
         blocks = list(itertools.takewhile(lambda block: block not in self._source.gone, numbers(piece.keys)))

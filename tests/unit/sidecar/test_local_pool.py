@@ -17,6 +17,7 @@ from tests.unit.sidecar.pools import SmallPool
     [
         lambda pool, old: pool.has(old.pool_id, keys(1)),
         lambda pool, old: pool.read(old, 2, keys(1), expires=1),
+        lambda pool, old: pool.unleased(old.pool_id),
         lambda pool, old: pool.read_present(old, 2, keys(1), expires=1),
         lambda pool, old: pool.release(old, 1),
         lambda pool, old: pool.release_all(old),

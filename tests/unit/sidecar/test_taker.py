@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from harness.support import eventually
-from kvpool.protocol import deadlines
 from kvpool_common.api.proto import peer_pb2 as pb
 from kvpool_sidecar.cache.offers import Offer
 from kvpool_sidecar.counters import StatCounters
-from kvpool_sidecar.fetch.fetcher import Fetcher, FetchRequest
+from kvpool_sidecar.fetch.chain import FetchRequest
+from kvpool_sidecar.fetch.fetcher import Fetcher
 from kvpool_sidecar.hand_over import taker as taker_module
 from kvpool_sidecar.hand_over import wire
 from tests.unit.nodes import keys
@@ -22,13 +22,12 @@ OWN_SOURCE, GIVER = 0, 1
 
 
 @pytest.fixture
-def loading(monkeypatch):
+def loading():
     """A taker whose engine waits for a load, until `own_read` gets its result."""
-    monkeypatch.setattr(deadlines, "FETCH_PROGRESS", PATIENCE)
     pool, own_read = SmallPool(), Future()
     source = ListedSource({OWN}, outcome=lambda owner, blocks: owner == GIVER or own_read.result(2 * PATIENCE))
     fetcher = Fetcher(pool, source, StatCounters())
-    assert fetcher.fetch(FetchRequest(pool.header.pool_id, keys(OWN), lambda: None), then=lambda: None)
+    assert fetcher.fetch(FetchRequest(pool.header.pool_id, keys(OWN), lambda arrived: None), then=lambda: None)
     eventually(lambda: source.reads)
     engines = SimpleNamespace(prepare_to_take=lambda *_, carve: pool.header.size, identity=None)
     peers = SimpleNamespace(can_read=True, read=lambda _, piece: source.locate(piece.keys).read(GIVER, piece))

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness.support import eventually
 from kvpool.protocol.messages import FrameReader, frame
@@ -17,6 +19,7 @@ from kvpool_sidecar.transport.agent_health import SOUND_AFTER_SECONDS, AgentEnde
 from kvpool_sidecar.transport.agent_messages import Ended, Read, Started
 from kvpool_sidecar.transport.base import ReadFailed, RemoteAgent
 from kvpool_sidecar.transport.nixl import NixlTransport
+from kvpool_sidecar.transport.shares import after_all, share_out
 from tests.unit.sidecar.pools import PATIENCE, Inbox
 
 REMOTE, SPANS = RemoteAgent("theirs", b"metadata", []), np.arange(3, dtype=np.uint64).reshape(3, 1)
@@ -106,6 +109,36 @@ def test_a_read_of_an_agent_that_is_replaced_ends_only_once_its_process_is_dead(
 
     assert "was replaced" in str(reading.exception(PATIENCE))
     assert transport.agent is None
+
+
+@given(st.lists(st.integers(1, 3 << 20), min_size=1, max_size=9), st.integers(1, 4))
+def test_shares_cover_each_byte_of_a_read_once_and_are_even(lengths, most):
+    starts = np.arange(len(lengths)) << 22
+    spans = np.array([starts, starts[::-1] + (1 << 47), lengths], np.uint64)
+
+    shares = share_out(spans, most)
+
+    joined = []
+    for here, there, length in np.hstack(shares).T.tolist():
+        if joined and (here, there) == (joined[-1][0] + joined[-1][2], joined[-1][1] + joined[-1][2]):
+            joined[-1][2] += length
+        else:
+            joined.append([here, there, length])
+    assert joined == spans.T.tolist()
+    assert {share.dtype for share in shares} == {spans.dtype}
+    assert len(shares) == max(1, min(most, sum(lengths) >> 20))
+    assert np.ptp([share[2].sum() for share in shares]) <= 1
+
+
+def test_a_read_whose_share_has_failed_ends_only_with_its_last_share():
+    ends = []
+    on_share_end = after_all(3, ends.append)
+
+    on_share_end(None), on_share_end("lost")
+    assert not ends
+    on_share_end(None)
+
+    assert ends == ["lost"]
 
 
 def end_after(health, seconds, why):

@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -26,6 +27,22 @@ class _KnownAgent(NamedTuple):
     used_at: float
 
 
+class _RecentAgents:
+    """By name, the least recently used first."""
+
+    def __init__(self) -> None:
+        self.agents: OrderedDict[str, _KnownAgent] = OrderedDict()
+
+    def note(self, name: str, ports: list[Address]) -> None:
+        self.expire()
+        self.agents[name] = _KnownAgent(ports, time.monotonic())
+        self.agents.move_to_end(name)
+
+    def expire(self) -> None:
+        while self.agents and time.monotonic() - next(iter(self.agents.values())).used_at >= _KNOWN_SECONDS:
+            self.agents.popitem(last=False)
+
+
 class Gate:
     """The agent sends what the gate needs through `channel`. `is_current` is false once the token has changed."""
 
@@ -33,8 +50,7 @@ class Gate:
         self._own = own
         self._sockets = AgentSockets(own, is_current=is_current, agent_at=self._agent_at)
         self._lock = threading.Lock()
-        self._known: dict[str, _KnownAgent] = {}  # by name: those that ours reads from
-        self._readers: dict[str, _KnownAgent] = {}
+        self._known, self._readers = _RecentAgents(), _RecentAgents()  # those that ours reads from, and its readers
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._serve(channel))
         self._ended = threading.Event()
@@ -48,18 +64,17 @@ class Gate:
 
         A connect to a silent port would hold up all of the agent's transfers. A knock holds up only this thread.
         """
-        now = time.monotonic()
         with self._lock:
-            self._known = _recent(self._known, now)
-            if known := self._known.get(agent):
-                self._known[agent] = known._replace(used_at=now)
+            self._known.expire()
+            if known := self._known.agents.get(agent):
+                self._known.note(agent, known.ports)
                 return
         failures = asyncio.run(self._knock_at_all(agent, ports[:_MAX_PORTS]))
         answering = [port for port, failure in failures.items() if failure is None]
         if must_answer and not answering:
             raise ConnectionError(next(iter(failures.values()), "it names no port for NIXL"))
         with self._lock:
-            self._known[agent] = _KnownAgent(answering, now)
+            self._known.note(agent, answering)
 
     def expect_reader(self, agent: str, ports: Sequence[Address]) -> None:
         """Let our agent connect back to one that is about to READ from it.
@@ -67,14 +82,13 @@ class Gate:
         UCX answers on the reader's connection only while both ends have counted their connections alike. After a
         restart at the same port they have not.
         """
-        now = time.monotonic()
         with self._lock:
-            self._readers = _recent(self._readers, now) | {agent: _KnownAgent(list(ports[:_MAX_PORTS]), now)}
+            self._readers.note(agent, list(ports[:_MAX_PORTS]))
 
     def forget(self, agent: str) -> None:
         """Knock again before the next READ."""
         with self._lock:
-            self._known.pop(agent, None)
+            self._known.agents.pop(agent, None)
 
     def close(self) -> None:
         """Return once the ports are free."""
@@ -84,7 +98,7 @@ class Gate:
 
     def _agent_at(self, port: Address) -> str | None:
         with self._lock:
-            agents = [*self._known.items(), *self._readers.items()]
+            agents = [*self._known.agents.items(), *self._readers.agents.items()]
         # A port may have passed from one agent to the next.
         return max(((each.used_at, name) for name, each in agents if port in each.ports), default=(0, None))[1]
 
@@ -109,10 +123,6 @@ class Gate:
         finally:
             for fd in fds:
                 os.close(fd)
-
-
-def _recent(agents: dict[str, _KnownAgent], now: float) -> dict[str, _KnownAgent]:
-    return {name: each for name, each in agents.items() if now - each.used_at < _KNOWN_SECONDS}
 
 
 async def _knock(port: Address, secret: handshake.Secret) -> str | None:
