@@ -13,6 +13,7 @@ class Stat(Enum):
     SAVES_DROPPED_BY_ENGINES = auto()
     FETCHED_BYTES = auto()
     FAILED_FETCHES = auto()
+    SKIPPED_FETCHES = auto()
     ENGINE_PROTOCOL_ERRORS = auto()
     PEER_PROTOCOL_ERRORS = auto()
     METASERVER_PROTOCOL_ERRORS = auto()

@@ -80,6 +80,7 @@ class LocalPool:
         self._leases: Leases | None = None
         self._reports: ReportQueue | None = None
         self._resets = EngineResets()  # the pool is not carved again while an engine is attached
+        self._slow_for: set[str] = set()  # the engines for which peers are too slow
         self._reset_times = ResetTimes()
         self._inventory = Inventory()
         self._clock_offset = time.time_ns() - time.monotonic_ns()
@@ -146,7 +147,16 @@ class LocalPool:
         """End its read leases."""
         with self._lock:
             self._leases_on(engine.pool_id).release_all(engine)
+            self._note_peers_slow(engine, False)
             self._resets.leave_out(engine.name)
+
+    @property
+    def peers_are_slow(self) -> bool:
+        return bool(self._slow_for)
+
+    def note_peers_slow(self, engine: Holder, slow: bool) -> None:
+        with self._lock:
+            self._note_peers_slow(engine, slow)
 
     def retire(self, engine: Holder) -> None:
         with self._lock:
@@ -380,6 +390,10 @@ class LocalPool:
             raise StalePool
         self._leases.pool.slots.advance(self.now())
         return self._leases
+
+    def _note_peers_slow(self, engine: Holder, slow: bool) -> None:
+        self._slow_for = self._slow_for | {engine.name} if slow else self._slow_for - {engine.name}
+        self._leases_on(engine.pool_id).pool.relies_on_peers = not self._slow_for
 
     def _latest_time(self) -> int:
         return max(self.now(), self._leases.pool.slots.clock if self._leases else 0)

@@ -81,6 +81,7 @@ def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
     yield counter("dropped_saves", "Blocks that could not be saved.", totals.dropped_saves)
     yield counter("fetched_bytes", "Bytes fetched from peers.", totals.fetched_bytes)
     yield counter("failed_fetches", "Pieces that a peer failed to supply.", counters[Stat.FAILED_FETCHES])
+    yield counter("skipped_fetches", "Requests that computed rather than wait.", counters[Stat.SKIPPED_FETCHES])
     yield counter("handed_over_blocks", "Blocks that other pods took from this one.", totals.handed_over)
     yield counter("taken_over_blocks", "Blocks taken from pods that were leaving.", totals.taken_over)
     checkpoints = {

@@ -20,6 +20,8 @@ READ_LEASE = 30.0  # of an engine on its own pool's blocks
 QUEUE_PLACE = 1.0  # for which it keeps its place in vLLM's queue; a sick peer may take far longer
 LOCATE = 2.0  # to learn which blocks peers have
 REMOTE_CALL = 4.5  # without progress, for any call of an engine that involves other machines
+QUICK_FETCH = 0.1  # one that is expected within this is awaited, even if computing would be quicker
+STALLED_FETCH = 1.0  # without a new block, after which it is awaited for no longer than computing would take
 WHOLE_FETCH = 15.0  # for all of its blocks to arrive, however steadily they come
 
 # A sidecar that fetches from a peer.

@@ -63,6 +63,18 @@ class Load(Message):
     in_parts: bool = False  # have `Progress` name the blocks that are here so far
 
 
+class Probe(Message):
+    """The engine computes these blocks. Fetching a few now and then shows if their owners have got faster."""
+
+    keys: bytes
+
+
+class PeersAreSlow(Message):
+    """While they are too slow for an engine, its pool treats no copy as a spare for being at a peer too."""
+
+    slow: bool
+
+
 class Release(Message):
     lease: int
     hit: bool
@@ -97,6 +109,7 @@ class AddStats(Message):
     lookups: int
     dropped: int = 0
     bypassed: dict[str, int] = {}  # requests, by the value of their `Bypass`
+    skipped_fetches: int = 0
 
 
 class Reset(Message):
@@ -135,6 +148,7 @@ class Refused(Message):
 
 class Found(Message):
     present: bytes
+    seconds: bytes = b""  # to fetch each key, as float32. 0 or left out if it is here, or an owner is not measured.
 
 
 class Granted(Message):
@@ -157,18 +171,23 @@ class Progress(Message):
     """
 
     part: Granted | None = None
+    arrived: int = 0  # blocks so far
+    seconds_left: float = 0.0  # as in `Found`
 
 
 class PoolInfo(Message):
     policy: str = "two-class"
     sharing: bool = False  # whether the metaserver answers
     decode_share: float | None = None  # under `keeper`, the decode nodes' part of this fingerprint's capacity
+    peers_are_slow: bool = False  # for any of the pod's engines
 
 
 Request = (
     Attach
     | Locate
     | Load
+    | Probe
+    | PeersAreSlow
     | Release
     | Reserve
     | Commit

@@ -26,6 +26,7 @@ class Call:
     patience: float
     deadline: float
     reply: Reply | None = None
+    progress: Progress | None = None  # the latest
     parts: list[Granted] = field(default_factory=list)
 
 
@@ -157,7 +158,7 @@ class Connection:
                 if (call := self._calls.get(call_id)) is None:
                     continue
                 if isinstance(reply, Progress):
-                    call.deadline = time.monotonic() + call.patience
+                    call.progress, call.deadline = reply, time.monotonic() + call.patience
                     if reply.part:
                         call.parts.append(reply.part)
                 else:

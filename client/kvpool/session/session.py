@@ -10,9 +10,10 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.protocol import deadlines, messages
 from kvpool.protocol.keys import MAX_KEYS, Keys, Mask
@@ -28,6 +29,11 @@ T = TypeVar("T")
 OnMapping = Callable[[Mapping, threading.Event], None] | None
 
 
+class Located(NamedTuple):
+    found: Mask  # in the local pool, or listed at a peer
+    seconds: NDArray[np.float32]  # as in `messages.Found`
+
+
 class Pending(Generic[T]):
     """A call whose answer is taken later. It is over after deadlines.REMOTE_CALL without progress."""
 
@@ -39,6 +45,11 @@ class Pending(Generic[T]):
         abandon: Callable[[], None] = lambda: None,
     ) -> None:
         self._connection, self._call, self._finish, self._abandon = connection, call, finish, abandon
+
+    @property
+    def progress(self) -> messages.Progress | None:
+        """As of the last `done`."""
+        return self._call.progress if self._call else None
 
     def done(self) -> bool:
         """Never waits."""
@@ -97,7 +108,7 @@ class Session:
         self._listed_writes: set[int] = set()  # told to the sidecar in the last handshake
         self._writes_lock = threading.Lock()
         self._dropped = DroppedSaves()
-        self._retired = False
+        self._retired = self.peers_are_slow = False
         self._forgotten: Forgotten | None = None  # what was in the pool at the last reset
         self._bypassed = bypassed
         self._resets_put_off = self._resets_made_up = 0  # a reset is owed while they differ. Each has one writer.
@@ -126,11 +137,16 @@ class Session:
         (pool_id, table), forgotten = carving, self._forgotten
         return PoolContents(table, index, forgotten if forgotten and forgotten.pool_id == pool_id else None)
 
-    def locate(self, keys: Keys) -> Pending[Mask]:
-        """Say which keys are in the local pool or listed at a peer. Changes nothing."""
+    def locate(self, keys: Keys) -> Pending[Located]:
+        """Changes nothing."""
+
+        def finish(reply: messages.Reply | None) -> Located:
+            found, seconds = _located(reply, len(keys))
+            return Located(self._less_forgotten(found, keys), seconds)
+
         connection = self._connection_for_reads()
         call = self._start_slow(connection, next(self._ids), messages.Locate(_pack(keys)))
-        return Pending(connection, call, lambda reply: self._less_forgotten(_found(reply, len(keys)), keys))
+        return Pending(connection, call, finish)
 
     def lease_for_read(self, keys: Keys) -> Grant | None:
         """Lease the leading keys that are in the local pool, to read them."""
@@ -149,6 +165,15 @@ class Session:
         connection, lease = self._connection_for_reads(), lease or self.new_lease()
         call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True, in_parts=in_parts))
         return Pending(connection, call, lambda reply: self._read_grant(lease, reply), lambda: self.abandon_read(lease))
+
+    def probe(self, keys: Keys) -> None:
+        self._tell(messages.Probe(_pack(keys)))
+
+    def note_peers_slow(self, slow: bool) -> None:
+        """Tell the sidecar, and each later one."""
+        if slow != self.peers_are_slow:
+            self.peers_are_slow = slow
+            self._tell(messages.PeersAreSlow(slow))
 
     def release(self, grant: Grant, *, hit: bool) -> None:
         """End a read lease. With `hit`, its blocks are counted: as peer hits if they were fetched since last used."""
@@ -217,9 +242,9 @@ class Session:
         """Say that `request` saves no more checkpoints. Those it has kept stay, under the reclaim policy."""
         self._tell(messages.EndClaims(request))
 
-    def add_stats(self, *, misses: int = 0, dropped: int = 0) -> None:
+    def add_stats(self, *, misses: int = 0, dropped: int = 0, skipped_fetches: int = 0) -> None:
         lookups, self._lookups = self._lookups, 0
-        self._tell(messages.AddStats(misses, lookups, dropped))
+        self._tell(messages.AddStats(misses, lookups, dropped, skipped_fetches=skipped_fetches))
 
     def note_dropped(self, keys: Keys) -> None:
         """Give these saves up. Within half a second of being attached, those that the pool lacks are counted."""
@@ -272,6 +297,8 @@ class Session:
             connection.send(0, messages.Abort(lease), deadlines.PROBE)
         if self._retired:
             connection.send(0, messages.Retire(), deadlines.PROBE)
+        if self.peers_are_slow or self._pool_info.peers_are_slow:  # also mends a word that came out of order
+            connection.send(0, messages.PeersAreSlow(self.peers_are_slow), deadlines.PROBE)
         resets_put_off = self._resets_put_off
         if resets_put_off != self._resets_made_up:
             connection.send(0, messages.Reset(), deadlines.PROBE)
@@ -347,11 +374,13 @@ def _pack(keys: Keys) -> bytes:
     return keys[:MAX_KEYS].tobytes()
 
 
-def _found(reply: messages.Reply | None, count: int) -> Mask:
-    present = np.zeros(count, bool)
+def _located(reply: messages.Reply | None, count: int) -> Located:
+    located = Located(np.zeros(count, bool), np.zeros(count, np.float32))
     if isinstance(reply, messages.Found):
-        present[:MAX_KEYS] = np.frombuffer(reply.present, bool)
-    return present
+        located.found[:MAX_KEYS] = np.frombuffer(reply.present, bool)
+        if reply.seconds:
+            located.seconds[:MAX_KEYS] = np.frombuffer(reply.seconds, np.float32)
+    return located
 
 
 def _grant(lease: int, reply: messages.Reply | None) -> Grant | None:

@@ -5,7 +5,8 @@ the lowest remaining owner when the keeper loses it. A keeper that hands a block
 prefill and decode are split, only one side saves a prompt, in proportion to the sides' memory. So a prompt whose chosen
 side aborts it is saved nowhere.
 
-Invariant: once all reports and hints have arrived, each resident block has exactly one retained copy.
+Invariant: once all reports and hints have arrived, each resident block has exactly one retained copy. The exception
+is a pod whose peers are too slow for its engine: it keeps its own copies too.
 """
 
 from collections.abc import Iterable

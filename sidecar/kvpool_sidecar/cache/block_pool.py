@@ -57,6 +57,7 @@ class BlockPool:
         self.pool_id = pool_id
         self.slots = Slots(table, pool_id=pool_id, index_type=index_type, now=now)
         self.leaving = False  # if so, it takes no block in
+        self.relies_on_peers = True  # if not, no block becomes a spare for being at a peer too
         self.counts = BlockCounts()
         self._changes: list[Change] = []
         self._origins = origins = reserve_zeros(self.slots.capacity, np.uint8)
@@ -195,7 +196,8 @@ class BlockPool:
         self._record(Moved(self.slots.move(slots, RETAINED), None))
 
     def demote(self, slots: SlotIds, cause: DemotionCause) -> None:
-        self._record(Moved(self.slots.move(slots, RECLAIMABLE), cause))
+        if self.relies_on_peers:
+            self._record(Moved(self.slots.move(slots, RECLAIMABLE), cause))
 
     def withdraw(self, slots: SlotIds) -> None:
         """Remove the keys of ready slots at once. Pins on them run on, with the right bytes."""

@@ -16,7 +16,7 @@ from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.directory.reporter import Reporter
-from kvpool_sidecar.fetch.chain import FetchRequest
+from kvpool_sidecar.fetch.chain import FetchProgress, FetchRequest
 from kvpool_sidecar.fetch.fetcher import Fetcher
 from kvpool_sidecar.local_pool import Leased, LocalPool
 
@@ -84,7 +84,10 @@ class EngineCalls:
             case messages.Locate():
                 return self._locate(call, unpack_keys(request.keys))
             case messages.GetPoolInfo():
-                return messages.PoolInfo(self._pool.policy.name, self._directory.joined, self._directory.decode_share)
+                pool, directory = self._pool, self._directory
+                return messages.PoolInfo(
+                    pool.policy.name, directory.joined, directory.decode_share, pool.peers_are_slow
+                )
             case messages.Flush():
                 flushing = self._reporter.flush(lambda done: self._send(call, messages.Counted(int(done))))
                 return None if flushing else messages.Counted(0)
@@ -104,11 +107,13 @@ class EngineCalls:
             case messages.EndClaims():
                 self._pool.end_claims(self._holder, request.request)
             case messages.AddStats():
-                self._counters.add(Stat.MISSES, max(0, request.misses))
-                self._counters.add(Stat.LOOKUPS, max(0, request.lookups))
-                self._counters.add(Stat.SAVES_DROPPED_BY_ENGINES, max(0, request.dropped))
-                for cause in Bypass:
-                    self._counters.add(cause, max(0, request.bypassed.get(cause.value, 0)))
+                self._add_stats(request)
+            case messages.Probe():
+                keys = unpack_distinct_keys(request.keys)
+                probe = FetchRequest(self._holder.pool_id, keys, lambda progress: None, is_probe=True)
+                self._fetcher.fetch(probe, then=lambda: None)
+            case messages.PeersAreSlow():
+                self._pool.note_peers_slow(self._holder, request.slow)
             case messages.Reset():
                 self._pool.reset_for(self._holder)
             case messages.Retire():
@@ -117,9 +122,18 @@ class EngineCalls:
             case messages.Withdraw():
                 self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
 
+    def _add_stats(self, stats: messages.AddStats) -> None:
+        self._counters.add(Stat.MISSES, max(0, stats.misses))
+        self._counters.add(Stat.LOOKUPS, max(0, stats.lookups))
+        self._counters.add(Stat.SAVES_DROPPED_BY_ENGINES, max(0, stats.dropped))
+        self._counters.add(Stat.SKIPPED_FETCHES, max(0, stats.skipped_fetches))
+        for cause in Bypass:
+            self._counters.add(cause, max(0, stats.bypassed.get(cause.value, 0)))
+
     def _load(self, call: int, keys: Keys, *, fetch: bool, in_parts: bool) -> messages.Reply | None:
-        def tell_progress(arrived: Leased) -> None:
-            self._send(call, messages.Progress(self._granted(arrived) if in_parts and arrived.count else None))
+        def tell_progress(progress: FetchProgress) -> None:
+            part = self._granted(progress.new) if in_parts and progress.new.count else None
+            self._send(call, messages.Progress(part, progress.arrived, progress.seconds_left))
 
         if fetch:
             self._counters.add(Stat.LOOKUPS)
@@ -139,7 +153,7 @@ class EngineCalls:
         self._counters.add(Stat.LOOKUPS)
         here = self._pool.has(self._holder.pool_id, keys)
         if self._directory.joined and self._fetcher.locate(
-            keys, here, then=lambda found: self._send(call, messages.Found(found.tobytes()))
+            keys, here, then=lambda found, seconds: self._send(call, messages.Found(found.tobytes(), seconds.tobytes()))
         ):
             return None
         return messages.Found(here.tobytes())

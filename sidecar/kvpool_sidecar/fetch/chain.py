@@ -30,26 +30,29 @@ from kvpool_sidecar.fetch.piece import PieceRead
 from kvpool_sidecar.fetch.queues import WINDOW_BYTES, WINDOW_PIECES, OwnerQueues
 from kvpool_sidecar.fetch.routes import exclude_owner, longest_runs
 from kvpool_sidecar.fetch.source import Locations
+from kvpool_sidecar.fetch.speeds import OwnerSpeeds
 from kvpool_sidecar.local_pool import Leased, LocalPool
 
 _PIECES_PER_OWNER = 2
-
 _SMALLEST_PIECE_BYTES = 8 << 20  # a piece costs two calls to its owner, whatever its size
 _MOST_PIECE_BLOCKS = 8192
 _OWNERS_COMPARED = 16
 
 
+class FetchProgress(NamedTuple):
+    new: Leased  # the blocks by which the head of the chain has grown. With none, it says that the fetch goes on.
+    arrived: int
+    seconds_left: float
+
+
 @dataclass(eq=False)
 class FetchRequest:
-    """Its maker may set `cancelled` at any time.
-
-    `on_progress` is given the blocks by which the head of the chain has grown. It is also called with none, to say that
-    the fetch goes on.
-    """
+    """Its maker may set `cancelled` at any time. A probe gets one piece, from an owner that was not asked lately."""
 
     pool_id: int
     keys: Keys
-    on_progress: Callable[[Leased], None]
+    on_progress: Callable[[FetchProgress], None]
+    is_probe: bool = False
     cancelled: bool = False
 
 
@@ -57,6 +60,7 @@ class SharedByFetches(NamedTuple):
     pool: LocalPool
     counters: StatCounters
     queues: OwnerQueues
+    speeds: OwnerSpeeds
     under_way: dict[bytes, PieceRead]  # by a piece's first key
 
 
@@ -79,14 +83,14 @@ class Chain:
         owners: OwnerMasks,
         wake: Callable[[], None],
     ) -> None:
-        self._pool, self._counters, self._queues, self._under_way = shared
+        self._pool, self._counters, self._queues, self._speeds, self._under_way = shared
         self._request, self._holder, self._header = request, holder, header
         self._locations, self._owners, self._wake = locations, owners, wake
         self._leases = itertools.count(1)
         self._slots, self._generations = np.full(len(owners), -1, np.intp), np.zeros(len(owners), np.uint64)
         self._awaited: list[_Awaited] = []
         self._served: Counter[int] = Counter()  # pieces, by owner
-        self._told, self._over = 0, False
+        self._told, self._arrived, self._over = 0, 0, False
         self._told_at = self._progress_at = time.monotonic()
         self._failing_since = math.inf  # time in a queue does not count
         self._unasked = self._hold(np.arange(len(owners)))
@@ -117,6 +121,7 @@ class Chain:
         missing = self._hold(awaited.positions)
         if len(missing) < len(awaited.positions):
             self._progress_at, self._failing_since = time.monotonic(), math.inf
+            self._arrived += len(awaited.positions) - len(missing)
             if awaited.owner is not None:
                 self._served[awaited.owner] += 1
         if len(missing):
@@ -142,20 +147,29 @@ class Chain:
     def _ask_an_owner(self, keys: Keys) -> bool:
         owner_count = int(np.bitwise_count(self._owners[self._unasked[0]]).sum())
         owners, length = longest_runs(self._owners[self._unasked[: self._piece_blocks(owner_count)]])
+        identity = self._locations.identity
+        if self._request.is_probe:
+            owners = [each for each in owners if self._speeds.is_due_for_probe(identity(each), time.monotonic())]
         if not owners:
             self._give_up_the_rest()
             return True
         asked = Counter(each.owner for each in self._awaited)
         some = random.sample(owners, min(len(owners), _OWNERS_COMPARED))
         free = [owner for owner in some if asked[owner] < _PIECES_PER_OWNER]
-        if not free or not self._has_room_to_overlap(length):
+        if not free:
             return False
-        owner = min(free, key=lambda each: self._queues.length(self._locations.identity(each)))
-        if self._locations.is_usable(owner):
-            # Where there is a second owner, a stalled one must leave time to try it.
-            self._queue_read(keys[:length], owner, deadlines.FETCH_PROGRESS / min(owner_count, 2))
-        else:
+        owner, block_bytes = min(free, key=lambda each: self._queues.length(identity(each))), self._header.block_bytes
+        most = self._speeds.piece_bytes(identity(owner), beside=map(identity, some), left=len(keys) * block_bytes)
+        length = min(length, max(1, most // block_bytes))
+        if not self._has_room_to_overlap(length):
+            return False
+        if not self._locations.is_usable(owner):
             exclude_owner(self._owners, owner)
+            return True
+        if self._request.is_probe:
+            self._unasked = self._unasked[:length]
+        # Where there is a second owner, a stalled one must leave time to try it.
+        self._queue_read(keys[:length], owner, deadlines.FETCH_PROGRESS / min(owner_count, 2))
         return True
 
     def _has_room_to_overlap(self, blocks: int) -> bool:
@@ -169,19 +183,22 @@ class Chain:
         return min(_MOST_PIECE_BLOCKS, max(1, size // self._header.block_bytes))
 
     def _queue_read(self, keys: Keys, owner: int, seconds: float) -> None:
-        name, block_bytes = keys[0].tobytes(), self._header.block_bytes
+        name, block_bytes, identity = keys[0].tobytes(), self._header.block_bytes, self._locations.identity(owner)
         read = PieceRead(self._pool, self._holder, next(self._leases), keys, self._is_wanted)
 
         def run() -> None:
-            self._counters.add(
-                Stat.FETCHED_BYTES, read.run(self._locations, owner, self._header, seconds) * block_bytes
-            )
+            timing = self._speeds.begin(identity, time.monotonic())
+            size = read.run(self._locations, owner, self._header, seconds) * block_bytes
+            self._speeds.end(timing, size, time.monotonic())
+            if not self._locations.is_usable(owner):
+                self._speeds.forget(identity)
+            self._counters.add(Stat.FETCHED_BYTES, size)
             del self._under_way[name]
             read.ended.set_result(None)
 
         if self._under_way.setdefault(name, read) is read:  # or else another fetch has just asked for it
             self._await(read, len(keys), owner)
-            self._queues.add(self._locations.identity(owner), len(keys) * block_bytes, run)
+            self._queues.add(identity, len(keys) * block_bytes, run)
 
     def _is_wanted(self) -> bool:
         return not (self._over or self._request.cancelled)
@@ -206,7 +223,9 @@ class Chain:
 
     def _tell_progress(self) -> None:
         count, now = leading(self._slots[self._told :] >= 0), time.monotonic()
-        if count or now - self._told_at >= deadlines.FETCH_HEARTBEAT:
+        if count or self._progress_at > self._told_at or now - self._told_at >= deadlines.FETCH_HEARTBEAT:
             new = slice(self._told, self._told + count)
             self._told, self._told_at = new.stop, now
-            self._request.on_progress(Leased(count, self._slots[new], self._generations[new], NO_SLOTS))
+            leased = Leased(count, self._slots[new], self._generations[new], NO_SLOTS)
+            seconds = self._speeds.seconds(self._locations, self._owners[self._slots < 0], self._header.block_bytes)
+            self._request.on_progress(FetchProgress(leased, self._arrived, float(seconds.sum())))

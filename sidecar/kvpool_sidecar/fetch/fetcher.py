@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.protocol.keys import Keys, Mask, leading
 from kvpool_common.api.reports import OwnerMasks
@@ -25,6 +26,7 @@ from kvpool_sidecar.fetch.chain import Chain, FetchRequest, SharedByFetches
 from kvpool_sidecar.fetch.queues import WINDOW_PIECES, OwnerQueues, Work
 from kvpool_sidecar.fetch.recent import RecentLookups
 from kvpool_sidecar.fetch.source import BlockSource, Locations
+from kvpool_sidecar.fetch.speeds import OwnerSpeeds
 from kvpool_sidecar.local_pool import LocalPool, StalePool
 
 MAX_WAITING = 1024  # fetches and lookups together
@@ -48,23 +50,28 @@ class Fetcher:
         self._locating = ThreadPoolExecutor(_THREADS, "locate")
         self._advancing = ThreadPoolExecutor(_THREADS, "fetch")
         reading = ThreadPoolExecutor(_OWNERS_AT_ONCE * WINDOW_PIECES, "read")
-        self._shared = SharedByFetches(pool, counters, OwnerQueues(functools.partial(_submit, reading)), {})
+        queues, self._speeds = OwnerQueues(functools.partial(_submit, reading)), OwnerSpeeds()
+        self._shared = SharedByFetches(pool, counters, queues, self._speeds, {})
         self._recent = RecentLookups()
         self._room = threading.Semaphore(MAX_WAITING)
         self._ids = itertools.count(1)
         self._running: set[_Fetch] = set()
         self._idle = threading.Condition()
 
-    def locate(self, keys: Keys, here: Mask, *, then: Callable[[Mask], None]) -> bool:
-        """Find which keys are here or at the source. Return False, and never call `then`, if too busy."""
+    def locate(self, keys: Keys, here: Mask, *, then: Callable[[Mask, NDArray[np.float32]], None]) -> bool:
+        """Find which keys are here or at the source, and how many seconds each would take to fetch.
+
+        Return False, and never call `then`, if too busy.
+        """
 
         def run() -> None:
-            found, absent = here.copy(), keys[~here]
+            found, seconds, absent = here.copy(), np.zeros(len(keys), np.float32), keys[~here]
             if locations := self._source.locate(absent):
                 found[~here] = listed = locations.masks.any(1)
-                if listed.any():
+                if listed.any() and (header := self._pool.header):
                     self._recent.add(absent, locations, now=time.monotonic())
-            then(found)
+                    seconds[~here] = self._speeds.seconds(locations, locations.masks, header.block_bytes)
+            then(found, seconds)
             self._room.release()
 
         if not self._room.acquire(blocking=False):

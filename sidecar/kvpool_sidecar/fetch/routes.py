@@ -7,6 +7,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.protocol.keys import leading
 from kvpool_common.api.reports import OwnerMasks
@@ -17,12 +18,17 @@ class Run(NamedTuple):
     length: int
 
 
+def members_in(mask: NDArray[np.uint64]) -> list[int]:
+    """In rising order."""
+    members: list[int] = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+    return members
+
+
 def longest_runs(owners: OwnerMasks) -> tuple[list[int], int]:
     """Return the members with the longest unbroken run from the first key, in rising order, and its length."""
     throughout = np.bitwise_and.accumulate(owners)
     length = leading(np.bitwise_or.reduce(throughout, axis=1) != 0)
-    tied = np.unpackbits(throughout[max(0, length - 1)].view(np.uint8), bitorder="little")
-    return tied.nonzero()[0].tolist(), length
+    return members_in(throughout[max(0, length - 1)]), length
 
 
 def longest_run(owners: OwnerMasks, *, first: int) -> Run | None:

@@ -227,7 +227,7 @@ class ModellessEngine:
         ends = range(BLOCK, len(text) + 1, BLOCK)
         keys = self.keys(text, [(group, end) for end in ends])
         self.session.barrier()
-        found = self.session.locate(keys).result() if anywhere else self.session.lookup(keys)
+        found = self.session.locate(keys).result().found if anywhere else self.session.lookup(keys)
         return [end for end, present in zip(ends, found, strict=True) if present]
 
     def keys(self, text, blocks):

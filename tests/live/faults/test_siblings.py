@@ -28,7 +28,7 @@ def test_an_engine_that_has_reset_finds_nothing_older_while_its_sibling_does(sid
     engine.reset()
     sibling.save(NEW)
 
-    assert (engine.has(OLD), engine.locate(OLD).result().tolist()) == ([False] * 2, [False] * 2)
+    assert (engine.has(OLD), engine.locate(OLD).result().found.tolist()) == ([False] * 2, [False] * 2)
     assert (engine.lease_for_read(OLD), engine.load(OLD)) == (None, 0)
     assert (engine.load(NEW), sibling.load(OLD)) == (2, 2)
     eventually(lambda: not sidecar.get("/v1/stats")["leased"])

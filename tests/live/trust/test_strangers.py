@@ -111,7 +111,7 @@ def test_without_a_gate_the_pod_keeps_to_its_own_pool_and_says_why_until_it_is_o
         assert "KVPOOL_OPEN_NIXL=true" in notice
         assert sidecar.is_ready()
         assert engine.load(keys) == 2
-        eventually(lambda: not peer.locate(keys).result().any())
+        eventually(lambda: not peer.locate(keys).result().found.any())
         family = psutil.Process(sidecar.pid).children(recursive=True)
         ports = {each.laddr.port for each in family[0].net_connections("tcp") if each.status == psutil.CONN_LISTEN}
         assert ports == {int(address.rpartition(":")[2]) for address in (sidecar.listen, sidecar.admin)}

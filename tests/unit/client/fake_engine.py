@@ -17,6 +17,7 @@ from kvpool.engine.scheduler.view import CacheGroup, CacheView, block_key
 from kvpool.protocol.keys import KeyMaker
 from kvpool.protocol.messages import Identity, PoolInfo
 from kvpool.session.mapping import Grant
+from kvpool.session.session import Located
 
 IDENTITY = Identity("fingerprint", 64, origin="this model")
 ATTENTION = CacheGroup(0, 4)
@@ -88,6 +89,10 @@ class FakeCall:
     def __init__(self, session, result):
         self._session, self.result = session, result
 
+    @property
+    def progress(self):
+        return self._session.progress
+
     def done(self):
         return self._session.peers_answer
 
@@ -101,6 +106,7 @@ class FakeSession:
         self.pool_info = PoolInfo()
         self.slots = {}  # of the blocks in the local pool
         self.at_peers, self.peers_answer = set(), True
+        self.seconds_per_block, self.progress, self.peers_are_slow, self.capacity = 0.0, None, False, 1000
         self.is_full, self.loses_commits, self.seconds_per_call = False, False, 0.0
         self.leases = {}  # the keys of each that is open
         self.counts = Counter()
@@ -118,7 +124,21 @@ class FakeSession:
 
     def locate(self, keys):
         self.counts["locates"] += 1
-        return FakeCall(self, lambda: np.array([key in self.slots or key in self.at_peers for key in _each(keys)]))
+
+        def answer():
+            here, there = (np.array([key in place for key in _each(keys)]) for place in (self.slots, self.at_peers))
+            return Located(here | there, (there & ~here) * self.seconds_per_block)
+
+        return FakeCall(self, answer)
+
+    def probe(self, keys):
+        self.counts["probes"] += 1
+
+    def note_peers_slow(self, slow):
+        self.peers_are_slow = slow
+
+    def contents(self):
+        return SimpleNamespace(slots=self.capacity)
 
     def fetch(self, keys):
         def arrive():

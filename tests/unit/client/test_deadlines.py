@@ -13,6 +13,7 @@ ORDERS = {
     "an agent is killed only for a READ that can no longer be confirmed": (d.PEER_LEASE, d.STUCK_READ),
     "a fetch's own blocks stay leased for as long as it may run": (max(d.STUCK_READ, d.WHOLE_FETCH), d.READ_LEASE),
     "a fetch that waits in a queue says so before the engine gives up": (2 * d.FETCH_HEARTBEAT, d.REMOTE_CALL),
+    "a fetch that is expected soon does not count as stalled": (d.QUICK_FETCH, d.STALLED_FETCH),
     "the directory answers before the search gives up": (d.DIRECTORY_QUERY, d.LOCATE),
     "a search stops holding up the queue before it gives up": (d.QUEUE_PLACE, d.LOCATE),
     "an engine waits for one stalled piece at least": (d.REMOTE_CALL, d.WHOLE_FETCH),

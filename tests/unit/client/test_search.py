@@ -17,7 +17,7 @@ class Searching:
         self.clock, self.session = scheduler.clock, scheduler.session
         self.session.pool_info = PoolInfo(sharing=sharing)
         self.request = FakeRequest(tokens, cache)
-        self.search = Search(scheduler.manager.pool, self.request, self.clock)
+        self.search = Search(scheduler.manager.pool, self.request, scheduler.manager.prefill, self.clock)
         self.keys = self.request.keys_at
 
     def place(self, *, here=(), at_peers=()):

@@ -92,7 +92,7 @@ def test_after_a_missed_deadline_a_session_answers_as_an_empty_pool(session):
 
     assert session.attachment.connection is None
     assert session.pool_info == messages.PoolInfo()
-    assert session.lookup(KEYS).tolist() == session.locate(KEYS).result().tolist() == [False] * 3
+    assert session.lookup(KEYS).tolist() == session.locate(KEYS).result().found.tolist() == [False] * 3
     assert session.fetch(KEYS).done()
     assert (session.lease_for_read(KEYS), session.fetch(KEYS).result(), session.reserve(KEYS)) == (None, None, None)
     assert (session.commit(grant), session.barrier(), session.sync_directory()) == (0, False, False)
@@ -163,7 +163,7 @@ def test_a_connection_that_comes_up_during_a_reset_serves_no_block_until_it_has_
 
     session.reset()
 
-    assert session.lookup(KEYS).tolist() == session.locate(KEYS).result().tolist() == [False] * 3
+    assert session.lookup(KEYS).tolist() == session.locate(KEYS).result().found.tolist() == [False] * 3
     assert (session.lease_for_read(KEYS), session.fetch(KEYS).result()) == (None, None)
     session.attachment.probe(connection)
     assert connection.received[-2:] == [messages.Reset(), messages.GetPoolInfo()]
@@ -205,3 +205,13 @@ def test_dropped_blocks_past_the_limit_count_unchecked():
 
     dropped.add(KEYS)
     assert dropped.take(index) == 0
+
+
+def test_each_new_sidecar_hears_that_peers_are_slow_while_they_are(session):
+    session.note_peers_slow(True)
+    assert session.attachment.attach() == [messages.PeersAreSlow(True)]
+
+    session.note_peers_slow(False)
+
+    assert session.attachment.connection.received[-1] == messages.PeersAreSlow(False)
+    assert session.attachment.attach() == []

@@ -51,7 +51,7 @@ class Fetching:
         self.fetcher, self.ended = Fetcher(self.pool, source, self.counters), Inbox()
 
     def request(self, *blocks):
-        return FetchRequest(self.pool.header.pool_id, keys(*blocks), self.progress.append)
+        return FetchRequest(self.pool.header.pool_id, keys(*blocks), lambda news: self.progress.append(news.new))
 
     def start(self, request):
         assert self.fetcher.fetch(request, then=lambda: self.ended(self.pool.usage().leased))
@@ -282,7 +282,7 @@ def test_time_in_a_queue_does_not_count_and_the_engine_hears_that_its_fetch_goes
     source.end(0, 1)
 
     fetching.ended.next(), fetching.ended.next()
-    assert (signs.next().count, fetching.pool.resident) == (0, {0, 1})
+    assert (signs.next().new.count, fetching.pool.resident) == (0, {0, 1})
 
 
 def test_no_further_owner_is_tried_once_failures_have_used_up_the_time(monkeypatch):
@@ -333,7 +333,7 @@ def test_locating_adds_what_the_source_lists_to_what_is_here(answers, found):
 
     Fetching(source).fetcher.locate(keys(1, 2, 3), np.array([True, False, False]), then=inbox)
 
-    assert inbox.next().tolist() == found
+    assert inbox.next()[0].tolist() == found
 
 
 def test_work_past_the_limit_is_declined_until_some_has_ended(monkeypatch):
@@ -341,7 +341,7 @@ def test_work_past_the_limit_is_declined_until_some_has_ended(monkeypatch):
     fetcher, go_on = Fetching(ListedSource()).fetcher, threading.Event()
 
     def locate():
-        return fetcher.locate(keys(1), np.zeros(1, bool), then=lambda found: go_on.wait())
+        return fetcher.locate(keys(1), np.zeros(1, bool), then=lambda *found: go_on.wait())
 
     try:
         taken = [locate() for _ in range(21)]
@@ -350,3 +350,16 @@ def test_work_past_the_limit_is_declined_until_some_has_ended(monkeypatch):
 
     assert taken == [True] * 20 + [False]
     eventually(locate)
+
+
+def test_a_probe_reads_one_piece_and_the_next_none(pieces_of_two):
+    source = ListedSource(set(range(1, 9)))
+    fetching = Fetching(source)
+
+    for _ in range(2):
+        probe = fetching.request(*range(1, 9))
+        probe.is_probe = True
+        fetching.start(probe)
+        fetching.ended.next()
+
+    assert source.reads == [(0, [1, 2])]

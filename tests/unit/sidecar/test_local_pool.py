@@ -143,3 +143,19 @@ def test_the_cache_queues_what_happens_to_blocks_in_order():
     assert (numbers(evicted.keys), evicted.evicted_from) == ([1], RECLAIMABLE)
     assert (numbers(withdrawn.keys), withdrawn.evicted_from) == ([2], None)
     assert node.pool.take_changes() == []
+
+
+@pytest.mark.parametrize(
+    "until", [lambda pool: pool.note_peers_slow(pool.engine, False), lambda pool: pool.detach(pool.engine)]
+)
+def test_no_block_becomes_a_spare_while_peers_are_too_slow_for_an_engine(until):
+    pool = SmallPool()
+    pool.save(1)
+    pool.note_peers_slow(pool.engine, True)
+
+    pool.finished_sending(pool.engine, keys(1))
+    assert pool.usage().reclaimable == 0
+
+    until(pool)
+    pool.finished_sending(pool.engine, keys(1))
+    assert pool.usage().reclaimable == 1

@@ -164,7 +164,7 @@ def test_a_lookup_and_its_fetch_cross_the_network_three_times_until_the_first_by
     fetcher = Fetcher(pool, pair.source, pair.counters)
 
     fetcher.locate(keys(1, 2), np.zeros(2, bool), then=done)
-    assert done.next().all()
+    assert done.next()[0].all()
     fetcher.fetch(FetchRequest(pool.header.pool_id, keys(1, 2), lambda arrived: None), then=done)
     done.next()
 

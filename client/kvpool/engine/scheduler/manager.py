@@ -1,9 +1,10 @@
 """Track the requests that use the pool: search for their prefixes, lease what they load, and choose what they save.
 
 A request goes through `track`, `search` at each step until that has an answer, `start_load` and `end_load` if there is
-a hit, `end_search` once it is admitted, and `finish`. A request that is not tracked neither loads nor saves.
-Until `open` is called, and while the sidecar is away, every search finds nothing. A request that is
-admitted without a search for such a cause is counted once, in `bypassed`.
+a hit, `end_search` once it is admitted, and `finish`. The first few that must queue for the engine begin their search
+early, by `prefetch`. A request that is not tracked neither loads nor saves. Until `open` is called, and while the
+sidecar is away, every search finds nothing. A request that is admitted without a search for such a cause is counted
+once, in `bypassed`.
 
 Invariant: each read lease is released once, when its load ends or the pool is reset. That may be after its request
 has finished.
@@ -20,8 +21,9 @@ from kvpool.engine.job_slots import JobSlots
 from kvpool.engine.scheduler.loras import LoraUse
 from kvpool.engine.scheduler.pool_handle import Clock, PoolHandle, StepBudget
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
+from kvpool.engine.scheduler.prefill_speed import PrefillSpeed
 from kvpool.engine.scheduler.saves import DeviceBlock, RequestSaves, Save, SaveQueue
-from kvpool.engine.scheduler.search import Match, Search
+from kvpool.engine.scheduler.search import Match, Search, Skipped
 from kvpool.engine.scheduler.view import NULL_BLOCK, BlockKey, RequestView, head_first
 from kvpool.protocol.bypass import Bypass
 from kvpool.protocol.keys import KeyMaker, Keys
@@ -31,6 +33,9 @@ from kvpool.session.mapping import Grant
 from kvpool.session.session import Session
 
 MAX_AWAITED_PULLS = 4096  # an aborted request is never pulled, and nothing says so
+MAX_PREFETCHES = 8
+
+_PREFETCHED_SHARE = 0.25  # of the pool, at the most, since those blocks are leased
 
 
 @dataclass(eq=False)
@@ -66,7 +71,10 @@ class PoolManager:
         self.pool: PoolHandle | None = None
         self.requests: dict[str, TrackedRequest] = {}  # those that have not finished
         self.bypassed = BypassCounts()
+        self.prefill = PrefillSpeed()
         self._clock = clock
+        self._queued: dict[str, TrackedRequest] = {}  # those that were never admitted, oldest first
+        self._put_off: set[str] = set()  # in this step, by their searches
         self._numbers = itertools.count()  # name requests to the sidecar, since a client may use an id again
         self._budget = StepBudget(clock)
         self._loading: dict[TrackedRequest, Grant | None] = {}
@@ -95,6 +103,7 @@ class PoolManager:
 
     def end_step(self) -> None:
         self._budget.renew()
+        self._put_off.clear()
 
     def is_waiting(self) -> bool:
         """Whether a search or a copy may be under way."""
@@ -134,10 +143,11 @@ class PoolManager:
 
         saves = RequestSaves(str(next(self._numbers)), on_saved, lora.blocks if lora else None)
         request = TrackedRequest(view, side, save_limit, saves, lora)
-        self.requests[view.request_id] = request
+        self.requests[view.request_id] = self._queued[view.request_id] = request
         return request
 
     def finish(self, request_id: str) -> None:
+        self._queued.pop(request_id, None)
         if request := self.requests.pop(request_id, None):
             _drop_search(request)
             self.saves.finish(request.saves)
@@ -146,17 +156,33 @@ class PoolManager:
 
     def search(self, request_id: str, start: int, match: Match) -> bool:
         """Return whether the request's search, if it has one, has its answer. If not, ask again in the next step."""
-        request, pool = self.requests.get(request_id), self.pool
-        if request is None or pool is None:
+        if (search := self._search_of(request_id)) is None:
             return True
-        if self.retired or (request.lora and request.lora.bypass):
-            _drop_search(request)
-            return True
-        request.search = request.search or Search(pool.for_lora(request.saves.lora), request.view, self._clock)
-        if self._budget.is_spent:
-            return False
-        with self._budget.spending():
-            return request.search.advance(start, match)
+        if not self._budget.is_spent:
+            with self._budget.spending():
+                if search.advance(start, match):
+                    return True
+        self._put_off.add(request_id)
+        return False
+
+    def queued(self) -> list[str]:
+        """Call this once a step is scheduled. Return the requests that are due for a `prefetch`."""
+        if not (self._queued and self.pool and self.pool.session.pool_info.sharing):
+            return []
+        contents, due = self.pool.session.contents(), []
+        room = _PREFETCHED_SHARE * contents.slots if contents else 0
+        for name, request in itertools.islice(self._queued.items(), MAX_PREFETCHES):
+            blocks = _most_blocks(request.view)
+            if blocks <= room and name not in self._put_off:
+                room -= blocks
+                if request.search is None or request.search.can_prefetch:
+                    due.append(name)
+        return due
+
+    def prefetch(self, request_id: str, start: int, match: Match) -> None:
+        if not self._budget.is_spent and (search := self._search_of(request_id)):
+            with self._budget.spending():
+                search.prefetch(start, match)
 
     def search_age(self, request_id: str) -> float:
         """Return for how many seconds a request that `search` has put off has been searching."""
@@ -172,8 +198,17 @@ class PoolManager:
         if not request.was_admitted and (cause := self._bypass(request)):
             self.bypassed.add(cause)
         request.was_admitted = True
-        if request.search and self.pool:
-            self.pool.session.add_stats(misses=request.search.missing_after(hit_tokens))
+        self._queued.pop(request_id, None)
+        if (search := request.search) and self.pool:
+            session = self.pool.session
+            session.add_stats(misses=search.missing_after(hit_tokens), skipped_fetches=int(bool(search.skipped)))
+            if search.skipped is Skipped.SLOW:
+                search.probe()
+                session.note_peers_slow(True)
+            elif search.found_peers_fast:
+                session.note_peers_slow(False)
+            if search.skipped or session.peers_are_slow:
+                request.side.keep_prompt()
             _drop_search(request)
 
     def start_load(self, request: TrackedRequest, keys: Sequence[BlockKey]) -> JobSlots:
@@ -199,6 +234,16 @@ class PoolManager:
         self._release(request, hit=not failed)
         if failed:
             self.pool.session.add_stats(misses=blocks)
+
+    def _search_of(self, request_id: str) -> Search | None:
+        request, pool = self.requests.get(request_id), self.pool
+        if request is None or pool is None:
+            return None
+        if self.retired or (request.lora and request.lora.bypass):
+            _drop_search(request)
+        elif request.search is None:
+            request.search = Search(pool.for_lora(request.saves.lora), request.view, self.prefill, self._clock)
+        return request.search
 
     def _bypass(self, request: TrackedRequest) -> Bypass | None:
         if self.retired:
@@ -241,6 +286,13 @@ class PoolManager:
         keys = side.take_demoted()
         if len(keys):
             self.pool.session.demote(keys)
+
+
+def _most_blocks(request: RequestView) -> int:
+    """That a hit would load."""
+    tokens = request.num_tokens
+    groups = request.cache.groups
+    return sum(each.blocks_to_load(tokens) if each.blocks_to_load else tokens // each.block_tokens for each in groups)
 
 
 def _drop_search(request: TrackedRequest) -> None:

@@ -3,7 +3,8 @@
 A router sends such a request to a prefill engine and then to a decode engine, which pulls the prompt's blocks by NIXL.
 Both engines then hold them. The request's `kv_transfer_params` tell an engine which side it is.
 
-- Under the `keeper` policy only one side saves the prompt, by `side_rule`. Otherwise both do.
+- Under the `keeper` policy only one side saves the prompt, by `side_rule`. Otherwise both do. An engine
+  for which peers are too slow saves it in any case, or it would compute it again for each turn.
 - Once decode has pulled, the blocks that prefill newly saved are spare copies, and are demoted.
 """
 
@@ -28,12 +29,17 @@ class PrefillDecodeSide:
         self.pulled = False
         self._prefilled_tokens = params.get("remote_num_tokens") if self.is_decode else None
         self._saves_prompt: bool | None = None  # decided once, so that a prompt is never saved in part
+        self._has_spares = self.is_prefill
         self._newly_saved: list[Keys] = []
 
     @property
     def will_pull(self) -> bool:
         """NIXL clears the parameter as it starts. After a failed pull or a preemption, the pool may help."""
         return self.is_decode and bool(self._params.get("do_remote_prefill"))
+
+    def keep_prompt(self) -> None:
+        """The other side's copy is of no use to this engine."""
+        self._saves_prompt, self._has_spares = True, False
 
     def own_part(
         self, keys: Sequence[BlockKey], request: RequestView, decode_share: float | None
@@ -54,7 +60,7 @@ class PrefillDecodeSide:
         return [key for key in keys if group_of(key) not in full_attention or position(key) > prompt]
 
     def note_saved(self, keys: Keys) -> None:
-        if self.is_prefill:
+        if self._has_spares:
             self._newly_saved.append(keys)
 
     def take_demoted(self) -> Keys:

@@ -3,102 +3,175 @@
 A search has up to three stages, and the scheduler asks at every step until they are over:
 
 1. Look the request's keys up in the local pool. That reads shared memory, and is all that happens within such a call.
-2. If the pool lacks a block that the longest possible hit needs, locate the keys at peers. That is asked only once.
+2. If the pool lacks a block that the longest possible hit needs, locate the keys at peers.
 3. If peers have more of what a hit needs, fetch that, and look in the local pool again.
 
-The last two stages have deadlines. When one passes, the search ends with what the local pool has.
+The search ends with what the local pool has as soon as computing the rest would be quicker than waiting, or a stage's
+deadline passes. A request that must queue anyway loses nothing by a fetch, so it gets one in any case: `prefetch`.
 """
 
 from collections.abc import Callable
+from enum import Enum, auto
 from itertools import compress
 
+from kvpool.engine.scheduler.fetch import Fetch
 from kvpool.engine.scheduler.pool_handle import Clock, PoolHandle
+from kvpool.engine.scheduler.prefill_speed import PrefillSpeed
 from kvpool.engine.scheduler.view import BlockKey, RequestView, block_key, head_first
 from kvpool.protocol import deadlines
-from kvpool.protocol.keys import NO_KEYS, Keys, Mask
-from kvpool.session.mapping import Grant
-from kvpool.session.session import Pending
+from kvpool.protocol.keys import NO_KEYS, Keys
+from kvpool.session.session import Located, Pending
 
 # The engine's own matching: how many more tokens every cache group can supply, from the keys in `Search.present`.
 Match = Callable[[], int]
 
 
+class Skipped(Enum):
+    """Why a search has answered without its fetch."""
+
+    SLOW = auto()
+    STALLED = auto()
+
+
 class Search:
-    def __init__(self, pool: PoolHandle, request: RequestView, clock: Clock) -> None:
+    def __init__(self, pool: PoolHandle, request: RequestView, prefill: PrefillSpeed, clock: Clock) -> None:
         self.present: set[BlockKey] = set()
+        self.skipped: Skipped | None = None
         self._session, self._maker = pool.session, pool.maker
-        self._request, self._clock = request, clock
-        self._began = clock()
+        self._request, self._prefill, self._clock = request, prefill, clock
+        self._first_asked_at: float | None = None
         self._start = -1  # the token from which `_candidates` were listed
         self._candidates: list[BlockKey] = []
         self._pool_keys: Keys = NO_KEYS  # of the candidates
-        self._asked_peers = False
-        self._locating: Pending[Mask] | None = None
-        self._fetching: Pending[Grant | None] | None = None
-        self._deadline = 0.0
-        self._held: Grant | None = None  # fetched blocks are the first to be reclaimed, so they are held until loaded
+        self._asked_peers_at: float | None = None
+        self._locating: Pending[Located] | None = None
+        self._locate_deadline = 0.0
+        self._fetch: Fetch | None = None
+        self._was_worth_it = False
+        self._computing: dict[tuple[int, int], float] = {}  # in seconds, by the start and the blocks that have arrived
+
+    @property
+    def can_prefetch(self) -> bool:
+        return self._start < 0 or bool(self._locating) or bool(self._fetch and not self._fetch.is_started)
+
+    @property
+    def found_peers_fast(self) -> bool:
+        """A fetch that was awaited only for being small does not show that."""
+        return self._fetch is not None and self._fetch.is_whole and self._was_worth_it
 
     def advance(self, start: int, match: Match) -> bool:
         """Return whether `present` is now the answer, for a request that has its first `start` tokens."""
-        pending = self._locating or self._fetching
-        if pending and not pending.done():
-            if self._clock() < self._deadline:
-                return False
-            self._cancel()
-        if self._locating:
-            listed, self._locating = self._locating.result(), None
-            if self._start_fetch(set(compress(self._candidates, listed.tolist())), match):
-                return False
-        if self._fetching:
-            self._held, self._fetching = self._fetching.result(), None
-        return self._look_here(start)
+        self._note_asked(start)
+        if not self._take_locations(start, match) or self._waits_for_fetch(start, match):
+            return False
+        self._look_here(start)
+        return not self._ask_peers()
+
+    def prefetch(self, start: int, match: Match) -> None:
+        if self._start < 0:
+            self._look_here(start)
+            self._ask_peers()
+        elif self._take_locations(start, match) and self._fetch:
+            self._fetch.start()
 
     def age(self) -> float:
-        return self._clock() - self._began
+        """Since the scheduler first asked."""
+        return 0.0 if self._first_asked_at is None else self._clock() - self._first_asked_at
+
+    def probe(self) -> None:
+        """An owner that is never fetched from would count as slow for ever."""
+        if self._fetch:
+            self._fetch.probe()
 
     def close(self) -> None:
-        self._cancel()
-        if self._held:
-            self._session.release(self._held, hit=False)
-            self._held = None
+        if self._locating:
+            self._locating.cancel()
+        if self._fetch:
+            self._fetch.close()
+        self._locating = self._fetch = None
 
     def missing_after(self, hit: int) -> int:
         """Count the blocks that a complete hit would have loaded beyond this one."""
         return len(self._needed(self._start + hit, self._furthest()))
 
-    def _look_here(self, start: int) -> bool:
-        """Asks again each time, since a request may wait long for device memory."""
+    def _note_asked(self, start: int) -> None:
+        """What a prefetch has learned may be old by now, or leave out blocks that the device has lost since."""
+        if self._first_asked_at is not None:
+            return
+        self._first_asked_at = now = self._clock()
+        if self._asked_peers_at is not None and (start < self._start or now - self._asked_peers_at > deadlines.LOCATE):
+            self._asked_peers_at = None
+
+    def _look_here(self, start: int) -> None:
+        """Looks again each time, since a request may wait long for device memory."""
         if start != self._start:
             self._start, self._candidates = start, self._all_keys_from(start)
             self._pool_keys = self._maker.derive_each(self._candidates)
-        if not self._candidates:
-            return True
-        self.present = set(compress(self._candidates, self._session.lookup(self._pool_keys).tolist()))
-        may_ask = self._session.pool_info.sharing and not self._asked_peers
-        if not may_ask or self.present.issuperset(self._needed(start, self._furthest())):
-            return True
-        self._asked_peers = True
-        self._locating = self._session.locate(self._pool_keys)
-        self._deadline = self._clock() + deadlines.LOCATE
-        return False
+        found = self._session.lookup(self._pool_keys).tolist() if self._candidates else []
+        self.present = set(compress(self._candidates, found))
 
-    def _start_fetch(self, listed: set[BlockKey], match: Match) -> bool:
-        """Fetch what the longest hit among the `listed` keys needs. Return False if the local pool has all of that."""
-        if listed <= self.present:
+    def _ask_peers(self) -> bool:
+        """Return False if there is no need to."""
+        may_ask = self._session.pool_info.sharing and self._asked_peers_at is None
+        if not may_ask or self.present.issuperset(self._needed(self._start, self._furthest())):
             return False
-        local, self.present = self.present, listed
-        needed = self._needed(self._start, self._start + match())
-        self.present = local
-        if local.issuperset(needed):
-            return False
-        self._fetching = self._session.fetch(self._maker.derive_each(head_first(needed, self._request)))
-        self._deadline = self._clock() + deadlines.WHOLE_FETCH
+        self._asked_peers_at, self._locating = self._clock(), self._session.locate(self._pool_keys)
+        self._locate_deadline = self._asked_peers_at + deadlines.LOCATE
         return True
 
-    def _cancel(self) -> None:
-        if pending := self._locating or self._fetching:
-            pending.cancel()
-        self._locating = self._fetching = None
+    def _take_locations(self, start: int, match: Match) -> bool:
+        """Return False while they are awaited."""
+        if (locating := self._locating) is None:
+            return True
+        if locating.done():
+            self._plan_fetch(locating.result(), start, match)
+        elif self._clock() < self._locate_deadline:
+            return False
+        else:
+            locating.cancel()
+        self._locating = None
+        return True
+
+    def _plan_fetch(self, located: Located, start: int, match: Match) -> None:
+        """For what the longest hit among the located keys needs, unless the local pool has all of that."""
+        listed = set(compress(self._candidates, located.found.tolist()))
+        if listed <= self.present:
+            return
+        local, self.present = self.present, listed
+        end = start + match()
+        self.present, needed = local, self._needed(start, end)
+        if local.issuperset(needed):
+            return
+        seconds_of = dict(zip(self._candidates, located.seconds.tolist(), strict=True))
+        seconds = sum(seconds_of.get(key, 0.0) for key in needed)
+        keys = self._maker.derive_each(head_first(needed, self._request))
+        earlier, self._fetch = self._fetch, Fetch(self._session, keys, end=end, seconds=seconds, clock=self._clock)
+        self._was_worth_it, self._computing = False, {}
+        if earlier:
+            earlier.close()
+
+    def _waits_for_fetch(self, start: int, match: Match) -> bool:
+        fetch, self.skipped = self._fetch, None
+        if fetch is None or start >= fetch.end:
+            return False
+
+        def computing() -> float:
+            if (state := (start, fetch.arrived)) not in self._computing:
+                self._look_here(start)
+                self._computing = {state: self._prefill.seconds_for(range(start + match(), fetch.end))}
+            return self._computing[state]
+
+        fetch.poll()
+        if fetch.is_over:
+            return False
+        if fetch.is_slower_than(computing):
+            self.skipped = Skipped.SLOW
+        elif fetch.has_stalled_beyond(computing):
+            self.skipped = Skipped.STALLED
+        elif not fetch.is_started:
+            self._was_worth_it = not fetch.seconds or fetch.seconds <= computing()
+            fetch.start()
+        return self.skipped is None
 
     def _all_keys_from(self, start: int) -> list[BlockKey]:
         request, cache = self._request, self._request.cache

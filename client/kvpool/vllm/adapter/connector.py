@@ -25,6 +25,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
 )
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import GPULoadStoreSpec, get_offload_group_idx
 from vllm.v1.outputs import KVConnectorOutput
@@ -36,6 +37,7 @@ from kvpool.engine.scheduler.checkpoints import DecodeCheckpoints
 from kvpool.engine.scheduler.manager import PoolManager, TrackedRequest
 from kvpool.engine.scheduler.prefill_decode import PrefillDecodeSide
 from kvpool.engine.scheduler.saves import CopyOrder, SaveQueue
+from kvpool.engine.scheduler.search import Match
 from kvpool.engine.scheduler.view import CacheView
 from kvpool.engine.stand_down import Unsupported, logger, stand_down
 from kvpool.protocol import deadlines, notices
@@ -50,7 +52,7 @@ from kvpool.vllm.adapter.pages import RankReport
 from kvpool.vllm.adapter.rank_connector import RankConnector
 from kvpool.vllm.adapter.save_collector import SaveCollector
 from kvpool.vllm.adapter.scheduler_hooks import SchedulerHooks
-from kvpool.vllm.adapter.views import VllmRequestView, cache_view
+from kvpool.vllm.adapter.views import VllmRequestView, cache_view, cached_tokens, prefills
 from kvpool.vllm.settings import FROM_PLUGIN, checkpoints_to_keep
 
 _START_UP_WAIT_SECONDS = 3.0  # for the weights to be read; after that, the engine serves without the pool meanwhile
@@ -118,7 +120,7 @@ class ConnectorAdapter(RankConnector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._note_cleared, on_news=self._note_news)
+        self._hooks = self.hooks_class(kv_cache_manager, on_cleared=self._note_cleared, on_step_end=self._end_step)
         ranks, void = self.scheduler.config.num_workers, self._saves.void_lora
         self._loras = LoraRequests(self._vllm_config, kv_cache_manager, self._hooks, ranks=ranks, void_saves=void)
         self._sleep = EngineSleep(kv_cache_manager, retire=self._retire)
@@ -146,23 +148,11 @@ class ConnectorAdapter(RankConnector):
             self._manager.await_pull(tracked)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        status = self.scheduler._req_status[request.request_id]
-
-        def match() -> int:
-            """vLLM would put off its answer while another request loads a part of the same prefix."""
-            scheduler, status.num_locally_computed_tokens = self.scheduler, num_computed_tokens
-            loading, scheduler._chunks_being_loaded = scheduler._chunks_being_loaded, None
-            hit = self.match(status, self._max_loadable_tokens(request, num_computed_tokens))
-            scheduler._chunks_being_loaded = loading
-            return hit
-
-        tracked = self._manager.requests.get(request.request_id)
-        pulls = bool(tracked and tracked.side.will_pull) or not self._settings.loads
-        may_load = self.may_load(request, status) and not pulls
+        name, searches = request.request_id, self._searches(request)
         if self._hooks.must_wait(request):
             return None, False
-        if may_load and not self._manager.search(request.request_id, num_computed_tokens, match):
-            self._hooks.keep_place(self._manager.search_age(request.request_id))
+        if searches and not self._manager.search(name, num_computed_tokens, self._match(request, num_computed_tokens)):
+            self._hooks.keep_place(self._manager.search_age(name))
             return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)  # type: ignore[no-any-return]
 
@@ -193,6 +183,9 @@ class ConnectorAdapter(RankConnector):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         if self._steps_without_rest and not scheduler_output.total_num_scheduled_tokens and self._manager.is_waiting():
             time.sleep(_REST_SECONDS)
+        if scheduler := self._hooks.scheduler:
+            self._prefetch(scheduler)
+            self._manager.prefill.begin_step(scheduler_output, prefills(scheduler, scheduler_output), time.monotonic())
         # Those requests were dealt with as they finished, and their ids may be in use again.
         step = copy.copy(scheduler_output)
         step.finished_req_ids = set()
@@ -239,6 +232,33 @@ class ConnectorAdapter(RankConnector):
         if scheduler and self._is_beside_nixl():
             parameters = nixl.parameters_for_puller(request, self._origin_of(request), connectors=scheduler.connector)
         return holds_blocks, parameters
+
+    def _searches(self, request: Request) -> bool:
+        tracked = self._manager.requests.get(request.request_id)
+        pulls = bool(tracked and tracked.side.will_pull) or not self._settings.loads
+        return self.may_load(request, self.scheduler._req_status[request.request_id]) and not pulls
+
+    def _match(self, request: Request, start: int) -> Match:
+        def match() -> int:
+            """vLLM would put off its answer while another request loads a part of the same prefix."""
+            scheduler, status = self.scheduler, self.scheduler._req_status[request.request_id]
+            status.num_locally_computed_tokens = start
+            loading, scheduler._chunks_being_loaded = scheduler._chunks_being_loaded, None
+            hit = self.match(status, self._max_loadable_tokens(request, start))
+            scheduler._chunks_being_loaded = loading
+            return hit
+
+        return match
+
+    def _prefetch(self, scheduler: Scheduler) -> None:
+        for name in self._manager.queued():
+            if (request := scheduler.requests.get(name)) and self._searches(request):
+                start = cached_tokens(scheduler, request)
+                self._manager.prefetch(name, start, self._match(request, start))
+
+    def _end_step(self, step: SchedulerOutput, news: RankNews) -> None:
+        self._manager.prefill.end_step(step, time.monotonic())
+        self._note_news(news)
 
     def _note_cleared(self) -> None:
         self._saves.forget_device()

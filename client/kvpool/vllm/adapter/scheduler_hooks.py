@@ -50,10 +50,14 @@ class SchedulerHooks:
     )
 
     def __init__(
-        self, cache: KVCacheManager, *, on_cleared: Callable[[], None], on_news: Callable[[RankNews], None]
+        self,
+        cache: KVCacheManager,
+        *,
+        on_cleared: Callable[[], None],
+        on_step_end: Callable[[SchedulerOutput, RankNews], None],
     ) -> None:
         self.scheduler: Scheduler | None = None  # known from the first request on, if it is of vLLM's class
-        self._on_cleared, self._on_news = on_cleared, on_news
+        self._on_cleared, self._on_step_end = on_cleared, on_step_end
         self._loads: dict[str, _RunningLoad] = {}  # from the load's start until its request runs
         self._abandoned: set[str] = set()  # aborted requests whose loads the ranks have yet to report
         self._places_kept = 0
@@ -122,7 +126,7 @@ class SchedulerHooks:
         self, scheduler: Scheduler, update: Callable[..., Any], scheduler_output: Any, model_runner_output: Any
     ) -> Any:
         """vLLM finishes the step's requests before it tells a connector anything, and they name their origin then."""
-        self._on_news(news_in(model_runner_output.kv_connector_output))
+        self._on_step_end(scheduler_output, news_in(model_runner_output.kv_connector_output))
         return update(scheduler_output, model_runner_output)
 
     def finish_requests(self, scheduler: Scheduler, finish: Callable[..., Any], *args: Any, **named: Any) -> Any:

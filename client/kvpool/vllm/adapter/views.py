@@ -4,10 +4,13 @@ vLLM's offload keys are that package's block keys, byte for byte, so they pass e
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+from vllm.v1.request import Request
 
 from kvpool.engine.scheduler.view import BlockKey, CacheGroup, CacheView
 
@@ -33,6 +36,21 @@ def _cache_group(group: Any, state_settings: Callable[[Any], Any]) -> CacheGroup
         is_recurrent=group.requires_cow_source,
         draft_tokens=state_settings(group).num_speculative_blocks if group.requires_cow_source else 0,
     )
+
+
+def prefills(scheduler: Scheduler, step: SchedulerOutput) -> Iterator[range]:
+    """Yield the tokens of each request that does more than decode, in the step that is being scheduled."""
+    for name, count in step.num_scheduled_tokens.items():
+        if count > 1 and name not in step.scheduled_spec_decode_tokens:
+            start = scheduler.requests[name].num_computed_tokens
+            yield range(start, start + count)
+
+
+def cached_tokens(scheduler: Scheduler, request: Request) -> int:
+    """Return how many of a waiting request's tokens the device has, in whole blocks. Changes nothing."""
+    coordinator = scheduler.kv_cache_manager.coordinator
+    _, tokens, _ = coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)
+    return int(tokens - tokens % scheduler.block_size)
 
 
 class VllmRequestView(ABC):
