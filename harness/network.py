@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import uuid
 from contextlib import contextmanager
 
 # Slow enough that a fault often finds a READ under way, at no cost in CPU.
@@ -38,6 +39,18 @@ class Network:
     def add_host(self):
         self._hosts += 1
         return Host(self._hub, self._hosts)
+
+    def start(self, daemon, rate):
+        """Start a daemon on a host of its own, which sends at `rate`. Start the metaserver before making sidecars."""
+        if not (token := daemon.folder.parent / "token").exists():
+            token.write_text(uuid.uuid4().hex)
+        host = daemon.host = self.add_host()
+        host.limit(rate)
+        daemon.flags += ["--token-file", str(token)]
+        daemon.listen, daemon.admin = f"{host.ip}:7471", f"{host.ip}:7470"
+        with host.entered():
+            daemon.start()
+        return host
 
 
 class Host:

@@ -128,6 +128,10 @@ def sharing():
     return attached() and connector()._manager.pool.session.pool_info.sharing
 
 
+def peers_are_slow():
+    return connector()._manager.pool.session.peers_are_slow
+
+
 def settle():
     """Wait until the sidecar has handled this engine's calls, and the directory its changes."""
     if (pool := connector()) and pool._manager.pool:

@@ -20,7 +20,7 @@ class DaemonProcess:
     def __init__(self, command: str, folder: Path, flags: list[str], *, ports: tuple[int, int]) -> None:
         self.listen, self.admin = (f"127.0.0.1:{port}" for port in ports)
         self.flags = flags  # may be changed between `stop` and `start`
-        self._command, self._log = command, folder / "log"
+        self.folder, self._command, self._log = folder, command, folder / "log"
         self._process: subprocess.Popen[bytes] | None = None
         self.started = False  # and not stopped or killed since
         folder.mkdir(0o700)
