@@ -39,6 +39,7 @@ GROUPS = {
     "sidecar-growth": "sidecar:measure_growth",
     "idle": "sidecar:measure_idle",
     "vllm": "vllm:measure",
+    "vllm-slow-link": "slow_link:measure",
     "vllm-events": "vllm:measure_with_events",
     "events": "events:measure",
     "planning": "planning:measure",

@@ -9,6 +9,7 @@ import msgspec
 from bench.chart import chart
 from bench.report import MEANINGLESS, BenchmarkRun, cells, describe
 from bench.results import OURS, Check, Row
+from bench.rows.copies import PYTHON_CLIENT
 from bench.testbed import ROOT
 
 START, END = "<!-- `make bench-docs` writes from here -->", "<!-- to here -->"
@@ -33,6 +34,7 @@ def main(samples: Path, docs: Path, update: bool) -> None:
     if not found:
         raise click.ClickException(f"{page} lacks the lines {START} and {END}. Put them back.")
     speeds = [row for name in _CHARTED if name in run.groups for row in run.groups[name].rows if OURS in row.samples]
+    speeds = [row for row in speeds if not row.title.endswith(PYTHON_CLIENT)]
     if update:
         if speeds:
             raise click.ClickException(f"{samples} has rows that the chart shows. Measure all, and leave out --update.")

@@ -25,6 +25,7 @@ class Scale:
     fleet: tuple[int, int]  # members, and the blocks of each
     pauses: tuple[float, ...]  # of the metaserver. In a long one, all sidecars give up their streams.
     recoveries: int  # the rounds of those rows
+    slow_rounds: int  # of the rows in which each takes seconds
     idle_seconds: float
     model: str
     cold_tokens: int
@@ -49,6 +50,7 @@ FULL = Scale(
     fleet=(1000, 8192),
     pauses=(5, 12),
     recoveries=3,
+    slow_rounds=5,
     idle_seconds=10,
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     cold_tokens=124,
@@ -71,6 +73,7 @@ TINY = Scale(
     fleet=(8, 8192),
     pauses=(0.5,),
     recoveries=1,
+    slow_rounds=1,
     idle_seconds=0.5,
     model="dense",
     cold_tokens=60,

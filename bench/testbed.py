@@ -16,6 +16,7 @@ from bench.scale import Scale
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
 from kvpool_cli.local.processes import DaemonProcess, SidecarProcess
+from kvpool_sidecar.transport.shares import connections
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ PEERS_BIN = ROOT / ".venv-peers/bin"
 MOONCAKE, LMCACHE = "Mooncake", "LMCache"
 PEERS = [MOONCAKE, LMCACHE]
 MEMCPY, SOCKET = "memcpy", "socket + copy"
+CONNECTOR = "kvpool's connector"
 
 _PATIENCE_SECONDS = 180
 _LMCACHE_MODE = "engine_driven"  # its own choice on a CPU
@@ -94,7 +96,7 @@ class Testbed:
         return Nodes(engines[0], engines[-1])
 
     def kvpool_nodes(
-        self, pools: list[int], start: Callable[[DaemonProcess], None] = DaemonProcess.start
+        self, pools: list[int], start: Callable[[DaemonProcess], object] = DaemonProcess.start
     ) -> list[tuple[SidecarProcess, ContenderProcess]]:
         """Start a metaserver, and a sidecar with its engine for each size of pool."""
         start(self.fleet.metaserver(start=False))
@@ -105,10 +107,15 @@ class Testbed:
         self.fleet.wait_ready()
         return [(sidecar, self._contender(OURS, "ours:Kvpool", socket=sidecar.socket)) for sidecar in sidecars]
 
+    def connector(self) -> Nodes:
+        """On the sidecars that `kvpool` has started."""
+        engines = [self._contender(CONNECTOR, "connector:Connector", socket=s.socket) for s in self.fleet.sidecars]
+        return Nodes(engines[0], engines[-1])
+
     def limit(self, *, remote: bool) -> Nodes:
         if not remote:
             return Nodes(*[self._contender(MEMCPY, "limits:Memcpy", pool_bytes=self.pool_bytes)] * 2)
-        options = {"pool_bytes": self.pool_bytes, "port": self.fleet.free_port()}
+        options = {"pool_bytes": self.pool_bytes, "port": self.fleet.free_port(), "threads": connections()}
         return Nodes(*(self._contender(SOCKET, f"limits:Socket{end}", **options) for end in ("Source", "Reader")))
 
     def peers(self, *, remote: bool) -> dict[str, Nodes]:
@@ -128,9 +135,10 @@ class Testbed:
         )
         self._wait_for(port, self.mooncake_master)
         sizes = [self.pool_bytes, 0][: 1 + remote]  # a reader needs no pool: it receives into the engine's memory
-        master = f"127.0.0.1:{port}"
+        master, threads = f"127.0.0.1:{port}", connections() if remote and not os.environ.get("X1") else 1
         processes = [
-            self._contender(MOONCAKE, "mooncake_store:Mooncake", master=master, pool_bytes=size) for size in sizes
+            self._contender(MOONCAKE, "mooncake_store:Mooncake", master=master, pool_bytes=size, threads=threads)
+            for size in sizes
         ]
         return Nodes(processes[0], processes[-1])
 

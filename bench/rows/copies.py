@@ -8,9 +8,11 @@ from typing import NamedTuple
 from bench.results import OURS, Check, Row, WrongResult, in_turns, require
 from bench.scale import BLOCK_SIZES, KIB, MIB, Scale
 from bench.stores.base import Prefix
-from bench.testbed import MEMCPY, PEERS, SOCKET, Nodes, Testbed, retry
+from bench.testbed import CONNECTOR, MEMCPY, PEERS, SOCKET, Nodes, Testbed, retry
 
 Samples = dict[str, list[float]]
+
+PYTHON_CLIENT = "Python client"
 
 _prompts = itertools.count(1)
 
@@ -21,7 +23,6 @@ class CopyCase(NamedTuple):
     of_peer: float  # and of the best peer's
 
 
-# vLLM does not use the Python client, so that is kept plain, and need only beat the peers.
 _LOCAL_CASES = {2 * MIB: [CopyCase(None, None, 1)], 64 * KIB: [CopyCase(None, None, 1), CopyCase(32, None, 1)]}
 _REMOTE_CASES = {2 * MIB: CopyCase(None, 0.9, 1.15), 64 * KIB: CopyCase(None, 0.9, 1.6)}
 
@@ -38,8 +39,8 @@ def measure_local(scale: Scale) -> Iterator[Row]:
                 )
                 comparison = CopyComparison(testbed, contenders, case)
                 comparison.run(scale.rounds)
-                yield comparison.row(f"Local save, {what}", comparison.saves, MEMCPY)
-                yield comparison.row(f"Local load, {what}", comparison.loads, MEMCPY)
+                yield from comparison.rows(f"Local save, {what}", comparison.saves, MEMCPY)
+                yield from comparison.rows(f"Local load, {what}", comparison.loads, MEMCPY)
             require(testbed.fleet.sidecars[0].get("/v1/classes")["freeBlocks"] == 0, "kvpool's pool was not full.")
 
 
@@ -52,13 +53,14 @@ def measure_remote(scale: Scale) -> Iterator[Row]:
             comparison = CopyComparison(testbed, contenders, _REMOTE_CASES[block_bytes])
             comparison.run(scale.rounds)
             fetched = testbed.fleet.sidecars[1].get("/v1/stats")["fetchedBytes"]
-            require(fetched >= scale.rounds * scale.call_bytes, "kvpool's blocks did not come from its peer.")
-            yield comparison.row(f"Load from a peer over TCP, {size} blocks", comparison.loads, SOCKET)
+            require(fetched >= 2 * scale.rounds * scale.call_bytes, "kvpool's blocks did not come from its peer.")
+            yield from comparison.rows(f"Load from a peer over TCP, {size} blocks", comparison.loads, SOCKET)
 
 
 def _start(testbed: Testbed, scale: Scale, limit: str, *, remote: bool) -> dict[str, Nodes]:
     peers = testbed.peers(remote=remote)
-    contenders = {OURS: testbed.kvpool(remote=remote), limit: testbed.limit(remote=remote)} | peers
+    contenders = {OURS: testbed.kvpool(remote=remote), CONNECTOR: testbed.connector()}
+    contenders |= {limit: testbed.limit(remote=remote)} | peers
     testbed.wait_ready()
     # The peers' pools are only filled, which spares them the shuffling.
     pool_blocks = testbed.pool_bytes // testbed.block_bytes
@@ -88,10 +90,14 @@ class CopyComparison:
                 for samples, seconds in zip((self.saves, self.loads), self._turn(name), strict=False):
                     samples[name].append(self._testbed.call_bytes / seconds / 1e9)
 
-    def row(self, title: str, samples: Samples, limit: str) -> Row:
-        checks = [Check(limit, at_least=self._case.of_limit)]
-        row = Row(title, "GB/s", dict(samples), checks, dict(self._testbed.absent), dict(self._retries))
-        return row.against_best(PEERS, at_least=self._case.of_peer)
+    def rows(self, title: str, samples: Samples, limit: str) -> Iterator[Row]:
+        others = {name: each for name, each in samples.items() if name not in (OURS, CONNECTOR)}
+        for way, ours in (("vLLM's copies", CONNECTOR), (PYTHON_CLIENT, OURS)):
+            checks = [Check(limit, at_least=self._case.of_limit)]
+            retries = {name: self._retries[name] for name in others} | {OURS: self._retries[ours]}
+            absent, retries = dict(self._testbed.absent), {name: count for name, count in retries.items() if count}
+            row = Row(f"{title}, {way}", "GB/s", {OURS: samples[ours]} | others, checks, absent, retries)
+            yield row.against_best(PEERS, at_least=self._case.of_peer)
 
     def _turn(self, name: str) -> tuple[float, ...]:
         """Return nothing for a peer that has dropped out. The others' figures still stand."""

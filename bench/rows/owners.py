@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -13,14 +12,11 @@ from bench.contender import ContenderProcess
 from bench.results import OURS, Check, Row, interleave, require
 from bench.scale import KIB, MIB, Scale
 from bench.stores.base import Prefix
-from bench.stores.ours import FINGERPRINT
+from bench.stores.ours import FINGERPRINT, session_on
 from bench.testbed import Testbed, retry
 from harness.network import Network
-from kvpool.protocol import deadlines
 from kvpool.protocol.keys import KeyMaker
-from kvpool.protocol.messages import Identity
-from kvpool.session.session import Session
-from kvpool_cli.local.processes import DaemonProcess, SidecarProcess
+from kvpool_cli.local.processes import SidecarProcess
 
 ONE_OWNER, NONE_FROZEN = "one owner", "with none frozen"
 
@@ -44,17 +40,8 @@ def _two_owners(scale: Scale) -> Row:
     except PermissionError:
         return Row(_TWO_OWNERS, "GB/s", {}, absent={OURS: "not run: needs root"})
     with Testbed(scale, block_bytes=2 * MIB, call_bytes=scale.call_bytes, pool_bytes=2 * scale.call_bytes) as testbed:
-        (testbed.fleet.folder / "token").write_text(uuid.uuid4().hex)
-
-        def start_on_a_host(daemon: DaemonProcess) -> None:
-            host = network.add_host()
-            host.limit(_LINK)  # of what it sends
-            daemon.flags += ["--token-file", str(testbed.fleet.folder / "token")]
-            daemon.listen, daemon.admin = f"{host.ip}:7471", f"{host.ip}:7470"
-            with host.entered():
-                daemon.start()
-
-        reader, *owners = (engine for _, engine in testbed.kvpool_nodes([testbed.pool_bytes] * 3, start_on_a_host))
+        nodes = testbed.kvpool_nodes([testbed.pool_bytes] * 3, lambda daemon: network.start(daemon, _LINK))
+        reader, *owners = (engine for _, engine in nodes)
         testbed.wait_ready()
 
         def speed(savers: list[ContenderProcess]) -> float:
@@ -87,7 +74,8 @@ def _loads_waiting(reader: SidecarProcess, owner: SidecarProcess, count: int) ->
     """Only the owner's NIXL agent freezes, so the directory goes on naming it. It thaws before any load gives up."""
     maker = KeyMaker(FINGERPRINT, _BLOCK_BYTES)
     chains = [maker.derive_each(Prefix(next(_prompts), 4).hashes()) for _ in range(count)]
-    with closing(_session(owner)) as saving, closing(_session(reader)) as loading:
+    saving, loading = (session_on(sidecar.socket, _BLOCK_BYTES) for sidecar in (owner, reader))
+    with closing(saving), closing(loading):
         for keys in chains:
             grant = saving.reserve(keys)
             require(grant and saving.commit(grant), "The owner that was to freeze took no blocks.")
@@ -103,13 +91,6 @@ def _loads_waiting(reader: SidecarProcess, owner: SidecarProcess, count: int) ->
         finally:
             agent.resume()
         require(all(load.result() for load in loads), "A load that had waited for the frozen owner missed.")
-
-
-def _session(sidecar: SidecarProcess) -> Session:
-    identity = Identity(FINGERPRINT, _BLOCK_BYTES)
-    return Session(
-        sidecar.socket, engine=uuid.uuid4().hex, identity=identity, deadline=deadlines.REMOTE_CALL, on_mapping=None
-    )
 
 
 def _saved(engines: list[ContenderProcess], *, calls: int, blocks: int) -> list[Prefix]:

@@ -35,7 +35,7 @@ def measure(scale: Scale) -> Iterator[Row]:
         fleet.metaserver()
         sidecars = [fleet.sidecar(size=scale.pool_bytes // 2) for _ in range(2)]
         fleet.wait_ready()
-        name, model, options = _model(scale)
+        name, model, options = model_of(scale)
         engines = [nursery.engine(model, sidecar, wait=False, **options) for sidecar in (None, *sidecars)]
         for engine in engines:
             engine.end()
@@ -49,7 +49,7 @@ def measure(scale: Scale) -> Iterator[Row]:
 def measure_with_events(scale: Scale) -> Iterator[Row]:
     """Both engines have kvpool. The one with --kv-events-config also pays for vLLM's own events."""
     with Nursery() as nursery, Fleet() as fleet, Subscriber(fleet.free_port()) as events:
-        name, model, options = _model(scale)
+        name, model, options = model_of(scale)
         configs = {OURS: events_config(events.endpoint), _NO_EVENTS: None}
         engines = {
             each: nursery.engine(model, fleet.sidecar(size=scale.pool_bytes // 2), kv_events_config=config, **options)
@@ -62,7 +62,7 @@ def measure_with_events(scale: Scale) -> Iterator[Row]:
         require(events.router.blocks() >= scale.rounds, "The pool's blocks were not announced.")
 
 
-def _model(scale: Scale) -> tuple[str, str, dict[str, int]]:
+def model_of(scale: Scale) -> tuple[str, str, dict[str, int]]:
     """Return its name in the rows, its folder, and the engines' options."""
     folder = _folder_of(scale.model) if "/" in scale.model else scale.model
     options = {"max_model_len": scale.warm_tokens + 2 * BLOCK, "kv_cache_memory_bytes": scale.pool_bytes // 4}
@@ -74,7 +74,7 @@ def _cold(name: str, engines: dict[str, Any], scale: Scale) -> Iterator[Row]:
     timings: dict[str, list[Timing]] = {each: [] for each in engines}
     for turn in range(_COLD_TURNS_PER_ROUND * scale.rounds + 1):
         for each in in_turns(list(engines), turn):
-            timings[each].append(_ask(engines[each], prompt(scale.cold_tokens, seed=turn), _DECODED_TOKENS))
+            timings[each].append(ask(engines[each], prompt(scale.cold_tokens, seed=turn), _DECODED_TOKENS))
         on, off = timings[OURS][-1], timings[other][-1]
         require(on.tokens == off.tokens and not on.cached, "A cold prompt was not cold, or kvpool changed its answer.")
     waits = {each: [timing.first_token_ms for timing in taken[1:]] for each, taken in timings.items()}
@@ -94,7 +94,7 @@ def _warm(name: str, off: Any, here: Any, there: Any, its_sidecar: SidecarProces
             require(engine.call("reset_prefix_cache"), "vLLM kept its own cache.")
         if engine is there:
             its_sidecar.post("/v1/reset")
-        timing = _ask(engine, tokens, 1)
+        timing = ask(engine, tokens, 1)
         require(timing.cached == (len(tokens) - 1) // BLOCK * BLOCK, f"Only {timing.cached} tokens were a hit.")
         require(timing.tokens == expected, "A hit changed the answer.")
         return timing.first_token_ms
@@ -103,13 +103,13 @@ def _warm(name: str, off: Any, here: Any, there: Any, its_sidecar: SidecarProces
     samples = interleave(trials, scale.rounds)
     fetched = its_sidecar.get("/v1/stats")["peerHits"]
     require(fetched >= scale.rounds * ((len(tokens) - 1) // BLOCK), "The hits did not come from the peer.")
-    for origin, series, most in (("the local pool", OURS, 1.25), ("a peer", _PEER, 1.5)):
+    for origin, series, most in (("the local pool", OURS, 1.25), ("a peer", _PEER, 1.25)):
         title = f"{name}, TTFT of {len(tokens):,} tokens from {origin}"
         pair = {OURS: samples[series], _OWN_CACHE: samples[_OWN_CACHE]}
         yield Row(title, "ms", pair, [Check(_OWN_CACHE, at_most=most)])
 
 
-def _ask(engine: Any, tokens: list[int], count: int) -> Timing:
+def ask(engine: Any, tokens: list[int], count: int) -> Timing:
     return Timing(*engine.call("bench.inside_vllm:timed_request", tokens, count))
 
 

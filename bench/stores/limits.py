@@ -1,15 +1,16 @@
-"""What one thread can do: the same bytes in one piece, with no index and no bookkeeping."""
+"""What the machine can do with as many threads as kvpool uses: the same bytes, with no index and no bookkeeping."""
 
 import mmap
 import socket
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from bench.stores.base import Blocks, Prefix, Store
+from bench.stores.base import Blocks, Prefix, Store, shares
 
-_REQUEST = struct.Struct("<QQ")
+_REQUEST = struct.Struct("<QQQQ")
 
 
 class Memcpy(Store):
@@ -40,28 +41,38 @@ class Memcpy(Store):
 
 
 class SocketSource(Memcpy):
-    def __init__(self, blocks: int, block_bytes: int, *, pool_bytes: int, port: int) -> None:
+    def __init__(self, blocks: int, block_bytes: int, *, pool_bytes: int, port: int, threads: int) -> None:
         super().__init__(blocks, block_bytes, pool_bytes=pool_bytes)
-        threading.Thread(target=self._serve, args=(socket.create_server(("127.0.0.1", port)),), daemon=True).start()
+        listener = socket.create_server(("127.0.0.1", port))
+        for _ in range(threads):
+            threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
 
     def _serve(self, listener: socket.socket) -> None:
         reader, _ = listener.accept()
         reader.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while request := reader.recv(_REQUEST.size, socket.MSG_WAITALL):
-            reader.sendall(self.prepare(Prefix(*_REQUEST.unpack(request)))[2].data)
+            prompt, length, start, stop = _REQUEST.unpack(request)
+            reader.sendall(self.prepare(Prefix(prompt, length))[2][start:stop].data)
 
 
 class SocketReader(Memcpy):
-    """Receives into its pool, and then copies once."""
+    """Each thread receives its share into the pool, over a connection of its own, and then copies it once."""
 
-    def __init__(self, blocks: int, block_bytes: int, *, pool_bytes: int, port: int) -> None:
+    def __init__(self, blocks: int, block_bytes: int, *, pool_bytes: int, port: int, threads: int) -> None:
         super().__init__(blocks, block_bytes, pool_bytes=pool_bytes)
-        self._port = port
-        self._source: socket.socket | None = None
+        self._port, self._count, self._threads = port, threads, ThreadPoolExecutor(threads)
+        self._sources: list[socket.socket] = []
 
     def load(self, call: tuple[Prefix, Blocks, Blocks]) -> int:
-        prefix, _, pool = call
-        self._source = self._source or socket.create_connection(("127.0.0.1", self._port))
-        self._source.sendall(_REQUEST.pack(prefix.prompt, prefix.length))
-        self._source.recv_into(pool.data, 0, socket.MSG_WAITALL)
-        return super().load(call)
+        prefix, memory, pool = call
+
+        def receive(source: socket.socket, share: slice) -> int:
+            source.sendall(_REQUEST.pack(prefix.prompt, prefix.length, share.start, share.stop))
+            source.recv_into(pool[share].data, 0, socket.MSG_WAITALL)
+            memory[share] = pool[share]
+            return len(pool[share])
+
+        self._sources = self._sources or [
+            socket.create_connection(("127.0.0.1", self._port)) for _ in range(self._count)
+        ]
+        return sum(self._threads.map(receive, self._sources, shares(prefix.length, self._count)))

@@ -16,7 +16,7 @@ from bench.synthetic_engine import SyntheticEngine
 from bench.testbed import ROOT
 
 ROWS = {
-    "peer": 2,
+    "peer": 4,
     "owners": 2,
     "hand-over": 3,
     "lookup": 2,
@@ -27,6 +27,7 @@ ROWS = {
     "metaserver-growth": 3,
     "sidecar-growth": 4,
     "idle": 2,
+    "vllm-slow-link": 3,
     "vllm-events": 2,
     "events": 4,
     "planning": 3,
@@ -59,9 +60,9 @@ def test_the_page_and_its_chart_are_written_from_a_run(tmp_path):
 
     page, chart = (tmp_path / "benchmarks.md").read_text(), ElementTree.parse(tmp_path / "benchmarks.svg")
     assert (page[:7], page[-6:], "stale" in page) == ("before\n", "after\n", False)
-    assert page.count("Mooncake: left out") == len(run.rows) == 6
+    assert page.count("Mooncake: left out") == len(run.rows) == 12
     assert "its times mean nothing" in page
-    assert page.count(" memcpy |\n") == 6  # each row ends with its ratio, and shows no target or verdict
+    assert page.count(" memcpy |\n") == 12  # each row ends with its ratio, and shows no target or verdict
     assert "".join(chart.getroot().itertext()).count("memcpy") == 6
 
 
