@@ -135,10 +135,9 @@ class Testbed:
         )
         self._wait_for(port, self.mooncake_master)
         sizes = [self.pool_bytes, 0][: 1 + remote]  # a reader needs no pool: it receives into the engine's memory
-        master, threads = f"127.0.0.1:{port}", connections() if remote and not os.environ.get("X1") else 1
+        master = f"127.0.0.1:{port}"
         processes = [
-            self._contender(MOONCAKE, "mooncake_store:Mooncake", master=master, pool_bytes=size, threads=threads)
-            for size in sizes
+            self._contender(MOONCAKE, "mooncake_store:Mooncake", master=master, pool_bytes=size) for size in sizes
         ]
         return Nodes(processes[0], processes[-1])
 

@@ -27,12 +27,6 @@ class Prefix(NamedTuple):
         return [stream[start : start + size] for start in range(0, len(stream), size)]
 
 
-def shares(length: int, threads: int) -> list[slice]:
-    """Cut a call's blocks into one range for each thread."""
-    size = -(-length // threads)
-    return [slice(start, start + size) for start in range(0, length, size)]
-
-
 class Store(ABC):
     """`memory` stands for the engine's cache. `save`, `load` and `lookup` are timed, and return a number of blocks."""
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from bench.stores.base import Blocks, Prefix, Store, shares
+from bench.stores.base import Blocks, Prefix, Store
 
 _REQUEST = struct.Struct("<QQQQ")
 
@@ -75,4 +75,6 @@ class SocketReader(Memcpy):
         self._sources = self._sources or [
             socket.create_connection(("127.0.0.1", self._port)) for _ in range(self._count)
         ]
-        return sum(self._threads.map(receive, self._sources, shares(prefix.length, self._count)))
+        size = -(-prefix.length // self._count)
+        shares = [slice(start, start + size) for start in range(0, prefix.length, size)]
+        return sum(self._threads.map(receive, self._sources, shares))

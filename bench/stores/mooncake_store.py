@@ -1,10 +1,8 @@
 """Mooncake Store by its fastest path: an embedded client, and zero-copy batches on a registered buffer."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from mooncake.store import MooncakeDistributedStore
 
-from bench.stores.base import Prefix, Store, shares
+from bench.stores.base import Prefix, Store
 
 Call = tuple[list[str], list[int], list[int]]
 
@@ -12,9 +10,8 @@ _STAGING_BYTES = 16 << 20  # the zero-copy calls do not use it
 
 
 class Mooncake(Store):
-    def __init__(self, blocks: int, block_bytes: int, *, master: str, pool_bytes: int, threads: int) -> None:
+    def __init__(self, blocks: int, block_bytes: int, *, master: str, pool_bytes: int) -> None:
         super().__init__(blocks, block_bytes)
-        self._count, self._threads = threads, ThreadPoolExecutor(threads)
         self._store = MooncakeDistributedStore()
         if error := self._store.setup("127.0.0.1", "P2PHANDSHAKE", pool_bytes, _STAGING_BYTES, "tcp", "", master):
             raise RuntimeError(f"Mooncake's setup answered {error}.")
@@ -30,10 +27,7 @@ class Mooncake(Store):
         return int(self._store.batch_put_from(*call).count(0))
 
     def load(self, call: Call) -> int:
-        def get(share: slice) -> int:
-            return int(self._store.batch_get_into(*(column[share] for column in call)).count(self.memory.shape[1]))
-
-        return get(slice(None)) if self._count == 1 else sum(self._threads.map(get, shares(len(call[0]), self._count)))
+        return int(self._store.batch_get_into(*call).count(self.memory.shape[1]))
 
     def lookup(self, call: Call) -> int:
         return int(self._store.batch_is_exist(call[0]).count(1))
