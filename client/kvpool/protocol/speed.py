@@ -10,6 +10,7 @@ from collections import deque
 from typing import NamedTuple
 
 _SAMPLES = 3
+_FAR_FASTER = 10  # more than sharing a link or a device explains, so the limit is unknown again
 
 
 class Mark(NamedTuple):
@@ -45,10 +46,12 @@ class Speed:
 
     def _note(self, amount: float, seconds: float) -> None:
         rate = amount / seconds
-        if rate > 2 * self.per_second:  # the earlier samples are of something else
-            self._full.clear()
         if amount >= self._full_amount or seconds >= self._full_seconds:
             self._full.append(rate)
             self.per_second = max(self._full)
-        elif not self._full:
-            self.per_second = max(rate, self.per_second)
+        elif rate > self.per_second:
+            if rate > _FAR_FASTER * self.per_second:
+                self._full.clear()
+            elif self._full:
+                self._full[-1] = rate
+            self.per_second = rate

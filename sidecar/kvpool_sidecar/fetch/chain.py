@@ -34,9 +34,10 @@ from kvpool_sidecar.fetch.speeds import OwnerSpeeds
 from kvpool_sidecar.local_pool import Leased, LocalPool
 
 _PIECES_PER_OWNER = 2
-_SMALLEST_PIECE_BYTES = 8 << 20  # a piece costs two calls to its owner, whatever its size
+_LARGEST_PIECE_BYTES = WINDOW_BYTES // _PIECES_PER_OWNER
 _MOST_PIECE_BLOCKS = 8192
 _OWNERS_COMPARED = 16
+_PACE_SECONDS = 0.5  # after its first piece, which may have had to connect, until a fetch's pace says anything
 
 
 class FetchProgress(NamedTuple):
@@ -92,6 +93,7 @@ class Chain:
         self._served: Counter[int] = Counter()  # pieces, by owner
         self._told, self._arrived, self._over = 0, 0, False
         self._told_at = self._progress_at = time.monotonic()
+        self._first_arrival: tuple[float, int] | None = None  # its time, and its blocks
         self._failing_since = math.inf  # time in a queue does not count
         self._unasked = self._hold(np.arange(len(owners)))
 
@@ -122,13 +124,15 @@ class Chain:
         if len(missing) < len(awaited.positions):
             self._progress_at, self._failing_since = time.monotonic(), math.inf
             self._arrived += len(awaited.positions) - len(missing)
+            self._first_arrival = self._first_arrival or (self._progress_at, self._arrived)
             if awaited.owner is not None:
                 self._served[awaited.owner] += 1
         if len(missing):
             self._unasked = np.union1d(missing, self._unasked)
             self._failing_since = min(self._failing_since, awaited.read.began)
             if awaited.owner is not None:
-                exclude_owner(self._owners, awaited.owner)
+                # It may have lost only its tail, and an earlier piece may yet fail at another owner.
+                exclude_owner(self._owners, awaited.owner, among=slice(missing[0], None))
 
     def _ask_for_next_piece(self) -> bool:
         """Return False if that must wait until another has ended."""
@@ -146,7 +150,8 @@ class Chain:
 
     def _ask_an_owner(self, keys: Keys) -> bool:
         owner_count = int(np.bitwise_count(self._owners[self._unasked[0]]).sum())
-        owners, length = longest_runs(self._owners[self._unasked[: self._piece_blocks(owner_count)]])
+        most = min(len(keys), max(1, _LARGEST_PIECE_BYTES // self._header.block_bytes))
+        owners, length = longest_runs(self._owners[self._unasked[:most]])
         identity = self._locations.identity
         if self._request.is_probe:
             owners = [each for each in owners if self._speeds.is_due_for_probe(identity(each), time.monotonic())]
@@ -158,9 +163,8 @@ class Chain:
         free = [owner for owner in some if asked[owner] < _PIECES_PER_OWNER]
         if not free:
             return False
-        owner, block_bytes = min(free, key=lambda each: self._queues.length(identity(each))), self._header.block_bytes
-        most = self._speeds.piece_bytes(identity(owner), beside=map(identity, some), left=len(keys) * block_bytes)
-        length = min(length, max(1, most // block_bytes))
+        owner = min(free, key=lambda each: self._queues.length(identity(each)))
+        length = min(length, self._piece_blocks(owner, some))
         if not self._has_room_to_overlap(length):
             return False
         if not self._locations.is_usable(owner):
@@ -177,10 +181,11 @@ class Chain:
         awaited = sum(len(each.positions) for each in self._awaited)
         return not awaited or awaited + blocks <= self._pool.unleased(self._holder.pool_id)
 
-    def _piece_blocks(self, owner_count: int) -> int:
-        window = min(WINDOW_BYTES, len(self._unasked) * self._header.block_bytes)
-        size = max(_SMALLEST_PIECE_BYTES, window // (_PIECES_PER_OWNER * max(1, owner_count)))
-        return min(_MOST_PIECE_BLOCKS, max(1, size // self._header.block_bytes))
+    def _piece_blocks(self, owner: int, owners: list[int]) -> int:
+        identity, left = self._locations.identity, len(self._unasked) * self._header.block_bytes
+        share = min(WINDOW_BYTES, left) // (_PIECES_PER_OWNER * len(owners))
+        size = self._speeds.piece_bytes(identity(owner), share=share, beside=map(identity, owners), left=left)
+        return max(1, size // self._header.block_bytes)
 
     def _queue_read(self, keys: Keys, owner: int, seconds: float) -> None:
         name, block_bytes, identity = keys[0].tobytes(), self._header.block_bytes, self._locations.identity(owner)
@@ -227,5 +232,13 @@ class Chain:
             new = slice(self._told, self._told + count)
             self._told, self._told_at = new.stop, now
             leased = Leased(count, self._slots[new], self._generations[new], NO_SLOTS)
-            seconds = self._speeds.seconds(self._locations, self._owners[self._slots < 0], self._header.block_bytes)
-            self._request.on_progress(FetchProgress(leased, self._arrived, float(seconds.sum())))
+            self._request.on_progress(FetchProgress(leased, self._arrived, self._seconds_left()))
+
+    def _seconds_left(self) -> float:
+        """By its owners' speeds, or by its own pace, which also shows queues and owners that are not measured."""
+        left = self._owners[self._slots < 0]
+        seconds = float(self._speeds.seconds(self._locations, left, self._header.block_bytes).sum())
+        since, before = self._first_arrival or (self._progress_at, 0)
+        if (elapsed := self._progress_at - since) >= _PACE_SECONDS:
+            return max(seconds, len(left) * elapsed / (self._arrived - before))
+        return seconds

@@ -27,7 +27,8 @@ def after(*jobs):
         ([(100, 1)] * 3 + [(1, 1)] * 5, (100, True)),
         ([(100, 1)] * 3 + [(100, 50)] * 2, (100, True)),
         ([(100, 1)] * 3 + [(100, 50)] * 3, (2, True)),
-        ([(100, 50)] * 3 + [(10, 1)], (10, False)),
+        ([(100, 50)] * 3 + [(10, 1)], (10, True)),
+        ([(100, 50)] * 3 + [(50, 1)], (50, False)),
         ([(100, 1)] * 3 + [(0, 50)] * 3, (100, True)),
     ],
     ids=[
@@ -40,6 +41,7 @@ def after(*jobs):
         "a hiccup",
         "it has slowed down",
         "one small job shows that it is faster",
+        "or that it is far faster",
         "jobs that brought nothing",
     ],
 )

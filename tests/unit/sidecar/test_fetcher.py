@@ -363,3 +363,32 @@ def test_a_probe_reads_one_piece_and_the_next_none(pieces_of_two):
         fetching.ended.next()
 
     assert source.reads == [(0, [1, 2])]
+
+
+@pytest.mark.usefixtures("pieces_of_two")
+def test_an_owner_that_lacks_a_later_piece_is_still_asked_for_an_earlier_one():
+    source = HeldBack(range(6), range(6))
+    fetching = Fetching(source)
+    fetching.start(fetching.request(*range(4)))
+    source.wait_for(0, 2)
+
+    source.end(2, 2, proven=False)
+    source.end(0, proven=False)
+    source.end(0)
+
+    fetching.ended.next()
+    assert fetching.pool.resident == {0, 1}
+
+
+@pytest.mark.usefixtures("pieces_of_two")
+def test_a_fetch_from_an_owner_that_is_not_measured_tells_its_own_pace(monkeypatch):
+    monkeypatch.setattr(chain, "_PACE_SECONDS", 1e-9)
+    source, news = HeldBack(range(6)), Inbox()
+    fetching = Fetching(source)
+    fetching.start(FetchRequest(fetching.pool.header.pool_id, keys(*range(6)), news))
+
+    source.end(0)
+    assert news.next()[1:] == (2, 0)
+    source.end(2)
+    assert news.next().seconds_left > 0
+    source.end(4)
