@@ -151,6 +151,10 @@ class LocalPool:
             self._resets.leave_out(engine.name)
 
     @property
+    def engines(self) -> int:
+        return self._resets.engines
+
+    @property
     def peers_are_slow(self) -> bool:
         return bool(self._slow_for)
 

@@ -180,6 +180,7 @@ class PoolInfo(Message):
     sharing: bool = False  # whether the metaserver answers
     decode_share: float | None = None  # under `keeper`, the decode nodes' part of this fingerprint's capacity
     peers_are_slow: bool = False  # for any of the pod's engines
+    engines: int = 1  # that use the pool
 
 
 Request = (

@@ -20,6 +20,10 @@ class EngineResets:
     def __init__(self) -> None:
         self._at_reset: dict[str, NDArray[np.uint64] | None] = {}  # by engine; None if it has forgotten none
 
+    @property
+    def engines(self) -> int:
+        return len(self._at_reset)
+
     def attach(self, engine: str) -> None:
         self._at_reset[engine] = None
 

@@ -43,6 +43,7 @@ class EngineCalls:
         self._handling = threading.Lock()  # so that `close` can wait for a call that has begun. Never held to send.
         self._closed = False
         self._fetching: dict[int, FetchRequest] = {}
+        self._probe: FetchRequest | None = None
         self._pool.attach(holder)
 
     def handle(self, call: int, request: messages.Request) -> None:
@@ -55,6 +56,7 @@ class EngineCalls:
                 self._closed = True
                 for fetch in self._fetching.values():
                     fetch.cancelled = True
+                self._cancel_probe()
                 self._pool.detach(self._holder)
 
     def _reply(self, call: int, answer: Callable[[], messages.Reply | None]) -> None:
@@ -86,7 +88,7 @@ class EngineCalls:
             case messages.GetPoolInfo():
                 pool, directory = self._pool, self._directory
                 return messages.PoolInfo(
-                    pool.policy.name, directory.joined, directory.decode_share, pool.peers_are_slow
+                    pool.policy.name, directory.joined, directory.decode_share, pool.peers_are_slow, pool.engines
                 )
             case messages.Flush():
                 flushing = self._reporter.flush(lambda done: self._send(call, messages.Counted(int(done))))
@@ -109,18 +111,26 @@ class EngineCalls:
             case messages.AddStats():
                 self._add_stats(request)
             case messages.Probe():
-                keys = unpack_distinct_keys(request.keys)
-                probe = FetchRequest(self._holder.pool_id, keys, lambda progress: None, is_probe=True)
-                self._fetcher.fetch(probe, then=lambda: None)
+                self._start_probe(unpack_distinct_keys(request.keys))
             case messages.PeersAreSlow():
                 self._pool.note_peers_slow(self._holder, request.slow)
             case messages.Reset():
+                self._cancel_probe()
                 self._pool.reset_for(self._holder)
             case messages.Retire():
                 self.retired = True
                 self._pool.retire(self._holder)
             case messages.Withdraw():
                 self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
+
+    def _start_probe(self, keys: Keys) -> None:
+        self._cancel_probe()
+        self._probe = FetchRequest(self._holder.pool_id, keys, lambda progress: None, is_probe=True)
+        self._fetcher.fetch(self._probe, then=lambda: None)
+
+    def _cancel_probe(self) -> None:
+        if self._probe:
+            self._probe.cancelled = True
 
     def _add_stats(self, stats: messages.AddStats) -> None:
         self._counters.add(Stat.MISSES, max(0, stats.misses))

@@ -179,10 +179,12 @@ def test_peers_are_asked_again_if_what_a_prefetch_has_learned_may_not_do(waited,
     assert engine.admit() == 40
 
 
-@pytest.mark.parametrize(("capacity", "prefetched"), [(10_000, MAX_PREFETCHES), (100, 2), (39, 0)])
-def test_only_the_first_few_are_prefetched_and_hold_at_most_a_quarter_of_the_pool(capacity, prefetched):
+@pytest.mark.parametrize(
+    ("capacity", "engines", "prefetched"), [(10_000, 1, MAX_PREFETCHES), (100, 1, 2), (100, 2, 1), (39, 1, 0)]
+)
+def test_only_the_first_few_are_prefetched_and_hold_at_most_a_quarter_of_the_pool(capacity, engines, prefetched):
     engine = Asking(fetching=0, computing=1)
-    engine.session.capacity = capacity
+    engine.session.capacity, engine.session.pool_info = capacity, PoolInfo(sharing=True, engines=engines)
     for number in range(20):
         engine.arrive(str(number))
 
@@ -199,3 +201,23 @@ def test_a_request_that_ends_in_the_queue_cancels_its_fetch():
     engine.manager.finish("request")
 
     assert (engine.session.counts["cancelled"], engine.manager.queued()) == (1, [])
+
+
+def test_a_prefetch_that_never_ends_is_not_followed_by_a_second_wait():
+    engine = Asking(fetching=0, computing=None)
+    engine.end_step(), engine.end_step()
+    engine.session.peers_answer, engine.clock.now = False, deadlines.LOCATE + 1
+    assert engine.ask() == [False]
+
+    engine.clock.now = deadlines.WHOLE_FETCH
+
+    assert engine.ask() == [True]
+
+
+@pytest.mark.parametrize(("fetching", "slow"), [(0.5, False), (3, True)])
+def test_a_prefetch_shows_that_peers_are_fast_again_only_if_it_beats_computing(fetching, slow):
+    engine = Asking(fetching=fetching, computing=1)
+    engine.session.peers_are_slow = True
+    engine.end_step(), engine.end_step()
+
+    assert (engine.admit(), engine.session.peers_are_slow) == (40, slow)

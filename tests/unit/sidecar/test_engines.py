@@ -264,3 +264,21 @@ def test_a_malformed_call_is_refused_and_counted(daemon):
 
     assert "twice" in refused.reason
     assert daemon.counters[Stat.ENGINE_PROTOCOL_ERRORS] == 1
+
+
+@pytest.mark.parametrize("end", [lambda engine: engine.call(0, messages.Reset()), Engine.hang_up])
+def test_a_probe_ends_with_its_engine_or_a_reset(daemon, end):
+    engine = Engine(daemon)
+    engine.call(0, messages.Probe(keys(1).tobytes()))
+    ((probe, _),) = daemon.fetches
+    assert (probe.is_probe, probe.cancelled) == (True, False)
+
+    end(engine)
+
+    assert probe.cancelled
+
+
+def test_engines_hear_how_many_they_are(daemon):
+    first, _ = Engine(daemon, "first"), Engine(daemon, "second")
+
+    assert first.call(1, messages.GetPoolInfo()).engines == 2

@@ -15,7 +15,7 @@ class Fetch:
     def __init__(self, session: Session, keys: Keys, *, end: int, seconds: float, clock: Clock) -> None:
         self.end, self.seconds = end, seconds
         self.arrived = 0  # blocks
-        self.is_started = self.is_over = False
+        self.is_started = False
         self._session, self._keys, self._clock = session, keys, clock
         self._pending: Pending[Grant | None] | None = None
         self._held: Grant | None = None  # fetched blocks are the first to be reclaimed, so they are held until loaded
@@ -26,21 +26,22 @@ class Fetch:
         return self._held is not None and self._held.count == len(self._keys)
 
     def start(self) -> None:
-        if not self.is_started:
-            self.is_started, self._pending = True, self._session.fetch(self._keys)
-            self._started_at = self._advanced_at = self._clock()
+        self.is_started, self._pending = True, self._session.fetch(self._keys)
+        self._started_at = self._advanced_at = self._clock()
 
-    def poll(self) -> None:
+    def is_running(self) -> bool:
+        """Also takes in the sidecar's news."""
         if (pending := self._pending) is None:
-            return
+            return False
         if pending.done():
-            self._held, self._pending, self.is_over = pending.result(), None, True
+            self._held, self._pending = pending.result(), None
         elif self._clock() - self._started_at >= deadlines.WHOLE_FETCH:
             self.close()
         elif news := pending.progress:
             self.seconds = news.seconds_left
             if news.arrived > self.arrived:
                 self.arrived, self._advanced_at = news.arrived, self._clock()
+        return self._pending is not None
 
     def is_slower_than(self, computing: Callable[[], float]) -> bool:
         """Whether the rest of it would take longer than computing what it has not brought."""
@@ -61,4 +62,4 @@ class Fetch:
             self._pending.cancel()
         if self._held:
             self._session.release(self._held, hit=False)
-        self._pending, self._held, self.is_over = None, None, True
+        self._pending = self._held = None

@@ -35,7 +35,7 @@ from kvpool.session.session import Session
 MAX_AWAITED_PULLS = 4096  # an aborted request is never pulled, and nothing says so
 MAX_PREFETCHES = 8
 
-_PREFETCHED_SHARE = 0.25  # of the pool, at the most, since those blocks are leased
+_PREFETCHED_SHARE = 0.25  # of the pool, for all of its engines together, since those blocks are leased
 
 
 @dataclass(eq=False)
@@ -170,7 +170,7 @@ class PoolManager:
         if not (self._queued and self.pool and self.pool.session.pool_info.sharing):
             return []
         contents, due = self.pool.session.contents(), []
-        room = _PREFETCHED_SHARE * contents.slots if contents else 0
+        room = _PREFETCHED_SHARE * contents.slots / max(1, self.pool.session.pool_info.engines) if contents else 0
         for name, request in itertools.islice(self._queued.items(), MAX_PREFETCHES):
             blocks = _most_blocks(request.view)
             if blocks <= room and name not in self._put_off:

@@ -10,6 +10,7 @@ The search ends with what the local pool has as soon as computing the rest would
 deadline passes. A request that must queue anyway loses nothing by a fetch, so it gets one in any case: `prefetch`.
 """
 
+import functools
 from collections.abc import Callable
 from enum import Enum, auto
 from itertools import compress
@@ -72,7 +73,7 @@ class Search:
             self._look_here(start)
             self._ask_peers()
         elif self._take_locations(start, match) and self._fetch:
-            self._fetch.start()
+            self._start_fetch(self._fetch, start, match)
 
     def age(self) -> float:
         """Since the scheduler first asked."""
@@ -99,7 +100,12 @@ class Search:
         if self._first_asked_at is not None:
             return
         self._first_asked_at = now = self._clock()
-        if self._asked_peers_at is not None and (start < self._start or now - self._asked_peers_at > deadlines.LOCATE):
+        if self._asked_peers_at is None:
+            return
+        if start < self._start:
+            self.close()
+            self._asked_peers_at = None
+        elif now - self._asked_peers_at > deadlines.LOCATE and not (self._fetch and self._fetch.is_running()):
             self._asked_peers_at = None
 
     def _look_here(self, start: int) -> None:
@@ -154,24 +160,28 @@ class Search:
         fetch, self.skipped = self._fetch, None
         if fetch is None or start >= fetch.end:
             return False
-
-        def computing() -> float:
-            if (state := (start, fetch.arrived)) not in self._computing:
-                self._look_here(start)
-                self._computing = {state: self._prefill.seconds_for(range(start + match(), fetch.end))}
-            return self._computing[state]
-
-        fetch.poll()
-        if fetch.is_over:
+        if not fetch.is_running() and fetch.is_started:
             return False
+        computing = functools.partial(self._seconds_to_compute, fetch, start, match)
         if fetch.is_slower_than(computing):
             self.skipped = Skipped.SLOW
         elif fetch.has_stalled_beyond(computing):
             self.skipped = Skipped.STALLED
-        elif not fetch.is_started:
-            self._was_worth_it = not fetch.seconds or fetch.seconds <= computing()
-            fetch.start()
+        else:
+            self._start_fetch(fetch, start, match)
         return self.skipped is None
+
+    def _start_fetch(self, fetch: Fetch, start: int, match: Match) -> None:
+        if not fetch.is_started:
+            self._was_worth_it = not fetch.seconds or fetch.seconds <= self._seconds_to_compute(fetch, start, match)
+            fetch.start()
+
+    def _seconds_to_compute(self, fetch: Fetch, start: int, match: Match) -> float:
+        """Of what the fetch has not brought so far."""
+        if (state := (start, fetch.arrived)) not in self._computing:
+            self._look_here(self._start)
+            self._computing = {state: self._prefill.seconds_for(range(start + match(), fetch.end))}
+        return self._computing[state]
 
     def _all_keys_from(self, start: int) -> list[BlockKey]:
         request, cache = self._request, self._request.cache
