@@ -86,7 +86,7 @@ class Chain:
     ) -> None:
         self._pool, self._counters, self._queues, self._speeds, self._under_way = shared
         self._request, self._holder, self._header = request, holder, header
-        self._locations, self._owners, self._wake = locations, owners, wake
+        self.locations, self._owners, self._wake = locations, owners, wake
         self._leases = itertools.count(1)
         self._slots, self._generations = np.full(len(owners), -1, np.intp), np.zeros(len(owners), np.uint64)
         self._awaited: list[_Awaited] = []
@@ -96,6 +96,10 @@ class Chain:
         self._first_arrival: tuple[float, int] | None = None  # its time, and its blocks
         self._failing_since = math.inf  # time in a queue does not count
         self._unasked = self._hold(np.arange(len(owners)))
+
+    @property
+    def is_whole(self) -> bool:
+        return bool((self._slots >= 0).all())
 
     def advance(self) -> bool:
         """Return whether the fetch goes on. For one thread at a time. Raises StalePool or TooManyLeases."""
@@ -116,7 +120,7 @@ class Chain:
         if self._served.total() > 1:
             for owner in self._served:
                 listed = (self._owners[:, owner // 64] >> np.uint64(owner % 64) & np.uint64(1)).nonzero()[0]
-                self._locations.refresh(owner, self._request.keys.take(listed, 0), self._header)
+                self.locations.refresh(owner, self._request.keys.take(listed, 0), self._header)
 
     def _take_in(self, awaited: _Awaited) -> None:
         self._awaited = [each for each in self._awaited if each is not awaited]
@@ -152,7 +156,7 @@ class Chain:
         owner_count = int(np.bitwise_count(self._owners[self._unasked[0]]).sum())
         most = min(len(keys), max(1, _LARGEST_PIECE_BYTES // self._header.block_bytes))
         owners, length = longest_runs(self._owners[self._unasked[:most]])
-        identity = self._locations.identity
+        identity = self.locations.identity
         if self._request.is_probe:
             owners = [each for each in owners if self._speeds.is_due_for_probe(identity(each), time.monotonic())]
         if not owners:
@@ -167,7 +171,7 @@ class Chain:
         length = min(length, self._piece_blocks(owner, some))
         if not self._has_room_to_overlap(length):
             return False
-        if not self._locations.is_usable(owner):
+        if not self.locations.is_usable(owner):
             exclude_owner(self._owners, owner)
             return True
         if self._request.is_probe:
@@ -182,20 +186,20 @@ class Chain:
         return not awaited or awaited + blocks <= self._pool.unleased(self._holder.pool_id)
 
     def _piece_blocks(self, owner: int, owners: list[int]) -> int:
-        identity, left = self._locations.identity, len(self._unasked) * self._header.block_bytes
+        identity, left = self.locations.identity, len(self._unasked) * self._header.block_bytes
         share = min(WINDOW_BYTES, left) // (_PIECES_PER_OWNER * len(owners))
         size = self._speeds.piece_bytes(identity(owner), share=share, beside=map(identity, owners), left=left)
         return max(1, size // self._header.block_bytes)
 
     def _queue_read(self, keys: Keys, owner: int, seconds: float) -> None:
-        name, block_bytes, identity = keys[0].tobytes(), self._header.block_bytes, self._locations.identity(owner)
+        name, block_bytes, identity = keys[0].tobytes(), self._header.block_bytes, self.locations.identity(owner)
         read = PieceRead(self._pool, self._holder, next(self._leases), keys, self._is_wanted)
 
         def run() -> None:
             timing = self._speeds.begin(identity, time.monotonic())
-            size = read.run(self._locations, owner, self._header, seconds) * block_bytes
+            size = read.run(self.locations, owner, self._header, seconds) * block_bytes
             self._speeds.end(timing, size, time.monotonic())
-            if not self._locations.is_usable(owner):
+            if not self.locations.is_usable(owner):
                 self._speeds.forget(identity)
             self._counters.add(Stat.FETCHED_BYTES, size)
             del self._under_way[name]
@@ -237,7 +241,7 @@ class Chain:
     def _seconds_left(self) -> float:
         """By its owners' speeds, or by its own pace, which also shows queues and owners that are not measured."""
         left = self._owners[self._slots < 0]
-        seconds = float(self._speeds.seconds(self._locations, left, self._header.block_bytes).sum())
+        seconds = float(self._speeds.seconds(self.locations, left, self._header.block_bytes).sum())
         since, before = self._first_arrival or (self._progress_at, 0)
         if (elapsed := self._progress_at - since) >= _PACE_SECONDS:
             return max(seconds, len(left) * elapsed / (self._arrived - before))

@@ -142,6 +142,8 @@ class Fetcher:
                 self._pool.release_all(fetch.holder)
 
     def _end(self, fetch: _Fetch) -> None:
+        if fetch.chain and not (fetch.chain.is_whole or fetch.request.is_probe or fetch.request.cancelled):
+            self._recent.discard(fetch.chain.locations)
         fetch.then()
         if fetch.chain:
             fetch.chain.close()

@@ -5,7 +5,7 @@ An answer is a hint in any case, so one that is a moment old can cost a miss, an
 
 import threading
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,8 @@ from kvpool_sidecar.fetch.source import Locations
 _MOST_LOOKUPS = 64
 
 
-class _Lookup(NamedTuple):
+@dataclass(eq=False)
+class _Lookup:
     at: float
     halves: NDArray[np.uint64]  # the first half of each key, which is enough for a hint
     locations: Locations
@@ -38,7 +39,8 @@ class RecentLookups:
         self.expire(now)
         with self._lock:
             lookups = list(self._lookups)
-        for _, halves, locations in reversed(lookups):
+        for lookup in reversed(lookups):
+            halves, locations = lookup.halves, lookup.locations
             if keys[0, 0] in halves:
                 order = halves.argsort()
                 rows = order.take(halves.searchsorted(keys[:, 0], sorter=order), mode="clip")
@@ -46,6 +48,12 @@ class RecentLookups:
                 if np.array_equal(halves[rows], keys[:, 0]) and masks.any(1).all():
                     return locations, masks
         return None
+
+    def discard(self, locations: Locations) -> None:
+        """Its owners have not supplied all that it lists."""
+        with self._lock:
+            for lookup in [each for each in self._lookups if each.locations is locations]:
+                self._lookups.remove(lookup)
 
     def expire(self, now: float) -> None:
         with self._lock:

@@ -392,3 +392,13 @@ def test_a_fetch_from_an_owner_that_is_not_measured_tells_its_own_pace(monkeypat
     source.end(2)
     assert news.next().seconds_left > 0
     source.end(4)
+
+
+def test_a_lookup_whose_owner_has_failed_is_not_used_again():
+    source, found = ListedSource({1}, set(), outcome=lambda owner, blocks: owner == 1), Inbox()
+    fetching = Fetching(source)
+    fetching.fetcher.locate(keys(1), np.zeros(1, bool), then=found)
+    found.next()
+    source.listed[1].add(1)
+
+    assert [fetching.fetch(1), fetching.fetch(1)] == [0, 1]
