@@ -80,3 +80,21 @@ def test_sharing_resumes_when_either_agent_comes_back_on_the_same_port(ports):
         assert "stalled peer" not in reader.log()
 
     in_a_network_of_its_own(test, 4)
+
+
+@pytest.mark.parametrize("flags", [[], ["--open-nixl"]], ids=["gated", "open"])
+def test_an_agent_that_is_replaced_again_and_again_still_finds_a_port(flags):
+    def test(hosts):
+        sidecar = hosts.sidecar(*flags)
+        with sidecar.host.entered(), open("/proc/sys/net/ipv4/tcp_max_tw_buckets", "w") as setting:
+            setting.write("1000")
+        for _ in range(3):
+            eventually(lambda: sidecar.get("/v1/status")["transport"] == "tcp", 20)
+            agent = agent_of(sidecar)
+            agent.kill()
+            eventually(lambda agent=agent: agent_of(sidecar) != agent)
+
+        eventually(lambda: sidecar.log().count("Starting a new NIXL agent") and agent_of(sidecar), 20)
+        assert "NIXL does not start" not in sidecar.log()
+
+    in_a_network_of_its_own(test, 4)

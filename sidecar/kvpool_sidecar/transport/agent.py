@@ -39,12 +39,13 @@ _PROGRESS_SLEEP_MICROSECONDS = 100_000
 
 
 class Agent:
-    def __init__(self, name: str, mapping: Mapping, daemon: socket.socket) -> None:
+    def __init__(self, name: str, mapping: Mapping, daemon: socket.socket, *, gated: bool) -> None:
         self._daemon, self._telling = daemon, threading.Lock()
         self._server = _new_instance(name, mapping, progress_thread=True)
         base, network = mapping.memory.ctypes.data, "rdma" if _uses_rdma() else "tcp"
-        # Over RDMA, each further instance would pin the pool again.
-        instances = list(_reading_instances(name, mapping)) if network == "tcp" else []
+        # Over RDMA, each further instance would pin the pool again. Without the gate, a port stays taken for a minute
+        # after its agent has died, and the next agents would find none.
+        instances = list(_reading_instances(name, mapping)) if gated and network == "tcp" else []
         self._readers = [Reader(instance, base) for instance in instances or [self._server]]
         self._tell(0, Started(self._server.getLocalMD(), base, network))
 
@@ -116,7 +117,7 @@ def main(name: str, parent: str, pool_fd: str, size: str, daemon_fd: str, gate_f
             daemon.sendall(frame(0, NoGate(error.strerror or str(error))))
             return
     try:
-        agent = Agent(name, mapping, daemon)
+        agent = Agent(name, mapping, daemon, gated=gate_fd != "open")
     except Exception as error:
         daemon.sendall(frame(0, Ended(f"{type(error).__name__}: {error}")))
     else:
