@@ -277,6 +277,9 @@ def _read_status(text: str) -> MemberStatus:
     if len(text) > MAX_STATUS_BYTES:
         raise ValueError(f"A status has {len(text)} bytes and the limit is {MAX_STATUS_BYTES}.")
     try:
-        return MemberStatus.model_validate_json(text)
+        status = MemberStatus.model_validate_json(text)
     except ValidationError as error:
         raise ValueError(f"A status is malformed: {error.errors()[0]['msg']}") from error
+    if not 0 <= status.capacity_blocks < 1 << 63:  # the policies work with it, on the thread that serves all members
+        raise ValueError("A status is malformed: its capacity is out of range.")
+    return status

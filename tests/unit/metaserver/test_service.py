@@ -117,6 +117,7 @@ def test_a_member_hears_when_the_decode_share_of_its_fingerprint_changes():
         (lambda service: Stream(service, 1).save(1, number=2), "new stream"),
         (lambda service: Stream(service, 1).ask(query=b"short"), "16 bytes"),
         (lambda service: Stream(service, 1).ask(status="[]"), "malformed"),
+        (lambda service: Stream(service, 1).ask(status=f'{{"capacityBlocks": {10**400}}}'), "malformed"),
     ],
 )
 def test_a_bad_request_ends_the_membership_and_says_why(mistake, cause):
