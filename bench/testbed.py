@@ -119,8 +119,10 @@ class Testbed:
         return Nodes(*(self._contender(SOCKET, f"limits:Socket{end}", **options) for end in ("Source", "Reader")))
 
     def peers(self, *, remote: bool) -> dict[str, Nodes]:
-        starters = {LMCACHE: self.lmcache, MOONCAKE: self.mooncake}
-        return {name: start(remote=remote) for name, start in starters.items() if name not in self.absent}
+        if remote:
+            self.absent.setdefault(LMCACHE, "not compared")
+        starters = {LMCACHE: self.lmcache, MOONCAKE: lambda: self.mooncake(remote=remote)}
+        return {name: start() for name, start in starters.items() if name not in self.absent}
 
     def mooncake(self, *, remote: bool) -> Nodes:
         port = self.fleet.free_port()
@@ -141,26 +143,10 @@ class Testbed:
         ]
         return Nodes(processes[0], processes[-1])
 
-    def lmcache(self, *, remote: bool) -> Nodes:
-        sharing = ["--coordinator-url", self._lmcache_coordinator()] if remote else []
-        processes = [self._lmcache_node(sharing) for _ in range(1 + remote)]
-        return Nodes(processes[0], processes[-1])
-
-    def _lmcache_coordinator(self) -> str:
-        port = self.fleet.free_port()
-        options = "--host", "127.0.0.1", "--port", port, "--chunk-size", 16
-        self._spawn(PEERS_BIN / "python", "-m", "lmcache.v1.mp_coordinator", *options)
-        return f"http://127.0.0.1:{port}"
-
-    def _lmcache_node(self, sharing: list[str]) -> ContenderProcess:
+    def lmcache(self) -> Nodes:
         port, mode = self.fleet.free_port(), _LMCACHE_MODE
-        if sharing:
-            address = f"127.0.0.1:{self.fleet.free_port()}"
-            sharing = [*sharing, "--coordinator-advertise-ip", "127.0.0.1", "--p2p-advertise-url", address]
-            # Under its other engine, NIXL, each server spins on a core, which slows all contenders.
-            sharing += ["--p2p-transfer-engine", "mooncake_te", "--coordinator-heartbeat-interval", "1"]
         self._spawn(
-            *(PEERS_BIN / "python", "-m", "lmcache.v1.multiprocess.http_server", *sharing),
+            *(PEERS_BIN / "python", "-m", "lmcache.v1.multiprocess.http_server"),
             *("--host", "127.0.0.1", "--port", port, "--http-port", self.fleet.free_port()),
             *("--chunk-size", 16, "--disable-observability", "--supported-transfer-mode", mode),
             *("--l1-size-gb", self.pool_bytes / 2**30, "--no-l1-use-lazy"),
@@ -168,7 +154,8 @@ class Testbed:
             # It evicts once a second, so it must free enough for a second's calls.
             *("--eviction-policy", "LRU", "--eviction-trigger-watermark", 0.7, "--eviction-ratio", 0.5),
         )
-        return self._contender(LMCACHE, "lmcache_store:LMCache", server=f"tcp://127.0.0.1:{port}", mode=mode)
+        process = self._contender(LMCACHE, "lmcache_store:LMCache", server=f"tcp://127.0.0.1:{port}", mode=mode)
+        return Nodes(process, process)
 
     def _contender(self, name: str, store: str, **options: object) -> ContenderProcess:
         ours, theirs = Pipe()

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bench.results import OURS, Check, Row, WrongResult, in_turns, require
+from bench.results import OURS, Check, Row, in_turns, require
 from bench.scale import BLOCK_SIZES, KIB, MIB, Scale
 from bench.stores.base import Prefix
 from bench.testbed import CONNECTOR, MEMCPY, PEERS, SOCKET, Nodes, Testbed, retry
@@ -87,7 +87,7 @@ class CopyComparison:
         self._retries.clear()
         for turn in range(rounds):
             for name in in_turns(list(self._contenders), turn):
-                for samples, seconds in zip((self.saves, self.loads), self._turn(name), strict=False):
+                for samples, seconds in zip((self.saves, self.loads), self._turn(name), strict=True):
                     samples[name].append(self._testbed.call_bytes / seconds / 1e9)
 
     def rows(self, title: str, samples: Samples, limit: str) -> Iterator[Row]:
@@ -99,19 +99,8 @@ class CopyComparison:
             row = Row(f"{title}, {way}", "GB/s", {OURS: samples[ours]} | others, checks, absent, retries)
             yield row.against_best(PEERS, at_least=self._case.of_peer)
 
-    def _turn(self, name: str) -> tuple[float, ...]:
-        """Return nothing for a peer that has dropped out. The others' figures still stand."""
-        if name in self._testbed.absent:
-            return ()
-        try:
-            return retry(lambda: self._save_and_load(name), f"{name}'s save and load")
-        except WrongResult:
-            if name not in PEERS:
-                raise
-        self._testbed.absent[name] = "failed the byte check in this set-up"
-        self.saves.pop(name, None)
-        self.loads.pop(name, None)
-        return ()
+    def _turn(self, name: str) -> tuple[float, float]:
+        return retry(lambda: self._save_and_load(name), f"{name}'s save and load")
 
     def _save_and_load(self, name: str) -> tuple[float, float] | None:
         """A cache may refuse blocks while its eviction lags, or miss a deadline. It then gets another try."""
