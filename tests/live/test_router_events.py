@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from harness.support import eventually, hashes_of
+from kvpool.engine.events import thread
 from kvpool.engine.events.announcer import Announcer
 from kvpool.engine.events.blocks import Removed, Run
 from kvpool.engine.events.stream import Stream
@@ -132,3 +133,22 @@ def test_a_fault_in_the_thread_withdraws_all_and_spares_the_engine(engine, monke
     assert "routers get no more events" in caplog.text
     engine.use(uuid.uuid4(), 4)
     assert not engine.thread._intake.take()
+
+
+def test_a_clear_between_two_batches_is_followed_by_all_blocks_once(engine, monkeypatch):
+    monkeypatch.setattr(thread, "_BATCH_EVENTS", 1)
+    engine.open()
+    for name in "abc":
+        engine.use(name, 2)
+    stream, prepare, batches = engine.thread._stream, engine.prepare, []
+
+    def clear_before_the_second(events):
+        batches.append(len(events))
+        if len(batches) == 2:
+            stream.send_engines(engine.publish_clear, clears=True)
+        return prepare(events)
+
+    engine.prepare = clear_before_the_second
+
+    assert [len(engine.knows()), len(engine.knows())] == [0, 6]
+    assert batches == [1] * 5

@@ -3,6 +3,7 @@
 import hashlib
 import random
 
+import numpy as np
 import pytest
 
 from kvpool.engine.events.announcer import Announcer
@@ -15,7 +16,8 @@ from kvpool.engine.scheduler.view import CacheGroup, block_key
 from kvpool.protocol.bypass import Bypass
 from kvpool.protocol.keys import KeyMaker, leading
 from kvpool.protocol.layout import SlotTable
-from kvpool.session.watch import PoolContents
+from kvpool.session.forgotten import Forgotten
+from kvpool.session.watch import PoolContents, PoolWatch
 from kvpool_common.policy import POLICIES
 from kvpool_sidecar.cache.block_pool import BlockPool
 
@@ -178,3 +180,38 @@ def test_events_that_were_worked_out_before_the_engines_clear_do_not_follow_it()
     assert [stream.take_cleared(), stream.take_cleared()] == [True, False]
     assert stream.send_pools("fresh")
     assert wire == ["clear", "reset", "fresh"]
+
+
+def test_blocks_that_come_and_go_without_their_parent_are_not_listed_for_ever():
+    pod = Pod(4, spare=8)
+
+    for number in range(200):
+        pod.save((number, 1), 1)
+        pod.compare(run_of((number, 1)))
+
+    assert pod.announcer._ledger._listed <= 4 + 8 + 1
+
+
+def test_a_block_that_the_index_does_not_list_yet_is_announced_once_it_does(monkeypatch):
+    pod = Pod(8)
+    pod.compare(run_of((1,)))
+    pod.save((1,))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(pod.pool.slots.index), "find", lambda index, keys: np.full(len(keys), -1))
+        list(pod.announcer._watch.update(PoolContents(pod.table, pod.pool.slots.index, None)))
+
+    assert pod.compare() == [run_of((1,))]
+
+
+def test_forgotten_blocks_are_looked_at_once_and_again_when_they_are_saved_anew():
+    pod, watch = Pod(1), PoolWatch(1)
+    pod.save((1,))
+    contents = PoolContents(pod.table, pod.pool.slots.index, Forgotten(0, pod.table.generations.copy()))
+    assert [len(list(watch.update(contents))) for _ in range(2)] == [1, 0]
+    assert not watch.holds(contents, pod.keys((1,)))
+
+    pod.pool.reset()
+    pod.save((1,))
+
+    assert len(list(watch.update(contents))) == 1
+    assert watch.holds(contents, pod.keys((1,)))

@@ -16,22 +16,28 @@ class Intake:
 
     def __init__(self, *, most_kept: int) -> None:
         self._runs: deque[Run] = deque()
-        self._most_kept = most_kept  # in blocks
+        self._kept: deque[Run] = deque()  # those that could not be entered yet
+        self._kept_blocks, self._most_kept = 0, most_kept
 
     def put(self, run: Run) -> None:
         self._runs.append(run)
 
     def take(self) -> list[Run]:
-        return [self._runs.popleft() for _ in range(len(self._runs))]
+        runs, self._kept, self._kept_blocks = [*self._kept, *self._take_new()], deque(), 0
+        return runs
 
     def put_back(self, runs: list[Run]) -> None:
         """Keep only the latest, since the sidecar may never answer."""
-        blocks = 0
-        for run in reversed(runs):
-            blocks += len(run.hashes)
-            if blocks > self._most_kept:
-                return
-            self._runs.appendleft(run)
+        self._kept.extend(runs)
+        self._kept_blocks += sum(len(run.hashes) for run in runs)
+        while self._kept_blocks > self._most_kept:
+            self._kept_blocks -= len(self._kept.popleft().hashes)
+
+    def trim(self) -> None:
+        self.put_back(self._take_new())
+
+    def _take_new(self) -> list[Run]:
+        return [self._runs.popleft() for _ in range(len(self._runs))]
 
 
 def pack(runs: list[Run], maker: KeyMaker, *, group: int, piece: int) -> Iterator[Descriptions]:

@@ -41,12 +41,22 @@ class EventThread:
         self._stream.close()
         self._ended.set()
 
+    def give_up(self) -> None:
+        """Call this while handling an error, which must not reach the engine."""
+        if not self._ended.is_set():
+            logger.exception("kvpool: routers get no more events about the pool. Restart the engine, and report this.")
+            self._ended.set()
+            self._stream.give_up()
+
     def run_round(self) -> None:
         pool = self._manager.pool
         contents = pool.session.contents() if pool and not self._manager.retired else None
         has_just_left, self._was_away = contents is None and not self._was_away, contents is None
         if has_just_left:
             return  # after a missed deadline the sidecar is back at once, which is not worth announcing all again
+        if contents is None and self._announcer is None:
+            self._intake.trim()
+            return
         runs = self._intake.take()
         if pool and contents and runs and (self._announcer is None or self._announcer.slots != contents.slots):
             self._announce(None, [])
@@ -66,9 +76,7 @@ class EventThread:
             while not self._ended.wait(ROUND_SECONDS):
                 self.run_round()
         except Exception:
-            logger.exception("kvpool: routers get no more events about the pool. Restart the engine, and report this.")
-            self._ended.set()
-            self._stream.give_up()
+            self.give_up()
 
     def _announce(self, contents: PoolContents | None, runs: list[Run]) -> None:
         if (announcer := self._announcer) is None:

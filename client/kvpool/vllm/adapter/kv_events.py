@@ -96,11 +96,16 @@ class KVEvents:
         if end <= first or self._thread is None or not (tracked := self._manager.requests.get(request.request_id)):
             return
         self._described[request.request_id] = end
+        try:
+            extras = self._extras(request, range(first * size, end * size, size))
+        except Exception:  # vLLM's helpers know more kinds of input than have been tested
+            self._thread.give_up()
+            return
         run = Run(
             request.block_hashes[first * stride - 1] if first else None,
             request.block_hashes[(first + 1) * stride - 1 : end * stride : stride],
             request.all_token_ids[first * size : end * size],
-            self._extras(request, range(first * size, end * size, size)),
+            extras,
             Adapter(tracked.lora.lora, tracked.lora.blocks) if tracked.lora else None,
         )
         self._thread.describe(run)
