@@ -1,5 +1,6 @@
 """Start the contenders of one row on loopback, each set up for speed, and end them all afterwards."""
 
+import functools
 import os
 import socket
 import subprocess
@@ -121,7 +122,10 @@ class Testbed:
     def peers(self, *, remote: bool) -> dict[str, Nodes]:
         if remote:
             self.absent.setdefault(LMCACHE, "not compared")
-        starters = {LMCACHE: self.lmcache, MOONCAKE: lambda: self.mooncake(remote=remote)}
+        starters: dict[str, Callable[[], Nodes]] = {
+            LMCACHE: self.lmcache,
+            MOONCAKE: functools.partial(self.mooncake, remote=remote),
+        }
         return {name: start() for name, start in starters.items() if name not in self.absent}
 
     def mooncake(self, *, remote: bool) -> Nodes:
