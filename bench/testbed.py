@@ -17,7 +17,7 @@ from bench.scale import Scale
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
 from kvpool_cli.local.processes import DaemonProcess, SidecarProcess
-from kvpool_sidecar.transport.shares import connections
+from kvpool_sidecar.transport.ports import connections
 
 T = TypeVar("T")
 

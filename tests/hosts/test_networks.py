@@ -60,7 +60,9 @@ def test_a_peer_whose_nixl_port_is_filtered_is_named_and_works_again_when_it_ope
     in_a_network_of_its_own(test, 4)
 
 
-@pytest.mark.parametrize("ports", ["7472-7472", "7472-7473"], ids=["one instance of NIXL", "another that reads"])
+@pytest.mark.parametrize(
+    "ports", ["7472-7472", "7472-7473", "7472-7474"], ids=["one port", "none to spare", "one that reads"]
+)
 def test_sharing_resumes_when_either_agent_comes_back_on_the_same_port(ports):
     """The old one's connections linger there, and UCX's count of connections now differs between the two ends."""
 
@@ -88,13 +90,12 @@ def test_an_agent_that_is_replaced_again_and_again_still_finds_a_port(flags):
         sidecar = hosts.sidecar(*flags)
         with sidecar.host.entered(), open("/proc/sys/net/ipv4/tcp_max_tw_buckets", "w") as setting:
             setting.write("1000")
-        for _ in range(3):
-            eventually(lambda: sidecar.get("/v1/status")["transport"] == "tcp", 20)
+        for _ in range(2):
             agent = agent_of(sidecar)
             agent.kill()
-            eventually(lambda agent=agent: agent_of(sidecar) != agent)
+            eventually(lambda agent=agent: not agent.is_running())
 
-        eventually(lambda: sidecar.log().count("Starting a new NIXL agent") and agent_of(sidecar), 20)
+        eventually(lambda: sidecar.log().count("NIXL is up") == 3, 20)
         assert "NIXL does not start" not in sidecar.log()
 
     in_a_network_of_its_own(test, 4)

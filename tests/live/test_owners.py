@@ -52,7 +52,7 @@ def test_a_long_load_comes_from_both_owners_over_a_connection_for_each_core(side
         eventually(lambda: pool.load(hashes_of("long", LENGTH), out) == LENGTH)
 
     assert np.array_equal(out, content(keys, BLOCK))
-    assert [connections(sidecars[0], owner) for owner in sidecars[1:]] == [min(4, len(os.sched_getaffinity(0)))] * 2
+    assert [connections(sidecars[0], owner) for owner in sidecars[1:]] == [min(3, len(os.sched_getaffinity(0)))] * 2
     eventually(lambda: not any(map(leased, sidecars)))
 
 

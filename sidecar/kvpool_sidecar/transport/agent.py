@@ -16,8 +16,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -32,20 +31,21 @@ from kvpool_sidecar.storage.writer_lock import open_as_writer
 from kvpool_sidecar.transport.agent_messages import Ended, FromAgent, Heartbeat, NoGate, Read, Started
 from kvpool_sidecar.transport.gate.seccomp import hand_over_socket_calls
 from kvpool_sidecar.transport.reader import Order, Reader
-from kvpool_sidecar.transport.shares import after_all, connections, share_out
+from kvpool_sidecar.transport.shares import after_all, share_out
 
 _BEAT_SECONDS = 1.0
 _PROGRESS_SLEEP_MICROSECONDS = 100_000
 
 
 class Agent:
-    def __init__(self, name: str, mapping: Mapping, daemon: socket.socket, *, gated: bool) -> None:
+    def __init__(self, name: str, mapping: Mapping, daemon: socket.socket, *, readers: int) -> None:
         self._daemon, self._telling = daemon, threading.Lock()
         self._server = _new_instance(name, mapping, progress_thread=True)
         base, network = mapping.memory.ctypes.data, "rdma" if _uses_rdma() else "tcp"
-        # Over RDMA, each further instance would pin the pool again. Without the gate, a port stays taken for a minute
-        # after its agent has died, and the next agents would find none.
-        instances = list(_reading_instances(name, mapping)) if gated and network == "tcp" else []
+        # Over RDMA, each further instance would pin the pool again. Over TCP a reader's own polls move the bytes, and
+        # would spin on the lock of a progress thread.
+        numbers = range(readers if network == "tcp" else 0)
+        instances = [_new_instance(f"{name}-{number}", mapping, progress_thread=False) for number in numbers]
         self._readers = [Reader(instance, base) for instance in instances or [self._server]]
         self._tell(0, Started(self._server.getLocalMD(), base, network))
 
@@ -85,21 +85,11 @@ def _new_instance(name: str, mapping: Mapping, *, progress_thread: bool) -> Any:
     return instance
 
 
-def _reading_instances(name: str, mapping: Mapping) -> Iterator[Any]:
-    """Yield one for each core, as far as there are ports.
-
-    They have no progress thread. A reader's own polls move the bytes, and would spin on that thread's lock.
-    """
-    with suppress(nixl.nixlBackendError):
-        for number in range(connections()):
-            yield _new_instance(f"{name}-{number}", mapping, progress_thread=False)
-
-
 def _uses_rdma() -> bool:
     return any(os.path.realpath(fd).startswith("/dev/infiniband/") for fd in glob.glob("/proc/self/fd/*"))
 
 
-def main(name: str, parent: str, pool_fd: str, size: str, daemon_fd: str, gate_fd: str) -> None:
+def main(name: str, parent: str, pool_fd: str, size: str, readers: str, daemon_fd: str, gate_fd: str) -> None:
     """`gate_fd` is the word "open" under --open-nixl."""
     die_with_parent(int(parent))
     for number in (signal.SIGINT, signal.SIGTERM):  # the daemon decides, once peers have finished reading
@@ -117,7 +107,7 @@ def main(name: str, parent: str, pool_fd: str, size: str, daemon_fd: str, gate_f
             daemon.sendall(frame(0, NoGate(error.strerror or str(error))))
             return
     try:
-        agent = Agent(name, mapping, daemon, gated=gate_fd != "open")
+        agent = Agent(name, mapping, daemon, readers=int(readers))
     except Exception as error:
         daemon.sendall(frame(0, Ended(f"{type(error).__name__}: {error}")))
     else:

@@ -32,6 +32,7 @@ from kvpool_sidecar.transport.agent_messages import Ended, FromAgent, NoGate, Re
 from kvpool_sidecar.transport.base import ReadFailed, RemoteAgent, Spans
 from kvpool_sidecar.transport.gate.handshake import Secret
 from kvpool_sidecar.transport.gate.thread import Gate
+from kvpool_sidecar.transport.ports import reading_instances
 
 # In half-second waits, which unlike the clock do not pass while this process is itself frozen.
 _TICK_SECONDS = 0.5
@@ -164,13 +165,16 @@ class NixlTransport:
                 gate = Gate(gate_channel, Secret(token, name), lambda: self._token.is_still(token))
                 stack.enter_context(closing(gate))
                 gate_fds.append(gate_fd)
-            arguments = [name, os.getpid(), self._file.fd, self._file.size, channel_fd]
+            environment = agent_environment(self._settings.advertised.host)
+            # Without the gate, a port stays taken for a minute after its agent has died, so each agent takes only one.
+            readers = reading_instances(environment.get("UCX_TCP_PORT_RANGE", "")) if gate else 0
+            arguments = [name, os.getpid(), self._file.fd, self._file.size, readers, channel_fd]
             arguments.append(gate_fds[0] if gate else "open")
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvpool_sidecar.transport.agent", *map(str, arguments)],
                 pass_fds=(self._file.fd, channel_fd, *gate_fds),
                 stdin=subprocess.DEVNULL,
-                env=agent_environment(self._settings.advertised.host),
+                env=environment,
             )
         return SpawnedAgent(name, token, process, channel, gate)
 

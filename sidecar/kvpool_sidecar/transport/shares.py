@@ -1,7 +1,6 @@
-"""Share one READ out among several connections."""
+"""Share one READ out among several connections. No I/O."""
 
 import itertools
-import os
 import threading
 from collections.abc import Callable
 
@@ -10,12 +9,6 @@ import numpy as np
 from kvpool_sidecar.transport.base import Spans
 
 _SMALLEST_SHARE_BYTES = 1 << 20
-_MOST_CONNECTIONS = 4  # each takes one of the sidecar's eight ports for NIXL
-
-
-def connections() -> int:
-    """To one peer, each with a thread of its own."""
-    return min(_MOST_CONNECTIONS, len(os.sched_getaffinity(0)))
 
 
 def share_out(spans: Spans, most: int) -> list[Spans]:
