@@ -32,7 +32,7 @@ class Network:
 
     def __init__(self):
         _checked(_libc.unshare(_CLONE_NEWNET))
-        self._hub, self._hosts = _this_namespace(), 0
+        self._hub, self._hosts, self.token = _this_namespace(), 0, uuid.uuid4().hex
         script = "link set lo up\nlink add hub type bridge\naddr add 10.77.0.254/24 dev hub\nlink set hub up\n"
         _run("ip", "-batch", "-", script=script)
 
@@ -42,8 +42,7 @@ class Network:
 
     def start(self, daemon, rate):
         """Start a daemon on a host of its own, which sends at `rate`. Start the metaserver before making sidecars."""
-        if not (token := daemon.folder.parent / "token").exists():
-            token.write_text(uuid.uuid4().hex)
+        (token := daemon.folder / "token").write_text(self.token)
         host = daemon.host = self.add_host()
         host.limit(rate)
         daemon.flags += ["--token-file", str(token)]

@@ -50,7 +50,10 @@ def _rows(scale: Scale) -> list[Row]:
 
         def ask_for_shared() -> Any:
             require(engine.call("reset_prefix_cache"), "vLLM kept its own cache.")
-            ours.post("/v1/reset")
+            require(
+                ours.request("POST", "/v1/reset", {"Authorization": f"Bearer {network.token}"})[0] == 200,
+                "The pool kept it.",
+            )
             timing = ask(engine, shared, 1)
             require(timing.tokens == expected, "The answer has changed.")
             return timing
