@@ -15,8 +15,8 @@ from kvpool_metaserver.service import DirectoryService
 from kvpool_metaserver.streams import StreamServer
 
 # Under load, requests gather for a moment after each batch. A lone caller never waits for that.
-_GATHER_SECONDS = 0.002
-_CROWD = 3  # requests in one batch
+_GATHER_SECONDS = 0.004
+_CROWD = 2  # requests in one batch
 
 
 def run(*, listen: Address, admin: Address, policy: Policy, owner_threshold: int, token_file: Path | None) -> None:
