@@ -63,7 +63,7 @@ def test_the_page_and_its_chart_are_written_from_a_run(tmp_path):
     assert page.count("Mooncake: left out") == len(run.rows) == 12
     assert "its times mean nothing" in page
     assert page.count(" memcpy |\n") == 12  # each row ends with its ratio, and shows no target or verdict
-    assert "".join(chart.getroot().itertext()).count("memcpy") == 6
+    assert "".join(chart.getroot().itertext()).count("memcpy") == 6  # the rows for vLLM's copies
 
 
 def test_an_update_writes_only_the_rows_of_its_run_and_only_from_the_same_machine(tmp_path):
