@@ -37,6 +37,7 @@ def inflict(pods, kinds, gap, stop, record, inflicted):
 
 
 def _route(route, undo, refuses, pods, pod, draw):
+    """Return whether vLLM did as it was asked."""
     with pod.refusing_requests() if refuses else nullcontext():
         try:
             pod.post(route)
@@ -45,9 +46,11 @@ def _route(route, undo, refuses, pods, pod, draw):
             # Without kvpool too, vLLM cannot clear its cache while NIXL holds blocks for a pull.
             if not (pods.plan.split and b"Failed to reset" in error.read()):
                 raise
+            return False
         finally:
             if undo:
                 pod.post(undo)
+    return True
 
 
 def _sleep_deeply(pods, pod, draw):
@@ -58,8 +61,8 @@ def _sleep_deeply(pods, pod, draw):
 
     with pod.loading_adapters:
         before = verdicts()
-        _route(_DEEP_SLEEP, "/wake_up", False, pods, pod, draw)
-        eventually(lambda: verdicts() > before, seconds=60)
+        if _route(_DEEP_SLEEP, "/wake_up", False, pods, pod, draw):
+            eventually(lambda: verdicts() > before, seconds=60)
 
 
 ROUTES = {
