@@ -55,13 +55,13 @@ class PeerClient:
         if reader:
             request.agent = reader.name
             request.agent_ports.extend(map(str, reader.ports()))
-        try:
-            answer = auth.call(self._stub(peer).Lease, request, self._token.to_offer(), timeout=deadlines.PEER_CALL)
-        except (grpc.RpcError, OSError, ValueError) as error:
-            raise PeerFailed(describe(error)) from error
+        answer = self._call_lease(peer, request)
         if len(answer.slots) % 8 or len(answer.slots) > 8 * len(keys):
             raise PeerFailed("its lease is malformed")
         return answer
+
+    def refresh(self, peer: Peer, keys: Keys, block_bytes: int) -> None:
+        self._call_lease(peer, pb.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes, refresh=True))
 
     def release(self, peer: Peer, lease: str) -> bool:
         """Return whether the peer confirms that the lease held throughout."""
@@ -110,6 +110,12 @@ class PeerClient:
             members = set(roster.values())
             self._stubs = {peer: stub for peer, stub in self._stubs.items() if peer in members}
             self._failures = {peer: failures for peer, failures in self._failures.items() if peer in members}
+
+    def _call_lease(self, peer: Peer, request: pb.LeaseRequest) -> pb.LeaseAnswer:
+        try:
+            return auth.call(self._stub(peer).Lease, request, self._token.to_offer(), timeout=deadlines.PEER_CALL)
+        except (grpc.RpcError, OSError, ValueError) as error:
+            raise PeerFailed(describe(error)) from error
 
     def _stub(self, peer: Peer) -> PeerStub:
         with self._lock:

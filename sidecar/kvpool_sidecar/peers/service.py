@@ -70,13 +70,17 @@ class PeerService(PeerServicer):
         agent, header = self._agent_for(token), self._pool.header
         if agent is None or self._draining:
             return pb.LeaseAnswer()
-        agent.expect_reader(request.agent, request.agent_ports)
+        if not request.refresh:
+            agent.expect_reader(request.agent, request.agent_ports)
         keys = unpack_distinct_keys(request.keys)
         if header is None or header.block_bytes != request.block_bytes:
             return pb.LeaseAnswer()
         holder, lease = Holder(header.pool_id, HolderKind.PEERS, agent.name), f"{agent.name}/{uuid.uuid4().hex}"
         try:
             leased = self._pool.read(holder, lease, keys, expires=time.monotonic() + deadlines.PEER_LEASE)
+            if request.refresh:
+                self._pool.release(holder, lease)
+                return pb.LeaseAnswer()
         except StalePool:
             return pb.LeaseAnswer()
         return pb.LeaseAnswer(

@@ -65,14 +65,12 @@ class PeerSource:
         return outcome
 
     def refresh(self, peer: Peer, keys: Keys, header: Header) -> None:
-        """A lease makes its blocks the most recent when it ends, and its head the most recent of all."""
-
-        def lease_and_release() -> None:
+        def call() -> None:
             with suppress(PeerFailed):
-                if self.is_usable(peer) and (lease := self._peers.lease(peer, keys, header.block_bytes, None)).slots:
-                    self._peers.release(peer, lease.lease)
+                if self.is_usable(peer):
+                    self._peers.refresh(peer, keys, header.block_bytes)
 
-        self._later.submit(lease_and_release)
+        self._later.submit(call)
 
     def _read_leased(self, peer: Peer, lease: LeaseAnswer, piece: Piece, outcome: Future[bool]) -> None:
         """Raises PeerFailed only when no READ is running."""

@@ -145,12 +145,12 @@ def test_a_peer_that_has_lost_the_blocks_is_not_blamed_and_counts_as_reachable_a
 def test_after_a_refresh_the_owner_evicts_a_chains_tail_before_its_head():
     pair = Pair()
     pair.read(1), pair.read(2)
-    released, release = Inbox(), pair.release
-    pair.release = lambda peer, lease: released(release(peer, lease))
+    answers = Inbox()
+    pair._call_lease = lambda peer, request: answers(pair.service.lease(request, TOKEN))
 
     pair.source.locate(keys(1)).refresh(0, keys(1, 2), pair.header)
 
-    assert released.next()
+    assert (answers.next(), pair.pool.usage().leased) == (pb.LeaseAnswer(), 0)
     pair.pool.save(*range(10, 17))
     assert pair.pool.resident & {1, 2} == {1}
 
