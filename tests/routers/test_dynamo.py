@@ -4,8 +4,9 @@ import operator
 import os
 import random
 import signal
+import time
 from collections import Counter
-from itertools import takewhile
+from itertools import count, takewhile
 
 import pytest
 
@@ -13,12 +14,15 @@ from harness.engine.nursery import BLOCK, prompt
 from harness.routers.real import Indexer, running
 from harness.routers.subscriber import Subscriber, events_config
 from harness.support import eventually
+from kvpool.engine.events.thread import ROUND_SECONDS
 from kvpool.protocol.layout import size_for
 
 SLOTS = 40
 ROUNDS = 3  # of each fault
 SALT = "tenant"
 FAULTS = ("nothing", "kill_daemon", "restart_engine", "reset_pool", "reset_engine", "reset_both")
+
+_greetings = count(1 << 20)
 
 
 class Pod:
@@ -74,6 +78,14 @@ class Pod:
         self.engine = self._engines.engine("dense", self.sidecar, enable_prefix_caching=False, kv_events_config=config)
         self.engine.wait_attached(sharing=True)
         eventually(lambda: self.events.router and len(self.events.batches) > heard)
+        eventually(self._indexer_hears, 60)
+
+    def _indexer_hears(self):
+        """It subscribes in its own time, and without replay it never learns what was sent before."""
+        text = prompt(BLOCK + 1, seed=next(_greetings))
+        self.engine.generate(text, 1)
+        time.sleep(2 * ROUND_SECONDS)
+        return self._indexer.matched(self.number, text)[1]
 
 
 def _in_common(first, second):
