@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.cluster import light
 from harness.cluster.kube import is_ready, until
 from harness.cluster.release import IMAGE
+from kvpool_sidecar.transport.ports import connections
 from tests import stranger
 
 NOTHING = bytes(16).hex()
@@ -88,6 +89,7 @@ def test_an_unlabelled_pod_a_second_container_and_the_nodes_network_get_nothing_
     for where, pod in ((space, "outsider"), (space, "a"), (on_the_node, "outsider")):
         assert read(where, pod, open_lease) != NOTHING
         assert read(where, pod, lease) == NOTHING
-        assert json.loads(python(where, pod, "shell", TRY_PORTS, host, address)) == [401, "UNAUTHENTICATED", ""]
+        answers = json.loads(python(where, pod, "shell", TRY_PORTS, host, address))
+        assert answers == [401, "UNAUTHENTICATED", *[""] * (1 + connections())]
 
     light.expect_sharing(space, "b", "a", "afterwards")
