@@ -2,6 +2,7 @@
 
 import operator
 import os
+import time
 import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
@@ -106,7 +107,7 @@ class Client:
 
     def _read(self, lease: int, keys: Keys, rows: Bytes) -> int:
         """Copy what has arrived from peers while the rest is on its way."""
-        fetching, written, loaded = self._session.fetch(keys, lease=lease, in_parts=True), 0, 0
+        fetching, written, loaded = self._session.fetch(keys, lease=lease, in_parts=True, is_prompt=True), 0, 0
         copied: list[Grant] = []
         for part in fetching.parts():
             if (blocks := self._blocks(part)) is None:
@@ -115,13 +116,14 @@ class Client:
             copied.append(part)
             written += part.count
         if grant := fetching.result():
+            granted_at = time.monotonic()
             if (blocks := self._blocks(grant)) is not None:
                 start = written if grant.begins_with(copied) else 0
                 copy_rows(rows, np.arange(start, grant.count), blocks, grant.slots[start:])
                 written = max(written, grant.count)
                 if self._blocks(grant) is not None:  # or else the lease ran out, and a slot went to another block
                     loaded = grant.count
-            self._session.release(grant, hit=loaded > 0)
+            self._session.release(grant, hit=loaded > 0, seconds=time.monotonic() - granted_at)
         if loaded < written:
             rows[loaded:written] = 0
         return loaded

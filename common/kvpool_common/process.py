@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,16 @@ from pathlib import Path
 from kvpool_common.descriptors import raise_descriptor_limit
 
 _PR_SET_PDEATHSIG = 1
+_CLOCK_OFFSET = time.time_ns() - time.monotonic_ns()
+
+
+def steady_time_ns() -> int:
+    """Since 1970, like `time.time_ns`, but it does not jump when the clock is set."""
+    return time.monotonic_ns() + _CLOCK_OFFSET
+
+
+def steady_time() -> float:
+    return steady_time_ns() / 1e9
 
 
 def set_up_logging() -> None:

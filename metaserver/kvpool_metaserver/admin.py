@@ -1,5 +1,6 @@
 """The metaserver's admin API and metrics."""
 
+import math
 from collections.abc import Iterator
 
 from fastapi import FastAPI
@@ -7,6 +8,7 @@ from prometheus_client import Metric
 
 from kvpool_common.api.hand_over import HandOver
 from kvpool_common.api.roles import Role
+from kvpool_common.api.sizing import Sizing
 from kvpool_common.api.status import MemberStatus, Redundancy
 from kvpool_common.api.upgrades import meant_to_share
 from kvpool_common.serving.admin import admin_app, counter, gauge
@@ -31,11 +33,13 @@ def metaserver_app(service: DirectoryService) -> FastAPI:
             "shed_queries", "Queries that were answered with no owners, for lack of time.", service.shed_queries
         )
         yield from _hand_over_metrics(service.hand_overs())
+        yield from _sizing_metrics(service.sizer.sizing())
 
     app = admin_app("metaserver", unready=lambda: None, metrics=metrics)
     app.get("/v1/redundancy", summary="How many copies the pool holds of its blocks")(redundancy)
     app.get("/v1/members", summary="The live sidecars")(members)
     app.get("/v1/hand-overs", summary="What the latest sidecars to leave handed over, and lost")(hand_overs)
+    app.get("/v1/sizing", summary="The hit rate with more or less memory")(service.sizer.sizing)
     return app
 
 
@@ -49,6 +53,16 @@ def _metrics(redundancy: Redundancy, members: list[MemberStatus]) -> Iterator[Me
     yield gauge("directory_blocks", "Distinct blocks, by how many members hold them.", redundancy.by_owners, "owners")
     yield gauge("owner_records", "Copies of blocks, over all members.", redundancy.owner_records)
     yield gauge("redundancy", "Copies per distinct block.", redundancy.average)
+
+
+def _sizing_metrics(sizing: Sizing) -> Iterator[Metric]:
+    def known(rates: dict[str, float | None]) -> dict[str, float]:
+        return {label: math.nan if rate is None else rate for label, rate in rates.items()}
+
+    by_factor = {f"{point.memory_factor:g}": point.hit_rate for point in sizing.points} | {"unlimited": sizing.ceiling}
+    by_policy = {"current": sizing.measured_hit_rate, "keeper": sizing.keeper_hit_rate}
+    yield gauge("sizing_hit_rate", "Of the last five minutes, with other memory.", known(by_factor), "memory_factor")
+    yield gauge("policy_hit_rate", "Of the same, and under keeper if that would gain.", known(by_policy), "policy")
 
 
 def _hand_over_metrics(summary: HandOverSummary) -> Iterator[Metric]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from kvpool_common.address import Address
 from kvpool_common.auth.token import Token
 from kvpool_common.policy.base import Policy
-from kvpool_common.process import set_up_daemon, start_vital_thread, stop_requested, tune_for_latency
+from kvpool_common.process import set_up_daemon, start_vital_thread, steady_time, stop_requested, tune_for_latency
 from kvpool_common.serving.http_server import serve_admin
 from kvpool_common.serving.listening import listen_on
 from kvpool_metaserver.admin import metaserver_app
@@ -23,10 +23,11 @@ def run(*, listen: Address, admin: Address, policy: Policy, owner_threshold: int
     set_up_daemon()
     stop = stop_requested()
     token = Token(token_file)
-    service = DirectoryService(policy=policy, owner_threshold=owner_threshold, clock=time.monotonic)
+    service = DirectoryService(policy=policy, owner_threshold=owner_threshold, clock=steady_time)
     admin_listener = listen_on(admin, flag="--admin")
     server = StreamServer(listen, token)
     start_vital_thread("directory", lambda: _serve(server, service))
+    start_vital_thread("sizing", service.sizer.run)
     serve_admin(metaserver_app(service), admin_listener)
     tune_for_latency()
     logging.info("Metaserver on %s with policy %s; admin API on http://%s.", listen, policy.name, admin)

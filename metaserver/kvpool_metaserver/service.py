@@ -10,9 +10,9 @@ wait for a later batch, which slows their senders. Queries beyond it are shed: t
 import functools
 import random
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import grpc
@@ -24,12 +24,16 @@ from kvpool_common.address import Address
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.reports import Report
 from kvpool_common.api.status import MemberStatus
+from kvpool_common.api.uses import unpack_uses
 from kvpool_common.policy.base import Policy
 from kvpool_metaserver.directory.directory import Directory, RedundancyCounts
 from kvpool_metaserver.directory.groups import Group
 from kvpool_metaserver.directory.hand_overs import HandOverSummary
-from kvpool_metaserver.directory.members import Member, Members
+from kvpool_metaserver.directory.members import Kind, Member, Members
 from kvpool_metaserver.directory.ownership import DirectoryFull
+from kvpool_metaserver.sizer import Pools, Sizer
+from kvpool_metaserver.sizing.backlog import MemberClock
+from kvpool_metaserver.sizing.curve import Memory
 
 MAX_STATUS_BYTES = 1 << 16
 UPKEEP_SECONDS = 0.25
@@ -70,6 +74,8 @@ class _Membership:
     merges_rosters: bool
     told_pool_info: tuple[float | None] | None = None
     told_roster: int = 0
+    told_sampling_level: int | None = None
+    clock: MemberClock = field(default_factory=MemberClock)
 
 
 @dataclass(slots=True)
@@ -94,6 +100,7 @@ class DirectoryService:
         self._sweeping = False
         self._kept_up_at = clock()
         self.shed_queries = 0
+        self.sizer = Sizer(self._pools, clock)
 
     @property
     def has_work(self) -> bool:
@@ -131,6 +138,15 @@ class DirectoryService:
         with self._lock:
             return self._members.hand_overs.summary(self._clock())
 
+    def _pools(self) -> Pools:
+        blocks: Counter[Kind] = Counter()
+        with self._lock:
+            for member in self._members.visible():
+                if member.status.fingerprint and not member.going:
+                    blocks[member.kind] += member.status.capacity_blocks
+            redundancy = self._directory.redundancy().average
+        return Pools(self.policy, {kind: Memory(count, redundancy) for kind, count in blocks.items() if count})
+
     def _take_in(self, arrivals: Iterable[Arrival], now: float) -> list[_Call]:
         """Queue the calls that have a report, and return the others."""
         calls = []
@@ -156,6 +172,10 @@ class DirectoryService:
         self._members.hear(member, status, now=now)
         if request.HasField("since_reset"):
             self._members.note_reset(member, now - min(request.since_reset, _OLDEST_RESET) / 1e9)
+            self.sizer.note_reset(member.kind, member.reset_at)
+        if request.HasField("uses"):
+            uses = membership.clock.translate(unpack_uses(request.uses), sent_at=request.uses.sent_at, now=now)
+            self.sizer.add(member.kind, uses)
         report = _read_report(request.report, group) if request.HasField("report") else _NO_REPORT
         query, staying_query = _read_keys(request.query, group), _read_keys(request.staying_query, group)
         return _Call(membership, member, request, report, query, staying_query, pb.Answer())
@@ -239,6 +259,8 @@ class DirectoryService:
             membership.told_pool_info = (share,)
             info = pb.PoolInfo(policy=self.policy, owner_threshold=self._owner_threshold, decode_share=share)
             answer.pool_info.CopyFrom(info)
+        if member.status.fingerprint and membership.told_sampling_level != (level := self.sizer.level(member.kind)):
+            answer.sampling_level = membership.told_sampling_level = level
         member.hints.extend(self._directory.take_hints(member.number))
         if member.hints:
             _add_hints(member, answer)

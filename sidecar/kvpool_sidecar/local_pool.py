@@ -9,7 +9,6 @@ the old carving still names its pool id, and `_leases_on` refuses it with `Stale
 
 import copy
 import threading
-import time
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +23,7 @@ from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD, DEFAULT_POLICY
 from kvpool_common.api.reports import Hint, OwnerCounts, Report
 from kvpool_common.policy import POLICIES
 from kvpool_common.policy.base import Policy
+from kvpool_common.process import steady_time_ns
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.counts import BlockCounts
 from kvpool_sidecar.cache.inventory import Inventory
@@ -83,11 +83,10 @@ class LocalPool:
         self._slow_for: set[str] = set()  # the engines for which peers are too slow
         self._reset_times = ResetTimes()
         self._inventory = Inventory()
-        self._clock_offset = time.time_ns() - time.monotonic_ns()
 
     def now(self) -> int:
-        """In nanoseconds since 1970, so that stamps outlive a restart. It does not jump when the clock is set."""
-        return time.monotonic_ns() + self._clock_offset
+        """In nanoseconds since 1970, so that stamps outlive a restart."""
+        return steady_time_ns()
 
     # The carving.
 

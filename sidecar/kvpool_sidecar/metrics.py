@@ -7,7 +7,7 @@ from prometheus_client import Metric
 
 from kvpool.protocol.bypass import Bypass
 from kvpool_common.api.status import ClassCounts, Classes, Occupancy, Stats
-from kvpool_common.serving.admin import counter, gauge
+from kvpool_common.serving.admin import counter, gauge, histogram
 from kvpool_sidecar.cache.changes import DemotionCause
 from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
 from kvpool_sidecar.counters import Stat, StatCounters
@@ -55,6 +55,10 @@ def stats(readings: Readings) -> Stats:
         checkpoint_hits=blocks.checkpoint_hits,
         handed_over=readings.handed_over,
         taken_over=blocks.taken_over,
+        skipped_fetches=counters[Stat.SKIPPED_FETCHES],
+        loaded_tokens=counters[Stat.LOADED_TOKENS],
+        load_times=counters.loads.read(),
+        fetch_times=counters.fetches.read(),
         bypassed_requests={cause.value: counters[cause] for cause in Bypass},
     )
 
@@ -81,7 +85,10 @@ def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
     yield counter("dropped_saves", "Blocks that could not be saved.", totals.dropped_saves)
     yield counter("fetched_bytes", "Bytes fetched from peers.", totals.fetched_bytes)
     yield counter("failed_fetches", "Pieces that a peer failed to supply.", counters[Stat.FAILED_FETCHES])
-    yield counter("skipped_fetches", "Requests that computed rather than wait.", counters[Stat.SKIPPED_FETCHES])
+    yield counter("skipped_fetches", "Blocks that were computed rather than awaited.", totals.skipped_fetches)
+    yield counter("loaded_tokens", "Tokens that engines loaded, and so did not compute.", totals.loaded_tokens)
+    yield histogram("load_seconds", "An engine's copies from this pod's pool.", totals.load_times)
+    yield histogram("fetch_seconds", "Fetches from peers into this pod's pool.", totals.fetch_times)
     yield counter("handed_over_blocks", "Blocks that other pods took from this one.", totals.handed_over)
     yield counter("taken_over_blocks", "Blocks taken from pods that were leaving.", totals.taken_over)
     checkpoints = {

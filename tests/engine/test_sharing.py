@@ -4,6 +4,7 @@ import pytest
 
 from harness.engine.nursery import BLOCK, Answer, prompt
 from harness.engine.pods import two_pods
+from harness.support import eventually
 
 pytestmark = pytest.mark.conformance
 
@@ -30,6 +31,11 @@ def test_a_second_engine_loads_the_first_ones_prompt(fleet, engines, model, rank
     assert stats["fetchedBytes"] == loaded * classes["blockBytes"]
     assert classes["classes"]["reclaimable"]["blocks"] == loaded
     assert here.get("/v1/classes")["classes"]["reclaimable"]["blocks"] == 0
+
+    assert stats["loadedTokens"] == 2 * 192
+    assert [sum(stats[times]["counts"].values()) for times in ("loadTimes", "fetchTimes")] == [2, 1]
+    sizing = eventually(lambda: (found := fleet._metaserver.get("/v1/sizing"))["blocks"] == 4 * 6 and found)
+    assert (sizing["measuredHitRate"], sizing["ceiling"]) == (0.5, 0.5)
 
 
 def test_pipeline_stages_share_one_slot(fleet, engines):

@@ -70,7 +70,7 @@ def test_an_engine_tries_a_peer_then_computes_and_fetches_again_once_the_link_is
     learn(owner, engine)
     before = skipped(engine)
     assert [cached_of(owner, engine) for _ in range(3)] == [0] * 3
-    assert skipped(engine) == before + 3
+    assert skipped(engine) == before + 3 * (WHOLE // BLOCK)
 
     owner.link.limit(FAST)
 

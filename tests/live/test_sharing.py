@@ -46,7 +46,8 @@ class Node:
         return classes["retained"]["blocks"], classes["reclaimable"]["blocks"]
 
     def stats_since(self, before):
-        return {name: now - before[name] for name, now in self.sidecar.get("/v1/stats").items() if now != before[name]}
+        counts = {name: now for name, now in self.sidecar.get("/v1/stats").items() if isinstance(now, int)}
+        return {name: now - before[name] for name, now in counts.items() if now != before[name]}
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,9 @@ def test_the_fields_are_those_of_the_openapi_schema(daemons):
 def test_the_metrics_and_their_labels_are_those_served(daemons, name):
     served = {}
     for family in text_string_to_metric_families(daemons[name].metrics_text()):
+        if family.type == "histogram":
+            served[family.name] = set()
+            continue
         for sample in family.samples:
             served.setdefault(sample.name, set()).update(sample.labels, sample.labels.values())
 

@@ -96,7 +96,7 @@ class LiveCluster:
 
     def load(self, node: int, blocks: Indices) -> None:
         session, keys = self._begin(node), self._keys.take(blocks, 0)
-        grant = session.fetch(keys).result()
+        grant = session.fetch(keys, is_prompt=True).result()
         if grant:
             loaded = self._slots(node, grant).take(grant.slots, 0)
             self._slots(node, grant)  # the lease held throughout

@@ -61,6 +61,7 @@ class Load(Message):
     keys: bytes
     fetch: bool
     in_parts: bool = False  # have `Progress` name the blocks that are here so far
+    is_prompt: bool = False  # these are all the blocks that a request asks for, so they count for the sizing curve
 
 
 class Probe(Message):
@@ -78,6 +79,8 @@ class PeersAreSlow(Message):
 class Release(Message):
     lease: int
     hit: bool
+    seconds: float = 0.0  # that the load took
+    tokens: int = 0  # that it has spared the engine, if it knows
 
 
 class Reserve(Message):
@@ -109,7 +112,9 @@ class AddStats(Message):
     lookups: int
     dropped: int = 0
     bypassed: dict[str, int] = {}  # requests, by the value of their `Bypass`
-    skipped_fetches: int = 0
+    skipped_fetches: int = 0  # in blocks
+    asked: bytes = b""  # the keys that a request has asked for, unless a `Load` names them
+    found: int = 0  # how many of the first of them it gets
 
 
 class Reset(Message):

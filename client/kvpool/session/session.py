@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.protocol import deadlines, messages
-from kvpool.protocol.keys import MAX_KEYS, Keys, Mask
+from kvpool.protocol.keys import MAX_KEYS, NO_KEYS, Keys, Mask
 from kvpool.session.attachment import Attachment
 from kvpool.session.bypass_counts import BypassCounts
 from kvpool.session.connection import Call, Connection
@@ -160,10 +160,13 @@ class Session:
         """Name a lease before asking for it, so that it can be ended even if the call that asks is interrupted."""
         return next(self._ids)
 
-    def fetch(self, keys: Keys, *, lease: int | None = None, in_parts: bool = False) -> Pending[Grant | None]:
+    def fetch(
+        self, keys: Keys, *, lease: int | None = None, in_parts: bool = False, is_prompt: bool = False
+    ) -> Pending[Grant | None]:
         """Like `lease_for_read`, once the sidecar has fetched from peers the leading keys that it lacks."""
         connection, lease = self._connection_for_reads(), lease or self.new_lease()
-        call = self._start_slow(connection, lease, messages.Load(_pack(keys), fetch=True, in_parts=in_parts))
+        load = messages.Load(_pack(keys), fetch=True, in_parts=in_parts, is_prompt=is_prompt)
+        call = self._start_slow(connection, lease, load)
         return Pending(connection, call, lambda reply: self._read_grant(lease, reply), lambda: self.abandon_read(lease))
 
     def probe(self, keys: Keys) -> None:
@@ -175,9 +178,9 @@ class Session:
             self.peers_are_slow = slow
             self._tell(messages.PeersAreSlow(slow))
 
-    def release(self, grant: Grant, *, hit: bool) -> None:
+    def release(self, grant: Grant, *, hit: bool, seconds: float = 0.0, tokens: int = 0) -> None:
         """End a read lease. With `hit`, its blocks are counted: as peer hits if they were fetched since last used."""
-        self._tell(messages.Release(grant.lease, hit))
+        self._tell(messages.Release(grant.lease, hit, seconds, tokens))
 
     def abandon_read(self, lease: int) -> None:
         """End a read lease that may be granted, still on its way, ended already, or never asked for."""
@@ -242,9 +245,11 @@ class Session:
         """Say that `request` saves no more checkpoints. Those it has kept stay, under the reclaim policy."""
         self._tell(messages.EndClaims(request))
 
-    def add_stats(self, *, misses: int = 0, dropped: int = 0, skipped_fetches: int = 0) -> None:
+    def add_stats(
+        self, *, misses: int = 0, dropped: int = 0, skipped_fetches: int = 0, asked: Keys = NO_KEYS, found: int = 0
+    ) -> None:
         lookups, self._lookups = self._lookups, 0
-        self._tell(messages.AddStats(misses, lookups, dropped, skipped_fetches=skipped_fetches))
+        self._tell(messages.AddStats(misses, lookups, dropped, {}, skipped_fetches, _pack(asked), found))
 
     def note_dropped(self, keys: Keys) -> None:
         """Give these saves up. Within half a second of being attached, those that the pool lacks are counted."""

@@ -7,6 +7,7 @@ field that is added needs a default.
 from pydantic import TypeAdapter, ValidationInfo, field_validator
 
 from kvpool_common.api.defaults import DEFAULT_POLICY
+from kvpool_common.api.durations import Durations
 from kvpool_common.api.hand_over import HandOver
 from kvpool_common.api.model import Model
 from kvpool_common.api.roles import Role
@@ -34,7 +35,7 @@ class Occupancy(Model):
 
 
 class Stats(Model):
-    """In blocks since the daemon started, except `leased` (now), `lookups` (of whole prompts) and `fetchedBytes`."""
+    """Since the daemon started, except `leased`. In blocks, except `lookups` and those whose names say otherwise."""
 
     local_hits: int = 0
     peer_hits: int = 0
@@ -49,6 +50,10 @@ class Stats(Model):
     checkpoint_hits: int = 0
     handed_over: int = 0
     taken_over: int = 0
+    skipped_fetches: int = 0
+    loaded_tokens: int = 0
+    load_times: Durations = Durations()
+    fetch_times: Durations = Durations()
     bypassed_requests: dict[str, int] = {}  # in requests, by cause
 
 

@@ -1,15 +1,17 @@
 """The part of the admin API that both daemons have."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata, resources
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from fastapi.telemetry import TelemetryConfig
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from kvpool_common.api.durations import BUCKETS, Durations
 from kvpool_common.descriptors import note_if_shortage
 
 _NO_TELEMETRY: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
@@ -71,16 +73,22 @@ async def _answer_shortage(request: Request, error: OSError) -> Response:
     return PlainTextResponse("This daemon is out of file descriptors.\n", 503)
 
 
-def gauge(name: str, description: str, value: float | dict[str, int], by: str = "") -> Metric:
+def gauge(name: str, description: str, value: float | Mapping[str, float], by: str = "") -> Metric:
     return _filled(GaugeMetricFamily(f"kvpool_{name}", description, labels=[by] if by else []), value)
 
 
-def counter(name: str, description: str, value: float | dict[str, int], by: str = "") -> Metric:
+def counter(name: str, description: str, value: float | Mapping[str, float], by: str = "") -> Metric:
     return _filled(CounterMetricFamily(f"kvpool_{name}", description, labels=[by] if by else []), value)
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, value: float | dict[str, int]) -> Metric:
-    if isinstance(value, dict):
+def histogram(name: str, description: str, durations: Durations) -> Metric:
+    counts = itertools.accumulate(durations.counts.get(bucket, 0) for bucket in BUCKETS)
+    buckets = list(zip(BUCKETS, counts, strict=True))
+    return HistogramMetricFamily(f"kvpool_{name}", description, buckets=buckets, sum_value=durations.seconds)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, value: float | Mapping[str, float]) -> Metric:
+    if isinstance(value, Mapping):
         for label, count in value.items():
             family.add_metric([label], count)
     else:

@@ -17,9 +17,12 @@ from kvpool.protocol.keys import Keys, Mask, distinct, unpack_keys
 from kvpool_common.api.proto import directory_pb2 as pb
 from kvpool_common.api.reports import Hint, OwnerMasks, Report
 from kvpool_common.api.status import MemberStatus
+from kvpool_common.api.uses import MAX_LEVEL, pack_uses
 from kvpool_common.auth.token import Token
+from kvpool_common.process import steady_time
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.stream import DirectoryStream, StreamEnded
+from kvpool_sidecar.directory.use_log import UseLog
 
 
 class Peer(NamedTuple):
@@ -52,9 +55,11 @@ class DirectoryListener(Protocol):
 class DirectoryClient:
     def __init__(self, token: Token, counters: StatCounters) -> None:
         self.roster: dict[int, Peer] = {}
+        self.uses = UseLog()
         self._token, self._counters = token, counters
         self._stream: DirectoryStream | None = None  # once it has been answered
         self._decode_share: float | None = None
+        self._sampling_level: int | None = None
 
     @property
     def joined(self) -> bool:
@@ -72,6 +77,8 @@ class DirectoryClient:
 
     def join(self, metaserver: str, listener: DirectoryListener, *, group: str, status: MemberStatus) -> None:
         """Raises StreamEnded, ValueError or OSError if the metaserver is out of reach or refuses."""
+        self._sampling_level = None
+        self.uses.clear()
         stream = DirectoryStream(
             metaserver,
             self._token,
@@ -134,10 +141,16 @@ class DirectoryClient:
             status=status.model_dump_json() if status else "",
             since_reset=since_reset,
             follow_resets=follow_resets,
+            uses=self._sample(),
         )
         answer = stream.ask(request, timeout=deadlines.DIRECTORY_SILENCE, on_late=on_late)
         others = answer.since_reset if answer.HasField("since_reset") else None
         return ReportAnswer(answer.owner_counts, answer.more_hints, others)
+
+    def _sample(self) -> pb.Uses | None:
+        level = self._sampling_level
+        uses = None if level is None else self.uses.take(level, now=steady_time())
+        return pack_uses(uses, now=steady_time()) if uses else None
 
     def _query(self, request: pb.Request) -> pb.Answer | None:
         stream = self._stream
@@ -158,6 +171,8 @@ class DirectoryClient:
             info = answer.pool_info
             self._decode_share = info.decode_share if info.HasField("decode_share") else None
             listener.on_policy(info.policy, info.owner_threshold)
+        if answer.HasField("sampling_level"):
+            self._sampling_level = min(answer.sampling_level, MAX_LEVEL)
         for hint in answer.hints:
             listener.on_hint(Hint(hint.promote, distinct(unpack_keys(hint.keys)), hint.seen))
 

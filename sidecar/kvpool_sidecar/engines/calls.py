@@ -12,6 +12,7 @@ from typing import NamedTuple
 from kvpool.protocol import deadlines, messages
 from kvpool.protocol.bypass import Bypass
 from kvpool.protocol.keys import Keys, unpack_distinct_keys, unpack_keys
+from kvpool_common.process import steady_time
 from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
@@ -33,6 +34,11 @@ class Services(NamedTuple):
     counters: StatCounters
 
 
+class _Fetching(NamedTuple):
+    load: messages.Load
+    request: FetchRequest
+
+
 class EngineCalls:
     """The registry keeps the holder's carving in service until `close` has returned."""
 
@@ -42,7 +48,7 @@ class EngineCalls:
         self._pool, self._fetcher, self._directory, self._reporter, self._counters = services
         self._handling = threading.Lock()  # so that `close` can wait for a call that has begun. Never held to send.
         self._closed = False
-        self._fetching: dict[int, FetchRequest] = {}
+        self._fetching: dict[int, _Fetching] = {}
         self._probe: FetchRequest | None = None
         self._pool.attach(holder)
 
@@ -54,8 +60,8 @@ class EngineCalls:
         with self._handling:
             if not self._closed:
                 self._closed = True
-                for fetch in self._fetching.values():
-                    fetch.cancelled = True
+                for fetching in self._fetching.values():
+                    fetching.request.cancelled = True
                 self._cancel_probe()
                 self._pool.detach(self._holder)
 
@@ -73,11 +79,10 @@ class EngineCalls:
         """Return None if the call has no reply, or gets it later."""
         match request:
             case messages.Load():
-                return self._load(
-                    call, unpack_distinct_keys(request.keys), fetch=request.fetch, in_parts=request.in_parts
-                )
+                return self._load(call, request)
             case messages.Reserve():
                 keys = unpack_distinct_keys(request.keys)
+                self._note_use(keys, found=None)
                 return self._granted(
                     self._pool.write(self._holder, call, keys, retried=request.retried, checkpoint=request.checkpoint)
                 )
@@ -99,9 +104,7 @@ class EngineCalls:
     def _apply(self, request: messages.Request) -> None:
         match request:
             case messages.Release():
-                if fetch := self._fetching.get(request.lease):
-                    fetch.cancelled = True
-                self._pool.release(self._holder, request.lease, used=request.hit)
+                self._release(request)
             case messages.Abort():
                 self._pool.abort(self._holder, request.lease)
             case messages.FinishedSending():
@@ -123,6 +126,18 @@ class EngineCalls:
             case messages.Withdraw():
                 self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
 
+    def _release(self, request: messages.Release) -> None:
+        if fetching := self._fetching.get(request.lease):
+            fetching.request.cancelled = True
+        if self._pool.release(self._holder, request.lease, used=request.hit) and request.hit:
+            self._counters.add(Stat.LOADED_TOKENS, max(0, request.tokens))
+            if 0 < request.seconds <= deadlines.READ_LEASE:
+                self._counters.loads.add(request.seconds)
+
+    def _note_use(self, keys: Keys, *, found: int | None) -> None:
+        if self._directory.uses.note(keys, found=found, now=steady_time()):
+            self._pool.changed.set()
+
     def _start_probe(self, keys: Keys) -> None:
         self._cancel_probe()
         self._probe = FetchRequest(self._holder.pool_id, keys, lambda progress: None, is_probe=True)
@@ -139,25 +154,28 @@ class EngineCalls:
         self._counters.add(Stat.SKIPPED_FETCHES, max(0, stats.skipped_fetches))
         for cause in Bypass:
             self._counters.add(cause, max(0, stats.bypassed.get(cause.value, 0)))
+        asked = unpack_keys(stats.asked)
+        self._note_use(asked, found=min(max(0, stats.found), len(asked)))
 
-    def _load(self, call: int, keys: Keys, *, fetch: bool, in_parts: bool) -> messages.Reply | None:
+    def _load(self, call: int, load: messages.Load) -> messages.Reply | None:
         def tell_progress(progress: FetchProgress) -> None:
-            part = self._granted(progress.new) if in_parts and progress.new.count else None
+            part = self._granted(progress.new) if load.in_parts and progress.new.count else None
             self._send(call, messages.Progress(part, progress.arrived, progress.seconds_left))
 
-        if fetch:
+        keys = unpack_distinct_keys(load.keys)
+        if load.fetch:
             self._counters.add(Stat.LOOKUPS)
         leased = self._read(call, keys)
-        if fetch and leased.count < len(keys) and self._directory.joined and call not in self._fetching:
+        if load.fetch and leased.count < len(keys) and self._directory.joined and call not in self._fetching:
             request = FetchRequest(self._holder.pool_id, keys, tell_progress)
             if self._fetcher.fetch(request, then=lambda: self._reply(call, lambda: self._finish_load(call))):
-                self._fetching[call] = request
+                self._fetching[call] = _Fetching(load, request)
                 return None
-        return self._read_grant(leased)
+        return self._answer_load(load, keys, leased)
 
     def _finish_load(self, call: int) -> messages.Reply | None:
-        request = self._fetching.pop(call)
-        return None if request.cancelled else self._read_grant(self._read(call, request.keys))
+        load, request = self._fetching.pop(call)
+        return None if request.cancelled else self._answer_load(load, request.keys, self._read(call, request.keys))
 
     def _locate(self, call: int, keys: Keys) -> messages.Reply | None:
         self._counters.add(Stat.LOOKUPS)
@@ -171,7 +189,9 @@ class EngineCalls:
     def _read(self, call: int, keys: Keys) -> Leased:
         return self._pool.read(self._holder, call, keys, expires=time.monotonic() + deadlines.READ_LEASE)
 
-    def _read_grant(self, leased: Leased) -> messages.Reply:
+    def _answer_load(self, load: messages.Load, keys: Keys, leased: Leased) -> messages.Reply:
+        if load.is_prompt:
+            self._note_use(keys, found=leased.count)
         return self._granted(leased) if leased.count else messages.Counted(0)
 
     def _granted(self, leased: Leased) -> messages.Granted:

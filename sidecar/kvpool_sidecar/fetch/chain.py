@@ -91,7 +91,7 @@ class Chain:
         self._slots, self._generations = np.full(len(owners), -1, np.intp), np.zeros(len(owners), np.uint64)
         self._awaited: list[_Awaited] = []
         self._served: Counter[int] = Counter()  # pieces, by owner
-        self._told, self._arrived, self._over = 0, 0, False
+        self._told, self.arrived, self._over = 0, 0, False
         self._told_at = self._progress_at = time.monotonic()
         self._first_arrival: tuple[float, int] | None = None  # its time, and its blocks
         self._failing_since = math.inf  # time in a queue does not count
@@ -127,8 +127,8 @@ class Chain:
         missing = self._hold(awaited.positions)
         if len(missing) < len(awaited.positions):
             self._progress_at, self._failing_since = time.monotonic(), math.inf
-            self._arrived += len(awaited.positions) - len(missing)
-            self._first_arrival = self._first_arrival or (self._progress_at, self._arrived)
+            self.arrived += len(awaited.positions) - len(missing)
+            self._first_arrival = self._first_arrival or (self._progress_at, self.arrived)
             if awaited.owner is not None:
                 self._served[awaited.owner] += 1
         if len(missing):
@@ -236,7 +236,7 @@ class Chain:
             new = slice(self._told, self._told + count)
             self._told, self._told_at = new.stop, now
             leased = Leased(count, self._slots[new], self._generations[new], NO_SLOTS)
-            self._request.on_progress(FetchProgress(leased, self._arrived, self._seconds_left()))
+            self._request.on_progress(FetchProgress(leased, self.arrived, self._seconds_left()))
 
     def _seconds_left(self) -> float:
         """By its owners' speeds, or by its own pace, which also shows queues and owners that are not measured."""
@@ -244,5 +244,5 @@ class Chain:
         seconds = float(self._speeds.seconds(self.locations, left, self._header.block_bytes).sum())
         since, before = self._first_arrival or (self._progress_at, 0)
         if (elapsed := self._progress_at - since) >= _PACE_SECONDS:
-            return max(seconds, len(left) * elapsed / (self._arrived - before))
+            return max(seconds, len(left) * elapsed / (self.arrived - before))
         return seconds

@@ -41,6 +41,7 @@ class _Fetch:
     holder: Holder
     then: Callable[[], None]
     chain: Chain | None = None
+    began: float = field(default_factory=time.monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -144,6 +145,8 @@ class Fetcher:
     def _end(self, fetch: _Fetch) -> None:
         if fetch.chain and not (fetch.chain.is_whole or fetch.request.is_probe or fetch.request.cancelled):
             self._recent.discard(fetch.chain.locations)
+        if fetch.chain and fetch.chain.arrived and not fetch.request.is_probe:
+            self._shared.counters.fetches.add(time.monotonic() - fetch.began)
         fetch.then()
         if fetch.chain:
             fetch.chain.close()

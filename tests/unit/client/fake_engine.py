@@ -152,7 +152,8 @@ class FakeSession:
         self.pinned = list(itertools.takewhile(self.slots.__contains__, _each(keys)))
         return self._grant(self.pinned, [self.slots[key] for key in self.pinned], new=[])
 
-    def release(self, grant, *, hit):
+    def release(self, grant, *, hit, seconds=0.0, tokens=0):
+        self.counts.update(load_seconds=seconds, tokens=tokens)
         del self.leases[grant.lease]
         self.counts["hits"] += grant.count if hit else 0
 
@@ -186,7 +187,7 @@ class FakeSession:
     def end_claims(self, request):
         self.ended_claims.append(request)
 
-    def add_stats(self, **counts):
+    def add_stats(self, asked=None, **counts):
         self.counts.update(counts)
 
     def reset(self):

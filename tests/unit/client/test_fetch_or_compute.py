@@ -84,7 +84,7 @@ def test_a_slower_fetch_is_only_probed_and_the_engine_saves_the_prompt_itself():
     assert engine.admit() == 0
 
     assert engine.session.fetched == []
-    assert (engine.session.counts["probes"], engine.session.counts["skipped_fetches"]) == (1, 1)
+    assert (engine.session.counts["probes"], engine.session.counts["skipped_fetches"]) == (1, 10)
     assert engine.saves_prompt(engine.request)
 
 

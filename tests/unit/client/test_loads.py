@@ -55,6 +55,16 @@ def test_a_load_leases_head_first_and_gives_its_slots_in_the_engines_order(sched
     assert job.slots.tolist() == [scheduler.session.slots[key] for key in pool_keys(keys)]
 
 
+def test_a_load_tells_the_sidecar_its_time_and_its_tokens(scheduler):
+    request = loading(scheduler)
+    scheduler.manager.end_search(request.view.request_id, 8)
+    scheduler.clock.now += 0.25
+
+    scheduler.manager.end_load(request, 2)
+
+    assert (scheduler.session.counts["load_seconds"], scheduler.session.counts["tokens"]) == (0.25, 8)
+
+
 @pytest.mark.parametrize(("failed", "hits", "misses"), [(False, 2, 0), (True, 0, 2)])
 def test_a_load_is_counted_and_its_lease_released_when_it_ends(scheduler, failed, hits, misses):
     request = loading(scheduler)

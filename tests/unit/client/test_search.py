@@ -170,7 +170,7 @@ def test_a_hybrid_hit_is_whole_with_the_last_state_before_the_last_token():
     engine.place(here=engine.keys(0, 4, 8) + engine.keys(1, 8))
 
     assert engine.advance() == [True]
-    assert engine.search.missing_after(8) == 0
+    assert engine.search.outcome(8).misses == 0
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_a_hit_is_whole_at_the_last_hash_where_a_block_of_every_group_ends(chang
     engine.place(here=engine.keys(0, 4, 8) + engine.keys(1, 8))
 
     assert engine.advance() == [True]
-    assert engine.search.missing_after(8) == 0
+    assert engine.search.outcome(8).misses == 0
 
 
 def test_a_hit_that_ends_inside_a_block_fetches_that_part_of_it_in_every_group():
@@ -202,4 +202,14 @@ def test_the_misses_are_the_blocks_that_a_whole_hit_would_have_loaded_besides(ca
     engine = Searching(21, cache, sharing=False)
     engine.advance(start=4)
 
-    assert engine.search.missing_after(4) == missing
+    assert engine.search.outcome(4).misses == missing
+
+
+@pytest.mark.parametrize("cache", [DENSE, WINDOWED, HYBRID])
+def test_the_sizing_curve_gets_the_blocks_of_full_attention_that_the_device_lacks(cache):
+    engine = Searching(21, cache, sharing=False)
+    engine.advance(start=4)
+
+    _, asked, found = engine.search.outcome(4)
+
+    assert ([key.tobytes() for key in asked], found) == (pool_keys(engine.keys(0, 8, 12, 16, 20)), 1)

@@ -10,6 +10,7 @@ import pytest
 from kvpool.protocol import messages
 from kvpool_sidecar.cache.leases import Holder, HolderKind
 from kvpool_sidecar.counters import Stat, StatCounters
+from kvpool_sidecar.directory.use_log import UseLog
 from kvpool_sidecar.engines.calls import EngineCalls, Services
 from kvpool_sidecar.engines.registry import EngineRegistry
 from kvpool_sidecar.lifecycle import PoolLifecycle
@@ -27,7 +28,8 @@ class Daemon:
         self.file, self.pool, self.counters, self.fetches = file, LocalPool(), StatCounters(), []
         self.lifecycle = PoolLifecycle(file, self.pool, "/nowhere/socket")
         self.registry = EngineRegistry(self.lifecycle)
-        self.services = Services(self.pool, self, SimpleNamespace(joined=True, decode_share=None), None, self.counters)
+        directory = SimpleNamespace(joined=True, decode_share=None, uses=UseLog())
+        self.services = Services(self.pool, self, directory, None, self.counters)
         assert self.lifecycle.allocate()
 
     def fetch(self, request, *, then):

@@ -25,6 +25,10 @@ class Fetch:
     def is_whole(self) -> bool:
         return self._held is not None and self._held.count == len(self._keys)
 
+    @property
+    def blocks_left(self) -> int:
+        return max(0, len(self._keys) - self.arrived)
+
     def start(self) -> None:
         self.is_started, self._pending = True, self._session.fetch(self._keys)
         self._started_at = self._advanced_at = self._clock()

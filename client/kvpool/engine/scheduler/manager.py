@@ -49,6 +49,8 @@ class TrackedRequest:
     lora: LoraUse | None
     search: Search | None = None
     was_admitted: bool = False
+    hit_tokens: int = 0  # at its last admission
+    load_began: float = 0.0
 
     def save_nothing_after(self, token: int) -> None:
         self.save_limit = token if self.save_limit is None else min(token, self.save_limit)
@@ -197,11 +199,11 @@ class PoolManager:
             return
         if not request.was_admitted and (cause := self._bypass(request)):
             self.bypassed.add(cause)
-        request.was_admitted = True
+        request.was_admitted, request.hit_tokens = True, hit_tokens
         self._queued.pop(request_id, None)
         if (search := request.search) and self.pool:
-            session = self.pool.session
-            session.add_stats(misses=search.missing_after(hit_tokens), skipped_fetches=int(bool(search.skipped)))
+            session, (misses, asked, found) = self.pool.session, search.outcome(hit_tokens)
+            session.add_stats(misses=misses, skipped_fetches=search.skipped_blocks, asked=asked, found=found)
             if search.skipped is Skipped.SLOW:
                 search.probe()
                 session.note_peers_slow(True)
@@ -215,7 +217,7 @@ class PoolManager:
         """Lease the blocks of a hit. If some have gone since the search, the ranks are told to fail the load."""
         assert self.pool is not None  # there was a hit
         pool = self.pool.for_lora(request.saves.lora)
-        ordered = head_first(keys, request.view)
+        ordered, request.load_began = head_first(keys, request.view), self._clock()
         with self._budget.spending():
             grant = pool.session.lease_for_read(pool.maker.derive_each(ordered))
         if grant is None or grant.count < len(keys):  # too late to refuse: the engine has allocated for the hit
@@ -257,7 +259,8 @@ class PoolManager:
     def _release(self, request: TrackedRequest, *, hit: bool) -> None:
         grant = self._loading.pop(request)
         if grant and self.pool:
-            self.pool.session.release(grant, hit=hit)
+            seconds = self._clock() - request.load_began
+            self.pool.session.release(grant, hit=hit, seconds=seconds, tokens=request.hit_tokens)
 
     # Saves
 

@@ -14,11 +14,12 @@ import functools
 from collections.abc import Callable
 from enum import Enum, auto
 from itertools import compress
+from typing import NamedTuple
 
 from kvpool.engine.scheduler.fetch import Fetch
 from kvpool.engine.scheduler.pool_handle import Clock, PoolHandle
 from kvpool.engine.scheduler.prefill_speed import PrefillSpeed
-from kvpool.engine.scheduler.view import BlockKey, RequestView, block_key, head_first
+from kvpool.engine.scheduler.view import BlockKey, RequestView, block_key, group_of, head_first
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import NO_KEYS, Keys
 from kvpool.session.session import Located, Pending
@@ -32,6 +33,12 @@ class Skipped(Enum):
 
     SLOW = auto()
     STALLED = auto()
+
+
+class Outcome(NamedTuple):
+    misses: int  # the blocks that a complete hit would have loaded beyond this one
+    asked: Keys  # for the sizing curve
+    found: int  # of those
 
 
 class Search:
@@ -59,6 +66,10 @@ class Search:
     def found_peers_fast(self) -> bool:
         """A fetch that was awaited only for being small does not show that."""
         return self._fetch is not None and self._fetch.is_whole and self._was_worth_it
+
+    @property
+    def skipped_blocks(self) -> int:
+        return self._fetch.blocks_left if self._fetch and self.skipped else 0
 
     def advance(self, start: int, match: Match) -> bool:
         """Return whether `present` is now the answer, for a request that has its first `start` tokens."""
@@ -91,9 +102,17 @@ class Search:
             self._fetch.close()
         self._locating = self._fetch = None
 
-    def missing_after(self, hit: int) -> int:
-        """Count the blocks that a complete hit would have loaded beyond this one."""
-        return len(self._needed(self._start + hit, self._furthest()))
+    def outcome(self, hit: int) -> Outcome:
+        """Of a request that is admitted with a hit of so many tokens."""
+        end = self._start + hit
+        found, missing = self._needed(self._start, end), self._needed(end, self._furthest())
+        misses = len(missing)
+        # Which window or state a longer hit would need is not known, but it needs all blocks of full attention.
+        groups = self._request.cache.groups
+        if 0 < len(full := {group.number for group in groups if group.is_full_attention}) < len(groups):
+            found, missing = ([key for key in keys if group_of(key) in full] for keys in (found, missing))
+        asked = head_first(found, self._request) + head_first(missing, self._request)
+        return Outcome(misses, self._maker.derive_each(asked), len(found))
 
     def _note_asked(self, start: int) -> None:
         """What a prefetch has learned may be old by now, or leave out blocks that the device has lost since."""

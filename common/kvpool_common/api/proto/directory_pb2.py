@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'kvpool_common/api/proto/directory.proto\x12\tkvpool.v1\"\xe9\x01\n\x07Request\x12\x1f\n\x05hello\x18\x01 \x01(\x0b\x32\x10.kvpool.v1.Hello\x12!\n\x06report\x18\x02 \x01(\x0b\x32\x11.kvpool.v1.Report\x12\r\n\x05query\x18\x03 \x01(\x0c\x12\x0e\n\x06status\x18\x04 \x01(\t\x12\x15\n\rstaying_query\x18\x05 \x01(\x0c\x12#\n\x07leaving\x18\x06 \x01(\x0b\x32\x12.kvpool.v1.Leaving\x12\x18\n\x0bsince_reset\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\rfollow_resets\x18\x08 \x01(\tB\x0e\n\x0c_since_reset\"\x1e\n\x07Leaving\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\"b\n\x05Hello\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\r\n\x05proof\x18\x03 \x01(\t\x12\x12\n\ntakes_over\x18\x04 \x01(\x08\x12\x16\n\x0emerges_rosters\x18\x05 \x01(\x08\"m\n\x06Report\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0f\n\x07removed\x18\x02 \x01(\x0c\x12\r\n\x05saved\x18\x03 \x01(\x0c\x12\r\n\x05spare\x18\x04 \x01(\x0c\x12\x10\n\x08retained\x18\x05 \x01(\x0c\x12\x12\n\ntaken_over\x18\x06 \x01(\x0c\"\x98\x02\n\x06\x41nswer\x12\x14\n\x0cowner_counts\x18\x01 \x01(\x0c\x12\x13\n\x0bowner_masks\x18\x02 \x01(\x0c\x12\x1e\n\x05hints\x18\x03 \x03(\x0b\x32\x0f.kvpool.v1.Hint\x12\x12\n\nmore_hints\x18\x04 \x01(\x08\x12&\n\tpool_info\x18\x05 \x01(\x0b\x32\x13.kvpool.v1.PoolInfo\x12!\n\x06roster\x18\x06 \x01(\x0b\x32\x11.kvpool.v1.Roster\x12\x17\n\x0fheld_by_staying\x18\x07 \x01(\x0c\x12!\n\x06takers\x18\x08 \x01(\x0b\x32\x11.kvpool.v1.Roster\x12\x18\n\x0bsince_reset\x18\t \x01(\x04H\x00\x88\x01\x01\x42\x0e\n\x0c_since_reset\"3\n\x04Hint\x12\x0f\n\x07promote\x18\x01 \x01(\x08\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04seen\x18\x03 \x01(\r\"_\n\x08PoolInfo\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x17\n\x0fowner_threshold\x18\x02 \x01(\r\x12\x19\n\x0c\x64\x65\x63ode_share\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_decode_share\"K\n\x06Roster\x12\"\n\x07members\x18\x01 \x03(\x0b\x32\x11.kvpool.v1.Member\x12\x0f\n\x07partial\x18\x02 \x01(\x08\x12\x0c\n\x04gone\x18\x03 \x03(\r\"G\n\x06Member\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06stream\x18\x04 \x01(\x06\x32>\n\tDirectory\x12\x31\n\x04Join\x12\x12.kvpool.v1.Request\x1a\x11.kvpool.v1.Answer(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'kvpool_common/api/proto/directory.proto\x12\tkvpool.v1\"\x88\x02\n\x07Request\x12\x1f\n\x05hello\x18\x01 \x01(\x0b\x32\x10.kvpool.v1.Hello\x12!\n\x06report\x18\x02 \x01(\x0b\x32\x11.kvpool.v1.Report\x12\r\n\x05query\x18\x03 \x01(\x0c\x12\x0e\n\x06status\x18\x04 \x01(\t\x12\x15\n\rstaying_query\x18\x05 \x01(\x0c\x12#\n\x07leaving\x18\x06 \x01(\x0b\x32\x12.kvpool.v1.Leaving\x12\x18\n\x0bsince_reset\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\rfollow_resets\x18\x08 \x01(\t\x12\x1d\n\x04uses\x18\t \x01(\x0b\x32\x0f.kvpool.v1.UsesB\x0e\n\x0c_since_reset\"E\n\x04Uses\x12\r\n\x05\x63\x61lls\x18\x01 \x01(\x0c\x12\x0e\n\x06hashes\x18\x02 \x01(\x0c\x12\r\n\x05level\x18\x03 \x01(\r\x12\x0f\n\x07sent_at\x18\x04 \x01(\x01\"\x1e\n\x07Leaving\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\"b\n\x05Hello\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\r\n\x05proof\x18\x03 \x01(\t\x12\x12\n\ntakes_over\x18\x04 \x01(\x08\x12\x16\n\x0emerges_rosters\x18\x05 \x01(\x08\"m\n\x06Report\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0f\n\x07removed\x18\x02 \x01(\x0c\x12\r\n\x05saved\x18\x03 \x01(\x0c\x12\r\n\x05spare\x18\x04 \x01(\x0c\x12\x10\n\x08retained\x18\x05 \x01(\x0c\x12\x12\n\ntaken_over\x18\x06 \x01(\x0c\"\xc8\x02\n\x06\x41nswer\x12\x14\n\x0cowner_counts\x18\x01 \x01(\x0c\x12\x13\n\x0bowner_masks\x18\x02 \x01(\x0c\x12\x1e\n\x05hints\x18\x03 \x03(\x0b\x32\x0f.kvpool.v1.Hint\x12\x12\n\nmore_hints\x18\x04 \x01(\x08\x12&\n\tpool_info\x18\x05 \x01(\x0b\x32\x13.kvpool.v1.PoolInfo\x12!\n\x06roster\x18\x06 \x01(\x0b\x32\x11.kvpool.v1.Roster\x12\x17\n\x0fheld_by_staying\x18\x07 \x01(\x0c\x12!\n\x06takers\x18\x08 \x01(\x0b\x32\x11.kvpool.v1.Roster\x12\x18\n\x0bsince_reset\x18\t \x01(\x04H\x00\x88\x01\x01\x12\x1b\n\x0esampling_level\x18\n \x01(\rH\x01\x88\x01\x01\x42\x0e\n\x0c_since_resetB\x11\n\x0f_sampling_level\"3\n\x04Hint\x12\x0f\n\x07promote\x18\x01 \x01(\x08\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04seen\x18\x03 \x01(\r\"_\n\x08PoolInfo\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x17\n\x0fowner_threshold\x18\x02 \x01(\r\x12\x19\n\x0c\x64\x65\x63ode_share\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_decode_share\"K\n\x06Roster\x12\"\n\x07members\x18\x01 \x03(\x0b\x32\x11.kvpool.v1.Member\x12\x0f\n\x07partial\x18\x02 \x01(\x08\x12\x0c\n\x04gone\x18\x03 \x03(\r\"G\n\x06Member\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06stream\x18\x04 \x01(\x06\x32>\n\tDirectory\x12\x31\n\x04Join\x12\x12.kvpool.v1.Request\x1a\x11.kvpool.v1.Answer(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,23 +32,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvpool_common.api.proto.dir
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REQUEST']._serialized_start=55
-  _globals['_REQUEST']._serialized_end=288
-  _globals['_LEAVING']._serialized_start=290
-  _globals['_LEAVING']._serialized_end=320
-  _globals['_HELLO']._serialized_start=322
-  _globals['_HELLO']._serialized_end=420
-  _globals['_REPORT']._serialized_start=422
-  _globals['_REPORT']._serialized_end=531
-  _globals['_ANSWER']._serialized_start=534
-  _globals['_ANSWER']._serialized_end=814
-  _globals['_HINT']._serialized_start=816
-  _globals['_HINT']._serialized_end=867
-  _globals['_POOLINFO']._serialized_start=869
-  _globals['_POOLINFO']._serialized_end=964
-  _globals['_ROSTER']._serialized_start=966
-  _globals['_ROSTER']._serialized_end=1041
-  _globals['_MEMBER']._serialized_start=1043
-  _globals['_MEMBER']._serialized_end=1114
-  _globals['_DIRECTORY']._serialized_start=1116
-  _globals['_DIRECTORY']._serialized_end=1178
+  _globals['_REQUEST']._serialized_end=319
+  _globals['_USES']._serialized_start=321
+  _globals['_USES']._serialized_end=390
+  _globals['_LEAVING']._serialized_start=392
+  _globals['_LEAVING']._serialized_end=422
+  _globals['_HELLO']._serialized_start=424
+  _globals['_HELLO']._serialized_end=522
+  _globals['_REPORT']._serialized_start=524
+  _globals['_REPORT']._serialized_end=633
+  _globals['_ANSWER']._serialized_start=636
+  _globals['_ANSWER']._serialized_end=964
+  _globals['_HINT']._serialized_start=966
+  _globals['_HINT']._serialized_end=1017
+  _globals['_POOLINFO']._serialized_start=1019
+  _globals['_POOLINFO']._serialized_end=1114
+  _globals['_ROSTER']._serialized_start=1116
+  _globals['_ROSTER']._serialized_end=1191
+  _globals['_MEMBER']._serialized_start=1193
+  _globals['_MEMBER']._serialized_end=1264
+  _globals['_DIRECTORY']._serialized_start=1266
+  _globals['_DIRECTORY']._serialized_end=1328
 # @@protoc_insertion_point(module_scope)

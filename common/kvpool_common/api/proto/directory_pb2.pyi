@@ -34,6 +34,7 @@ class Request(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     SINCE_RESET_FIELD_NUMBER: _builtins.int
     FOLLOW_RESETS_FIELD_NUMBER: _builtins.int
+    USES_FIELD_NUMBER: _builtins.int
     query: _builtins.bytes
     status: _builtins.str
     """JSON, as shown by /v1/members"""
@@ -49,6 +50,8 @@ class Request(_message.Message):
     def report(self) -> Global___Report: ...
     @_builtins.property
     def leaving(self) -> Global___Leaving: ...
+    @_builtins.property
+    def uses(self) -> Global___Uses: ...
     def __init__(
         self,
         *,
@@ -60,16 +63,48 @@ class Request(_message.Message):
         leaving: Global___Leaving | None = ...,
         since_reset: _builtins.int | None = ...,
         follow_resets: _builtins.str = ...,
+        uses: Global___Uses | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "hello", b"hello", "leaving", b"leaving", "report", b"report", "since_reset", b"since_reset"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "hello", b"hello", "leaving", b"leaving", "report", b"report", "since_reset", b"since_reset", "uses", b"uses"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "follow_resets", b"follow_resets", "hello", b"hello", "leaving", b"leaving", "query", b"query", "report", b"report", "since_reset", b"since_reset", "status", b"status", "staying_query", b"staying_query"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "follow_resets", b"follow_resets", "hello", b"hello", "leaving", b"leaving", "query", b"query", "report", b"report", "since_reset", b"since_reset", "status", b"status", "staying_query", b"staying_query", "uses", b"uses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__since_reset: _TypeAlias = _typing.Literal["since_reset"]  # noqa: Y015
     _WhichOneofArgType__since_reset: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__since_reset) -> _WhichOneofReturnType__since_reset | None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class Uses(_message.Message):
+    """A sample of the engines' lookups and saves, for the sizing curve. See `kvpool_common.api.uses`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    LEVEL_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
+    calls: _builtins.bytes
+    hashes: _builtins.bytes
+    level: _builtins.int
+    sent_at: _builtins.float
+    """in seconds, by the same clock as the calls"""
+    def __init__(
+        self,
+        *,
+        calls: _builtins.bytes = ...,
+        hashes: _builtins.bytes = ...,
+        level: _builtins.int = ...,
+        sent_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "hashes", b"hashes", "level", b"level", "sent_at", b"sent_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Uses: _TypeAlias = Uses  # noqa: Y015
 
 @_typing.final
 class Leaving(_message.Message):
@@ -176,6 +211,7 @@ class Answer(_message.Message):
     HELD_BY_STAYING_FIELD_NUMBER: _builtins.int
     TAKERS_FIELD_NUMBER: _builtins.int
     SINCE_RESET_FIELD_NUMBER: _builtins.int
+    SAMPLING_LEVEL_FIELD_NUMBER: _builtins.int
     owner_counts: _builtins.bytes
     """a uint16 for each saved key"""
     owner_masks: _builtins.bytes
@@ -185,6 +221,8 @@ class Answer(_message.Message):
     """a byte for each key of staying_query"""
     since_reset: _builtins.int
     """nanoseconds, for follow_resets"""
+    sampling_level: _builtins.int
+    """of `uses`, whenever it changes. None are sent before the first."""
     @_builtins.property
     def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hint]: ...
     @_builtins.property
@@ -209,13 +247,19 @@ class Answer(_message.Message):
         held_by_staying: _builtins.bytes = ...,
         takers: Global___Roster | None = ...,
         since_reset: _builtins.int | None = ...,
+        sampling_level: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "pool_info", b"pool_info", "roster", b"roster", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_sampling_level", b"_sampling_level", "_since_reset", b"_since_reset", "pool_info", b"pool_info", "roster", b"roster", "sampling_level", b"sampling_level", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "held_by_staying", b"held_by_staying", "hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sampling_level", b"_sampling_level", "_since_reset", b"_since_reset", "held_by_staying", b"held_by_staying", "hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster", "sampling_level", b"sampling_level", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__sampling_level: _TypeAlias = _typing.Literal["sampling_level"]  # noqa: Y015
+    _WhichOneofArgType__sampling_level: _TypeAlias = _typing.Literal["_sampling_level", b"_sampling_level"]  # noqa: Y015
     _WhichOneofReturnType__since_reset: _TypeAlias = _typing.Literal["since_reset"]  # noqa: Y015
     _WhichOneofArgType__since_reset: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sampling_level) -> _WhichOneofReturnType__sampling_level | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__since_reset) -> _WhichOneofReturnType__since_reset | None: ...
 
 Global___Answer: _TypeAlias = Answer  # noqa: Y015
