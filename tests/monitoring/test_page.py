@@ -74,16 +74,37 @@ class TestPoolAtRest:
         expect_table(
             page.locator("#hits"), [("Local hits", "3", "37.5%"), ("Peer hits", "4", "50.0%"), ("Misses", "1", "12.5%")]
         )
-        expect(page.locator(".headline b")).to_have_text(["896 KiB", "1.40", "87.5%"])
+        expect(page.locator(".headline b")).to_have_text(["896 KiB", "1.40", "87.5%", "0"])
         whole, peer = (page.locator(part).bounding_box()["width"] for part in ("#hits .bar", "#hits .bar .peer"))
         assert peer == pytest.approx(whole / 2, abs=1)
         expect(page.locator("#troubles")).to_be_hidden()
+
+    def test_the_metaserver_draws_the_sizing_curve_and_times_loads_and_fetches(self, page, pool):
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#sizing .rate")).to_have_text(["87.5%"] * 6)
+        expect(page.locator("#sizing .factor").nth(1)).to_contain_text("(now)")
+        expect(page.locator("#sizing > p")).to_contain_text("half the memory would do")
+        timed = re.compile(r"\d m?s$")
+        expect(page.locator("#work td")).to_have_text(["2", timed, timed, "1", timed, timed])
+
+    def test_tokens_and_times_add_up_over_the_members(self, page, pool):
+        members = pool.metaserver.get("/v1/members")
+        times = [{"seconds": 0.5, "counts": {"0.005": 98}}, {"seconds": 1.5, "counts": {"1.0": 1, "0.25": 1}}]
+        for member, loads in zip(members, times, strict=True):
+            member["stats"] |= {"loadedTokens": 1500, "loadTimes": loads, "fetchTimes": {"seconds": 0, "counts": {}}}
+        page.route("**/v1/members", lambda route: route.fulfill(json=members))
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#work .headline")).to_have_text("3,000 tokens not computed")
+        expect(page.locator("#work td").nth(2)).to_have_text(re.compile(r"^. 250 ms$"))
+        expect(page.locator("#work td")).to_contain_text(["100", "20 ms", "250 ms", "0"])
 
     def test_a_sidecar_shows_its_own(self, page, pool):
         page.goto(f"http://{pool.sidecar.admin}/")
 
         expect(page.locator("#summary")).to_have_text("b · policy two-class")
-        expect(page.locator(".headline b")).to_have_text(["256 KiB", "80.0%"])
+        expect(page.locator(".headline b")).to_have_text(["256 KiB", "80.0%", "0"])
         expect(page.locator("#pod dd")).to_have_text(["prefill", "1", "tcp", "connected", "64 KiB", "model"])
         expect(page.locator("#members")).to_be_hidden()
 

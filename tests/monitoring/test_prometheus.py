@@ -99,6 +99,7 @@ class TestHealthyPool:
             ("Copies per block", {"": 1.4}),
             ("Blocks by owner count", {"1": 6, "2": 4, "3": 0, "4+": 0}),
             ("Hit rate by pod", {"a": 1, "b": 0.8}),
+            ("Hit rate by memory", dict.fromkeys(["0.5", "1", "2", "4", "8", "unlimited"], 7 / 8)),
             ("Hand-overs", {"handed_over": 0, "lost": 0}),
             ("Grace period needed", {"": 0}),
             ("Sidecars in trouble", {"down": 0, "no memory": 0, "no engine": 0, "no metaserver": 0, "no transport": 0}),
