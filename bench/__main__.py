@@ -38,6 +38,7 @@ GROUPS = {
     "metaserver-growth": "directory:measure_growth",
     "sidecar-growth": "sidecar:measure_growth",
     "idle": "sidecar:measure_idle",
+    "sizing": "sizing:measure",
     "vllm": "vllm:measure",
     "vllm-slow-link": "slow_link:measure",
     "vllm-events": "vllm:measure_with_events",

@@ -27,6 +27,7 @@ ROWS = {
     "metaserver-growth": 3,
     "sidecar-growth": 4,
     "idle": 2,
+    "sizing": 3,
     "vllm-slow-link": 3,
     "vllm-events": 2,
     "events": 4,
