@@ -3,6 +3,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from kvpool_cli.replay import belady
 from kvpool_cli.replay.cases import Bound, Study, simulate_cases
 from kvpool_cli.replay.driver import Counters, Outcome, play
 from kvpool_cli.replay.simulated import SimulatedCluster
@@ -58,6 +59,14 @@ def test_belady_keeps_what_is_needed_soonest_where_lru_keeps_nothing_of_use():
 
     assert outcome_of(cycle, "1P1D", Bound.GLOBAL_LRU, blocks=2).counters == (0, 9, 0, 7)
     assert outcome_of(cycle, "1P1D", Bound.BELADY, blocks=2).counters == (3, 6, 0, 4)
+
+
+def test_belady_evicts_the_same_from_a_shortlist_as_from_all_blocks(monkeypatch):
+    from_all = outcome_of(CHATS, "1mixed", Bound.BELADY, blocks=100)
+    monkeypatch.setattr(belady, "_SHORTLIST_BLOCKS", 3)
+
+    assert outcome_of(CHATS, "1mixed", Bound.BELADY, blocks=100) == from_all
+    assert from_all.hit_rate < CHATS.best_hit_rate, "blocks that are used again should have to go too"
 
 
 def test_belady_gives_up_the_tail_of_a_prompt_before_its_head():
