@@ -18,7 +18,7 @@ from kvpool_common.policy import POLICIES
 def command(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choices: Any) -> None:
     """Compare reclaim policies on a live metaserver and sidecars, with real bytes.
 
-    WORKLOAD is demo, multi-turn, or a trace in Mooncake's format, plain or gzipped.
+    WORKLOAD is demo, multi-turn, or a trace file: Mooncake's, Bailian's or AIPerf's, plain or gzipped.
     """
     study = load_study(**choices)
     with ExitStack() as restore:

@@ -15,7 +15,7 @@ from kvpool_common.policy import POLICIES
 def command(bytes_per_token: int | None, svg: Path | None, as_json: bool, **choices: Any) -> None:
     """Find the memory and the policy that a workload needs, on a virtual clock.
 
-    WORKLOAD is demo, multi-turn, or a trace in Mooncake's format, plain or gzipped.
+    WORKLOAD is demo, multi-turn, or a trace file: Mooncake's, Bailian's or AIPerf's, plain or gzipped.
     """
     method = "Simulated with the daemons' own pool and directory. No bytes move."
     run_study(load_study(**choices), simulate_cases, Output(bytes_per_token, svg, as_json), method=method)

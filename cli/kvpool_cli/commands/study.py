@@ -17,12 +17,13 @@ from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.chart import chart
 from kvpool_cli.replay.rollout import Rollout
 from kvpool_cli.replay.topology import Routing, Topology
-from kvpool_cli.replay.trace import BadTrace, read_trace, timestamp_warning
+from kvpool_cli.replay.trace import BadTrace, TimeUnit, read_trace
 from kvpool_cli.replay.workload import Workload, demo, multi_turn
 from kvpool_common.api.limits import MAX_MEMBERS
 
 _BUILT_IN = {"demo": demo, "multi-turn": multi_turn}
 _UNLIMITED_COLUMNS = 1000
+_MAX_BLOCK_TOKENS = 1_000_000
 _MS_PER_UNIT = {"": 1000, "s": 1000, "m": 60_000, "h": 3_600_000}
 _ROLLOUT_EVERY_MS = 60_000
 
@@ -51,6 +52,18 @@ def study_options(known: list[str]) -> Callable[[CommandFunction], CommandFuncti
 
     options = [
         click.argument("source", metavar="WORKLOAD"),
+        option(
+            "--block-tokens",
+            type=click.IntRange(min=1, max=_MAX_BLOCK_TOKENS),
+            metavar="TOKENS",
+            help="How many tokens each of a trace's hash_ids stands for.  [default: what the trace settles]",
+        ),
+        option(
+            "--time-unit",
+            type=TimeUnit.parse,
+            metavar="s|ms|us|ns",
+            help="The unit of a trace's timestamps.  [default: what the trace settles]",
+        ),
         click.option(
             "--topology",
             type=Topology.parse,
@@ -140,6 +153,8 @@ def _milliseconds(text: str) -> int:
 def load_study(
     *,
     source: str,
+    block_tokens: int | None,
+    time_unit: TimeUnit | None,
     topology: Topology,
     sizes: list[int] | None,
     policies: list[str],
@@ -150,7 +165,7 @@ def load_study(
 ) -> Study:
     """Read the workload, and refuse a size that leaves a node no block, or a rollout that cannot be played."""
     rollout = _rollout(rollout_at_ms, rollout_every_ms, no_surge=no_surge)
-    workload = _BUILT_IN[source]() if source in _BUILT_IN else _trace(source)
+    workload = _workload(source, block_tokens, time_unit)
     study = Study(workload, topology, Routing(routing), sizes or list(workload.default_sizes), policies, rollout)
     if not study.slots(study.sizes[0]):
         raise click.ClickException(
@@ -184,19 +199,20 @@ def _check_rollout(study: Study, rollout: Rollout) -> None:
         raise click.ClickException("A bound has no sidecars for a rollout to replace. Add a policy to --policy.")
 
 
-def _trace(source: str) -> Workload:
+def _workload(source: str, block_tokens: int | None, time_unit: TimeUnit | None) -> Workload:
+    if source in _BUILT_IN:
+        if block_tokens or time_unit:
+            flag = "--block-tokens" if block_tokens else "--time-unit"
+            raise click.UsageError(f"{flag} describes a trace file, and {source} is built in. Leave it unset.")
+        return _BUILT_IN[source]()
     try:
-        workload = read_trace(Path(source))
+        return read_trace(Path(source), block_tokens=block_tokens, time_unit=time_unit)
     except OSError as error:
         raise click.ClickException(
             f"Cannot read {source!r}: {error.strerror}. WORKLOAD is {', '.join(_BUILT_IN)} or a trace file."
         ) from error
     except BadTrace as error:
         raise click.ClickException(f"Cannot use {source!r}: {error}") from error
-    warning = timestamp_warning(workload)
-    if warning:
-        click.echo(f"kvpool: {warning}", err=True)
-    return workload
 
 
 def run_study(study: Study, runner: Runner, output: Output, *, method: str) -> None:

@@ -64,6 +64,7 @@ def heading(study: Study, *, bytes_per_token: int | None) -> Iterator[str]:
         )
     else:
         yield f"Blocks have {workload.block_tokens} tokens."
+    yield from workload.notes
     per_token = bytes_per_token or workload.bytes_per_token
     if len(study.sizes) == 1 and per_token:
         yield f"Bytes fetched are those of a model with {per_token:,} bytes a token."

@@ -45,6 +45,7 @@ class Workload:
     counted_tokens: int  # results are given in blocks of this size, which divides `block_tokens`
     default_sizes: tuple[int, ...]
     bytes_per_token: int | None = None
+    notes: tuple[str, ...] = ()  # sentences on how a trace was read
 
     @cached_property
     def sha256(self) -> str:
@@ -71,11 +72,6 @@ class Workload:
             first_saved[request.prompt] = request.save_ms
         hits = sum(np.count_nonzero(first_saved[request.prompt] < request.lookup_ms) for request in self.requests)
         return int(hits) / self.prompt_blocks
-
-    @property
-    def repeat_rate(self) -> float:
-        """Like `best_hit_rate`, if a prefill took no time."""
-        return 1 - len(np.unique(np.concatenate([request.prompt for request in self.requests]))) / self.prompt_blocks
 
 
 def multi_turn() -> Workload:

@@ -24,12 +24,16 @@ def workload_of(*prompts):
     return Workload("test", requests, 1 + max(map(max, prompts)), 512, 512, (4_000_000,))
 
 
+def row(timestamp, input_length, hash_ids, **others):
+    return {"timestamp": timestamp, "input_length": input_length, "hash_ids": hash_ids} | others
+
+
+def json_lines(rows):
+    return "".join(json.dumps(each) + "\n" for each in rows)
+
+
 def trace_text(prompts, *, apart_ms=1000):
-    entries = (
-        {"timestamp": n * apart_ms, "input_length": 512 * len(prompt), "output_length": 9, "hash_ids": prompt}
-        for n, prompt in enumerate(prompts)
-    )
-    return "".join(json.dumps(entry) + "\n" for entry in entries)
+    return json_lines(row(n * apart_ms, 512 * len(prompt), prompt, output_length=9) for n, prompt in enumerate(prompts))
 
 
 def chatty_prompts(count):

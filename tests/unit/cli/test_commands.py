@@ -11,7 +11,7 @@ from kvpool_cli.replay.cases import Bound
 from kvpool_cli.replay.sizing import spec_size
 from kvpool_common.policy import POLICIES
 from kvpool_common.policy.keeper import Keeper
-from tests.unit.cli.support import chatty_prompts, results, run, trace_text
+from tests.unit.cli.support import chatty_prompts, json_lines, results, row, run, trace_text
 
 
 @pytest.fixture
@@ -141,6 +141,9 @@ def test_spec_size_holds_a_pods_part_and_the_slot_table(tokens, size):
         (["demo", "--tokens", "4"], "Give --tokens 512 or more"),
         (["demo", "--policy", "lru,fifo"], "'fifo' is not one of lru, two-class, keeper, global-lru, belady"),
         (["demo", "--bytes-per-token", "0"], "not a positive amount"),
+        (["demo", "--block-tokens", "0"], "0 is not in the range"),
+        (["demo", "--time-unit", "h"], "Give s, ms, us or ns"),
+        (["demo", "--time-unit", "s"], "--time-unit describes a trace file"),
         (["demo", "--svg", "/no/such/folder.svg"], "its folder is missing"),
     ],
 )
@@ -162,12 +165,21 @@ def test_what_cannot_run_live_is_sent_to_simulate(arguments, message):
     assert message in run("demo", *arguments, command=replay).stderr
 
 
-@pytest.mark.parametrize(("apart", "doubted"), [(1, True), (1000, False)])
-def test_timestamps_that_look_like_seconds_are_pointed_out(tmp_path, apart, doubted):
-    (tmp_path / "trace").write_text(trace_text(chatty_prompts(100), apart_ms=apart))
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_what_a_trace_leaves_open_is_asked_for_and_then_taken(tmp_path, monkeypatch, by_variable):
+    path = tmp_path / "trace"
+    path.write_text(json_lines([row(0, 70, [1]), row(30, 130, [1, 2])]))
+    flags = ["--policy", "lru"]
 
-    finished = run(tmp_path / "trace", "--policy", "belady", "--json")
+    for flag, variable, value in (("--block-tokens", "BLOCK_TOKENS", "64"), ("--time-unit", "TIME_UNIT", "s")):
+        for command in (simulate.command, replay):
+            refused = run(path, *flags, command=command)
+            assert (refused.exit_code, refused.stdout, flag in refused.stderr) == (1, "", True)
+        if by_variable:
+            monkeypatch.setenv(f"KVPOOL_{variable}", value)
+        else:
+            flags += [flag, value]
 
-    assert finished.exit_code == 0
-    assert ("spans 0.1 s: if its timestamps are seconds" in finished.stderr) is doubted
-    assert bool(finished.stderr) is doubted
+    printed = run(path, *flags).stdout
+    assert "Blocks have 64 tokens.\nTimestamps are read as seconds, so the trace spans 30.0 s." in printed
+    assert "Unlimited memory would hit 33.3%" in printed

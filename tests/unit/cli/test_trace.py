@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from kvpool_cli.replay.trace import MAX_LINE_CHARACTERS, BadTrace, read_trace
+from kvpool_cli.replay.trace import BadTrace, file, rows
+from kvpool_cli.replay.trace.file import MAX_LINE_CHARACTERS
 
 ENTRIES = [
     {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [70, 71, 72]},
@@ -18,15 +19,6 @@ def lines(change=lambda entry: {}, entries=ENTRIES):
 
 CLEAN = lines()
 FIRST = lines(entries=ENTRIES[:1])
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content):
-        (tmp_path / "trace").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_trace(tmp_path / "trace")
-
-    return read
 
 
 def test_only_full_blocks_count_and_a_prompt_is_saved_when_its_prefill_ends(read):
@@ -50,6 +42,10 @@ SAME = {
     "quoted numbers": lines(lambda entry: {"timestamp": str(entry["timestamp"])}),
     "time since 1970": lines(lambda entry: {"timestamp": entry["timestamp"] + 1_760_000_000_000}),
     "64-bit hashes": lines(lambda entry: {"hash_ids": [2**64 - n for n in entry["hash_ids"]]}),
+    "exponents": CLEAN.replace("900", "9e2").replace("1100", "1.1e3").replace("[70,", "[7e1,"),
+    "array": json.dumps(ENTRIES),
+    "pretty array in utf-16, gzipped": gzip.compress(("\r\n" + json.dumps(ENTRIES, indent=2)).encode("utf-16")),
+    "other uses of the fields of sessions": lines(lambda entry: {"delay": "none", "output_length": None}),
     "out of order": lines(entries=ENTRIES[::-1]),
 }
 
@@ -76,7 +72,9 @@ def test_another_trace_has_another_digest(read):
         ('{"timestamp": 5, "input_length": 512, "hash_ids": [1.5]}', r"\$.hash_ids\[0\]"),
         ('{"timestamp": 5, "input_length": 64, "hash_ids": [1, 2, 3, 4]}', "takes 1 hash_ids.* there are 4"),
         ('{"timestamp": 5, "input_length": 2048, "hash_ids": [1]}', "takes 4 hash_ids.* there are 1"),
-        ('{"timestamp": 5, "input_length": 1024, "hash_ids": [1, 1]}', "an id twice"),
+        ('{"timestamp": 5, "hash_ids": [1]}', "missing required field `input_length`"),
+        ('{"input_length": 512, "hash_ids": [1]}', "missing required field `timestamp`"),
+        ('{"timestamp": 5, "input_length": 0, "hash_ids": [1]}', "takes 0 hash_ids"),
         ('{"timestamp": 5e12, "input_length": 512, "hash_ids": [1]}', "more than 31 days after line 1"),
         pytest.param("x" * (MAX_LINE_CHARACTERS + 1), "its own line", id="endless"),
     ],
@@ -90,6 +88,40 @@ def test_a_broken_line_is_named_with_its_cause(read, line, cause):
 def test_a_trace_with_nothing_to_cache_is_refused(read, content):
     with pytest.raises(BadTrace, match="no request of 512 tokens"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 10:00:00.5,300,20\n", "CSV.*no block ids"),
+        ("Timestamp;Model;Request tokens;Response tokens;Log Type\r\n7;a;300;20;b\r\n", "CSV.*no block ids"),
+        ('{"timestamp": 5, "input_length": 900}', "line 1.*no block ids"),
+        (lines(lambda entry: {"hash_ids": []}), "empty.*no block ids"),
+        ('timestamp,input_length,hash_ids\n0,512,"[1]"\n', "CSV, and only JSON is read"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (json.dumps(ENTRIES)[:-9], "not one whole array.*truncated"),
+        (json.dumps([ENTRIES[0], 7]), "^item 2: Expected `object`"),
+        (json.dumps(ENTRIES[0], indent=2), "^line 1.*its own line, or put all in one array"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused_for_what_it_is(read, content, cause):
+    with pytest.raises(BadTrace, match=cause):
+        read(content)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_REQUESTS", 1), ("MAX_BLOCKS", 3)])
+def test_reading_stops_at_the_line_that_passes_a_limit(read, monkeypatch, limit, value):
+    monkeypatch.setattr(rows, limit, value)
+
+    with pytest.raises(BadTrace, match=r"^line 2: a trace has at most"):
+        read(CLEAN + "never read")
+
+
+def test_an_array_too_large_to_hold_is_sent_to_lines(read, monkeypatch):
+    monkeypatch.setattr(file, "MAX_ARRAY_CHARACTERS", 100)
+
+    with pytest.raises(BadTrace, match="one request a line"):
+        read(json.dumps(ENTRIES, indent=2))
 
 
 def test_a_cut_download_is_refused(read):
