@@ -211,7 +211,7 @@ def test_it_follows_the_pool_and_says_when_the_daemon_is_silent(page, fleet):
     with attach(sidecar) as engine:
         save(engine, "prompt", 5)
         load(engine, "prompt", 10)
-        expect(page.locator(".headline b")).to_have_text(["320 KiB", "1.00", "50.0%"])
+        expect(page.locator(".headline b")).to_have_text(["320 KiB", "1.00", "50.0%", "0"])
         expect(page.locator("#troubles")).to_be_hidden()
         expect(page.locator("#history .local:visible")).to_have_count(1)
 
