@@ -27,6 +27,7 @@ class Scale:
     recoveries: int  # the rounds of those rows
     slow_rounds: int  # of the rows in which each takes seconds
     idle_seconds: float
+    sizing_blocks: tuple[int, ...]  # a small pool samples every key, however fast they come
     sizing_seconds: float  # of each turn
     model: str
     cold_tokens: int
@@ -53,7 +54,8 @@ FULL = Scale(
     recoveries=3,
     slow_rounds=5,
     idle_seconds=10,
-    sizing_seconds=2,
+    sizing_blocks=(8192, 1_000_000),
+    sizing_seconds=1,
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     cold_tokens=124,
     warm_tokens=2000,
@@ -77,6 +79,7 @@ TINY = Scale(
     recoveries=1,
     slow_rounds=1,
     idle_seconds=0.5,
+    sizing_blocks=(8192,),
     sizing_seconds=0.05,
     model="dense",
     cold_tokens=60,
