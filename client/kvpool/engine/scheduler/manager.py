@@ -48,7 +48,6 @@ class TrackedRequest:
     saves: RequestSaves
     lora: LoraUse | None
     search: Search | None = None
-    was_admitted: bool = False
     hit_tokens: int = 0  # at its last admission
     load_began: float = 0.0
 
@@ -197,10 +196,9 @@ class PoolManager:
         request = self.requests.get(request_id)
         if request is None:
             return
-        if not request.was_admitted and (cause := self._bypass(request)):
+        if self._queued.pop(request_id, None) and (cause := self._bypass(request)):
             self.bypassed.add(cause)
-        request.was_admitted, request.hit_tokens = True, hit_tokens
-        self._queued.pop(request_id, None)
+        request.hit_tokens = hit_tokens
         if (search := request.search) and self.pool:
             session, (misses, asked, found) = self.pool.session, search.outcome(hit_tokens)
             session.add_stats(misses=misses, skipped_fetches=search.skipped_blocks, asked=asked, found=found)
