@@ -98,6 +98,9 @@ OPEN = {
     "two turns": timed([0, 8.2], [[0], [0, 1]]),
     "a burst on each document": timed([n * 1.5 for n in range(90)], [[n // 3, 100 + n] for n in range(90)]),
     "a cycle of which much is in prefill": timed(range(0, 400, 2), [[n % 100] for n in range(200)]),
+    "hours of seconds, with reuse after hours and at once": timed(
+        range(0, 18_000, 20), [[n % 400] if n % 4 else [1000 + n // 8] for n in range(900)]
+    ),
     "quick turns among slow repeats": timed([0, 30, 9000], [[0], [0, 1, 2, 3], [0, 1, 2, 3]]),
 }
 

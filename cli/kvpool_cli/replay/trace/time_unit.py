@@ -18,6 +18,8 @@ from kvpool_cli.replay.workload import Workload, WorkloadRequest
 DAY_MS = 86_400_000
 
 _DATES = 1.5e12, 2.2e12  # in milliseconds since 1970: from 2017 to 2039
+_WEEK_MS = 7 * DAY_MS
+_FEW_ROWS = 200
 _SAME_HIT_RATE = 0.005
 _SAME_UNHURRIED_HIT_RATE = 0.02  # a few minutes of a real trace can lose this much to one burst
 _UNHURRIED_GAP_MS = 50  # between requests, on average; as seconds, about a request a minute
@@ -83,7 +85,7 @@ def unit_from_traffic(rows: list[Row], *, as_ms: Workload, as_seconds: Workload)
     elif (
         as_seconds.last_lookup_ms > MAX_DAYS * DAY_MS
         or _unit_hardly_matters(as_ms, as_seconds)
-        or (early <= strays and _too_slow_for_seconds(as_ms))
+        or (early <= strays and _too_slow_for_seconds(rows, as_ms, as_seconds))
     ):
         return TimeUnit.MILLISECONDS
     raise BadTrace(
@@ -107,7 +109,15 @@ def _unit_hardly_matters(as_ms: Workload, as_seconds: Workload) -> bool:
     return long and lost <= _SAME_HIT_RATE
 
 
-def _too_slow_for_seconds(as_ms: Workload) -> bool:
+def _too_slow_for_seconds(rows: list[Row], as_ms: Workload, as_seconds: Workload) -> bool:
+    """A day's trace in seconds may well reuse its blocks after hours. So a mistake must be cheap, or most unlikely."""
+    is_cheap = as_seconds.best_hit_rate - as_ms.best_hit_rate <= _SAME_UNHURRIED_HIT_RATE
+    is_written_by_hand = len(rows) <= _FEW_ROWS
+    is_unlikely = (is_written_by_hand or as_seconds.last_lookup_ms > _WEEK_MS) and not any(
+        timestamp % 1 for timestamp in _timestamps(rows)
+    )
+    if not (is_cheap or is_unlikely):
+        return False
     return _typical_wait_ms(as_ms) >= (_LONG_UNHURRIED_WAIT_MS if _unhurried(as_ms) else _LONG_WAIT_MS)
 
 
