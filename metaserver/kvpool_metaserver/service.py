@@ -33,7 +33,6 @@ from kvpool_metaserver.directory.members import Kind, Member, Members
 from kvpool_metaserver.directory.ownership import DirectoryFull
 from kvpool_metaserver.sizer import Pools, Sizer
 from kvpool_metaserver.sizing.backlog import MemberClock
-from kvpool_metaserver.sizing.curve import Memory
 
 MAX_STATUS_BYTES = 1 << 16
 UPKEEP_SECONDS = 0.25
@@ -145,7 +144,7 @@ class DirectoryService:
                 if member.status.fingerprint and not member.going:
                     blocks[member.kind] += member.status.capacity_blocks
             redundancy = self._directory.redundancy().average
-        return Pools(self.policy, {kind: Memory(count, redundancy) for kind, count in blocks.items() if count})
+        return Pools(self.policy, redundancy, {kind: count for kind, count in blocks.items() if count})
 
     def _take_in(self, arrivals: Iterable[Arrival], now: float) -> list[_Call]:
         """Queue the calls that have a report, and return the others."""
@@ -187,6 +186,8 @@ class DirectoryService:
         hang_up = functools.partial(self._hang_up, stream)
         member = self._members.join(str(address), Group(hello.group), status, now=now, hang_up=hang_up)
         member.takes_over = hello.takes_over
+        if status.classes.retained.blocks or status.classes.reclaimable.blocks:
+            self.sizer.note_unseen_blocks()
         membership = self._memberships[stream] = _Membership(stream, member, hello.merges_rosters)
         return membership
 

@@ -12,8 +12,8 @@ class Sizing(Model):
     """Of the requests in the last five minutes. The rates are null if there were none."""
 
     points: list[SizingPoint]  # for one LRU cache with that multiple of all pods' memory
-    ceiling: float | None  # with unlimited memory
-    measured_hit_rate: float | None
-    keeper_hit_rate: float | None  # also null unless that policy would gain
-    blocks: int  # that were asked for
+    ceiling: float | None = None  # with unlimited memory
+    measured_hit_rate: float | None = None
+    keeper_hit_rate: float | None = None  # also null unless that policy would gain
+    blocks: int = 0  # that were asked for
     summary: str

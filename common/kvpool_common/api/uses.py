@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.protocol.keys import Mask
+from kvpool.protocol.keys import MAX_KEYS, Mask
 from kvpool_common.api.proto import directory_pb2 as pb
 
 Hashes = NDArray[np.uint64]  # the first halves of keys
 
 MAX_LEVEL = 20
+MAX_LOGGED_KEYS = 1 << 17  # a sidecar leaves out the calls that come after so many in one sample
 
 # A lookup has `asked` for blocks, and the pool has `found` the first of them. A save asks for none.
 CALL = np.dtype([("at", "<f8"), ("asked", "<u4"), ("found", "<u4"), ("sampled", "<u4"), ("sampled_found", "<u4")])
@@ -57,6 +58,7 @@ def unpack_uses(packed: pb.Uses) -> Uses:
     calls, hashes = np.frombuffer(packed.calls, CALL), np.frombuffer(packed.hashes, "<u8")
     overstated = (calls["found"] > calls["asked"]) | (calls["sampled_found"] > calls["sampled"])
     is_timed = np.isfinite(calls["at"] - packed.sent_at).all() and len(calls)
-    if not is_timed or overstated.any() or calls["sampled"].sum() != len(hashes) or packed.level > MAX_LEVEL:
+    is_bounded = packed.level <= MAX_LEVEL and len(hashes) + len(calls) <= MAX_LOGGED_KEYS + MAX_KEYS + 1
+    if not (is_timed and is_bounded) or overstated.any() or calls["sampled"].sum() != len(hashes):
         raise ValueError("A sample of uses is malformed.")
     return Uses(calls, hashes, packed.level)

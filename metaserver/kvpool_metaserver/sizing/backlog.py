@@ -8,7 +8,7 @@ from kvpool_common.api.uses import CALL, Uses
 
 NO_USES = Uses(np.empty(0, CALL), np.empty(0, np.uint64), 0)
 
-_DELAY_SECONDS = 0.25
+_DELAY_SECONDS = 0.1
 _DRIFT_SECONDS = 0.0005  # between two samples of one sidecar, at the most
 
 

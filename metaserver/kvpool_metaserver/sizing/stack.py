@@ -17,7 +17,7 @@ Counts = NDArray[np.int64]
 EXACT_DEPTH = 1 << 15  # in blocks. Each doubling from here has half as many entries.
 MAX_ENTRIES = 1 << 18  # so 14 doublings, to 537 million blocks
 
-_POSITION_BITS = np.uint64(20)  # for the entries and a batch together. The other 44 bits tell hashes apart.
+_POSITION_BITS = np.uint64(21)  # for the entries and a batch together. The other 43 bits tell hashes apart.
 _POSITIONS = (np.uint64(1) << _POSITION_BITS) - np.uint64(1)
 
 
@@ -37,52 +37,50 @@ class Reuses(NamedTuple):
     weights: Counts  # the uses that it stands for
 
 
-def use(stack: Stack, hashes: Hashes, *, stores: Mask, call_starts: Counts, level: int) -> tuple[Reuses, Stack]:
-    """Move each block to the top in turn. One that is not in the stack enters only by a use that `stores` it.
+def use(stack: Stack, hashes: Hashes, *, moves: Mask, call_starts: Counts, level: int) -> tuple[Reuses, Stack]:
+    """Find each block in turn, and put it on top if the use `moves` it. A miss does not, until the block is saved.
 
     `call_starts` has, for each use, the position of its call's first.
     """
     stack = _thinned(stack, np.full(len(stack.levels), level, np.uint8)) if level else stack
     old = len(stack.hashes)
     hashes = np.concatenate([stack.hashes, hashes])
-    levels = np.concatenate([stack.levels, np.full(len(stores), level, np.uint8)])
-    previous, enters = _link(hashes, np.concatenate([np.ones(old, bool), stores]))
-    weights = enters.astype(np.int64) << levels
-    positions = (previous[old:] >= 0).nonzero()[0]
-    earlier = previous[old + positions]
+    levels = np.concatenate([stack.levels, np.full(len(moves), level, np.uint8)])
+    entries = np.concatenate([np.ones(old, bool), moves])
+    previous = _previous_entries(hashes, entries)[old:]
+    weights = entries.astype(np.int64) << levels
+    positions = (previous >= 0).nonzero()[0]
+    earlier, moved = previous[positions], moves[positions]
 
-    # Between a block's two uses, count all uses, less those whose own block was used again.
+    # Above a block are the entries that were made after its own, less those that have moved again.
     weight_before = np.concatenate([[0], weights.cumsum()])
-    between = weight_before[old + call_starts[positions]] - weight_before[earlier + 1]
-    reuses = Reuses(positions, between - _weight_of_greater_before(earlier, weights[earlier]), weights[earlier])
+    made_since = weight_before[old + call_starts[positions]] - weight_before[earlier + 1]
+    moved_again = _weight_of_greater_before(earlier, weights[earlier] * moved)
 
-    enters[earlier] = False
-    return reuses, _graded(Stack(hashes[enters], levels[enters]))
+    entries[earlier[moved]] = False
+    reuses = Reuses(positions, made_since - moved_again, weights[earlier])
+    return reuses, _graded(Stack(hashes[entries], levels[entries]))
 
 
-def _link(hashes: Hashes, stores: Mask) -> tuple[NDArray[np.int32], Mask]:
-    """For each use, return the position of its block's previous one or -1, and whether the block is stored by then."""
+def _previous_entries(hashes: Hashes, entries: Mask) -> Counts:
+    """For each position, return the last one before it that is an entry of the same block, or -1."""
     assert len(hashes) <= _POSITIONS
     packed = hashes & ~_POSITIONS | np.arange(len(hashes), dtype=np.uint64)
     packed.sort()  # many times faster than a stable argsort
     order = (packed & _POSITIONS).view(np.int64)
     packed >>= _POSITION_BITS
-    is_first = np.ones(len(hashes), bool)
-    is_first[1:] = packed[1:] != packed[:-1]
-    stores = stores[order]
-    changes = (is_first | stores).nonzero()[0]
-    is_stored = stores[changes].repeat(np.diff(changes, append=len(hashes)))
-    follows = (is_stored[:-1] & ~is_first[1:]).nonzero()[0]
-    previous, enters = np.full(len(hashes), -1, np.int32), np.ones(len(hashes), bool)
-    previous[order[follows + 1]] = order[follows]
-    enters[order[~is_stored]] = False
-    return previous, enters
+    repeats = (packed[1:] == packed[:-1]).nonzero()[0] + 1
+    last_entry = np.maximum.accumulate(np.where(entries[order], np.arange(len(hashes)), -1))[repeats - 1]
+    is_own = (last_entry >= 0) & (packed[last_entry] == packed[repeats])
+    previous = np.full(len(hashes), -1)
+    previous[order[repeats[is_own]]] = order[last_entry[is_own]]
+    return previous
 
 
-def _weight_of_greater_before(values: NDArray[np.int32], weights: Counts) -> Counts:
-    """For each of the distinct values, sum the weights of the greater ones that come before it."""
+def _weight_of_greater_before(values: Counts, weights: Counts) -> Counts:
+    """For each value, sum the weights of the greater ones before it. One that has a weight does not come again."""
     # A prompt's blocks make a run of consecutive values, which all have the same sum.
-    runs = (np.diff(values, prepend=-2) != 1).nonzero()[0]
+    runs = ((np.diff(values, prepend=-2) != 1) | np.diff(weights > 0, prepend=False)).nonzero()[0]
     weights, sums = np.add.reduceat(weights, runs), np.zeros(len(runs), np.int64)
     # Halve the runs again and again. Each part stays in falling order, so a running sum over its first half serves all
     # of its second.

@@ -8,9 +8,8 @@ import threading
 import numpy as np
 
 from kvpool.protocol.keys import Keys
-from kvpool_common.api.uses import CALL, Uses
+from kvpool_common.api.uses import CALL, MAX_LOGGED_KEYS, Uses
 
-MAX_LOGGED_KEYS = 1 << 17  # later calls are left out
 GATHER_SECONDS = 0.5
 
 _KEYS_PER_CALL = 16  # take as much memory as its own record

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvpool.protocol.keys import KeyMaker
+from kvpool.protocol.keys import MAX_KEYS, KeyMaker
 from kvpool_common.api.proto import directory_pb2 as pb
-from kvpool_common.api.uses import CALL, pack_uses
+from kvpool_common.api.uses import CALL, MAX_LOGGED_KEYS, pack_uses
 from kvpool_metaserver import sizer
 from kvpool_metaserver.sizing import stack
-from kvpool_metaserver.sizing.curve import FACTORS
-from kvpool_sidecar.directory.use_log import MAX_LOGGED_KEYS, UseLog
+from kvpool_metaserver.sizing.advice import FACTORS
+from kvpool_sidecar.directory.use_log import UseLog
 from tests.unit.metaserver.streams import Aborted, Stream, service_with
 
 MAKER = KeyMaker("f", 16)
@@ -124,15 +124,14 @@ def test_a_depth_is_the_number_of_blocks_used_since(batches):
     blocks, recent = stack.EMPTY, []
     for batch in batches:
         expected = {}
-        for position, (block, stores) in enumerate(batch):
+        for position, (block, moves) in enumerate(batch):
             if block in recent:
                 expected[position] = recent.index(block)
-                recent.remove(block)
-            if stores or position in expected:
-                recent.insert(0, block)
-        hashes, stores = keys_of([block for block, _ in batch])[:, 0], np.array([each for _, each in batch], bool)
+            if moves:
+                recent = [block, *(other for other in recent if other != block)]
+        hashes, moves = keys_of([block for block, _ in batch])[:, 0], np.array([each for _, each in batch], bool)
 
-        reuses, blocks = stack.use(blocks, hashes, stores=stores, call_starts=np.arange(len(batch)), level=0)
+        reuses, blocks = stack.use(blocks, hashes, moves=moves, call_starts=np.arange(len(batch)), level=0)
 
         assert dict(zip(reuses.positions.tolist(), reuses.depths.tolist(), strict=True)) == expected
 
@@ -161,8 +160,8 @@ def test_memory_stays_bounded_and_the_curve_true_far_beyond_it(monkeypatch):
     monkeypatch.setattr(stack, "EXACT_DEPTH", 4096)
     hashes, blocks, weights = keys_of(range(1_000_000))[:, 0], stack.EMPTY, []
     for batch in np.split(np.tile(hashes, 2), 20):
-        stores, starts = np.ones(len(batch), bool), np.arange(len(batch))
-        reuses, blocks = stack.use(blocks, batch, stores=stores, call_starts=starts, level=0)
+        moves, starts = np.ones(len(batch), bool), np.arange(len(batch))
+        reuses, blocks = stack.use(blocks, batch, moves=moves, call_starts=starts, level=0)
         weights.append(reuses.weights.sum())
         assert reuses.depths == pytest.approx(1_000_000, rel=0.05)
 
@@ -210,8 +209,66 @@ def test_keeper_gains_where_second_copies_take_the_room_that_hits_need(policy, b
     assert sizing.summary == (
         "The policy keeper would raise the hit rate from 0% to about 80%."
         if gains
-        else "The hit rate is 0% where this memory allows 80%, so look for slow or lost pods."
+        else "The hit rate is 0% where this memory allows 80%: "
+        "the pool has just grown, or pods are slow, lost or unevenly used."
     )
+
+
+@pytest.mark.parametrize(
+    ("blocks", "sentence"),
+    [
+        (900, "Neither more memory nor another policy would raise the hit rate of 80%."),
+        (2200, "Twice the memory and the policy keeper would raise the hit rate from 0% to 80%."),
+    ],
+)
+def test_the_advice_on_memory_allows_for_the_copies_that_the_policy_keeps(blocks, sentence):
+    pool = Pool(1000, 1000)
+    for pod in pool.pods:
+        pod.stream.save(1, 2, 3)
+    for prompt in cycle(blocks, times=5):
+        pool.pods[0].serve(prompt)
+        pool.pods[1].note(prompt)
+
+    assert pool.sizing().summary == sentence
+
+
+def test_requests_that_ask_together_for_an_evicted_prefix_all_miss():
+    pool = Pool(1000)
+    for prompt in cycle(1100, times=5):
+        for _ in range(3):
+            pool.pods[0].note(prompt, found=0)
+        pool.pods[0].serve(prompt)
+
+    assert rates(pool.sizing()) == [0, 0, 0.8, 0.8, 0.8, 0.8]
+
+
+def test_once_the_pool_has_grown_the_curve_is_about_its_new_size():
+    pool = Pool(1000)
+    pool.play(cycle(1500, times=5))
+    pool.sizing(after=10)
+
+    pool.pods.append(Pod(pool, 2, 1000))
+
+    assert rates(pool.sizing()) == [0, 0.8, 0.8, 0.8, 0.8, 0.8]
+
+
+def test_a_new_metaserver_of_a_pool_with_blocks_waits_before_it_says_that_nothing_would_help():
+    pool = Pool(1000)
+    Stream(pool.service, 2, classes={"retained": {"blocks": 5}})
+
+    early = pool.play(cycle(1100, times=1))
+    pool.sizing(after=300)
+    later = pool.play(cycle(1100, times=1, first=1000))
+
+    assert early.summary == "The hit rate is 0%, and it is too early to say what more memory would do."
+    assert later.summary.endswith("since the prompts do not repeat.")
+
+
+def test_the_largest_call_counts():
+    pool = Pool(1000)
+    pool.pods[0].note(range(MAX_KEYS), found=0)
+
+    assert pool.sizing().blocks == MAX_KEYS
 
 
 def test_the_curve_follows_a_change_of_traffic_within_five_minutes():
@@ -246,7 +303,7 @@ def test_a_report_that_is_held_up_does_not_put_a_requests_save_before_its_lookup
     prefill.note(chain(1, 10), found=0)
     decode.note(chain(1, 10))
     held_up = pack_uses(prefill.log.take(0, now=pool.now + 1), now=pool.now)
-    pool.now += 0.1
+    pool.now += 0.05
     prefill.stream.ask(uses=held_up)
 
     assert pool.sizing().ceiling == 0
@@ -265,6 +322,7 @@ def test_hits_on_blocks_from_before_the_metaservers_start_count():
     pool.pods[0].note(chain(1, 10), found=6)
 
     assert rates(pool.sizing()) == [0.6] * 6
+    assert "half the memory" not in pool.sizing().summary
 
 
 @pytest.mark.parametrize("waits", [1, 10])
