@@ -1,6 +1,6 @@
 # NOT RUN: no RDMA hardware was at hand. This follows the documentation of UCX and of NVIDIA's RDMA device plugin.
 #
-# Once pods have joined, the metaserver's /v1/members shows the transport that each really uses.
+# Only mlx5 devices work. If a sidecar falls back on TCP, the KVPool gets the Event RdmaUnused.
 apiVersion: kvpool.io/v1alpha1
 kind: KVPool
 metadata:

@@ -1,6 +1,7 @@
 """The sidecar's parts, wired together, and what the whole says of itself."""
 
 import logging
+import os
 import socket
 import time
 from pathlib import Path
@@ -27,8 +28,11 @@ from kvpool_sidecar.peers.client import PeerClient
 from kvpool_sidecar.peers.service import PeerService
 from kvpool_sidecar.peers.source import PeerSource
 from kvpool_sidecar.settings import Settings
+from kvpool_sidecar.shortages import Shortages
+from kvpool_sidecar.storage.cgroups import Cgroups
 from kvpool_sidecar.storage.pool_file import PoolFile
 from kvpool_sidecar.transport.nixl import NixlTransport
+from kvpool_sidecar.transport.rdma import rdma_notice
 
 _ALLOCATION_RETRY_SECONDS = 5.0
 
@@ -62,6 +66,8 @@ class Sidecar:
         services = Services(pool, fetcher, self._directory, self._reporter, counters)
         self._engine_server = EngineServer(file, self._engines, services)
         self._has_served = False
+        # Only as a container's first process does the supervisor have a cgroup to itself.
+        self._shortages = Shortages(Cgroups(), owns_cgroup=os.getppid() == 1)
 
     def start(self, engine_listener: socket.socket) -> None:
         start_vital_thread("pool", self._allocate_then_share)
@@ -75,6 +81,7 @@ class Sidecar:
         self.peer_service.end_stale_leases()
         self._fetcher.keep_up()
         self._peers.keep_only(self._directory.roster)
+        self._shortages.observe(time.monotonic())
 
     def leave(self, *, stopped_at: float) -> None:
         """Leave the directory, and let peers finish reading. A hand-over's overtime comes out of their time."""
@@ -116,8 +123,10 @@ class Sidecar:
     def status(self) -> MemberStatus:
         readings, identity = self.readings(), self._engines.identity
         troubles = {
-            "memory": self._lifecycle.memory_trouble,
+            "memory": self._lifecycle.memory_trouble or self._shortages.of_memory,
+            "throttled": self._shortages.of_cpu,
             "transport": self._transport.trouble,
+            "rdmaUnused": rdma_notice(os.environ, readings.network),
             "engineRefused": self._engines.refusal,
         }
         engines_role = Role(identity.role) if identity and identity.role in list(Role) else Role.MIXED

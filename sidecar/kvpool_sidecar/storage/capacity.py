@@ -1,19 +1,18 @@
 """Find out whether a pool fits before allocating it: past a cgroup's limit the kernel kills instead of refusing."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from kvpool_sidecar.storage.cgroups import Cgroups
 from kvpool_sidecar.storage.memory_file import huge_page_of, kernel_folder_of
 
 DAEMON_BYTES = 160 << 20  # the supervisor, the daemon and the NIXL agent
 INDEX_BYTES_PER_SLOT = 64
 
 _MIB = 1 << 20
-_CGROUPS = Path("/sys/fs/cgroup")
+_ADVISED_BYTES = 384 << 20  # with 1/128 of the pool, what the operator gives a sidecar beside it
 
 
 class NotEnoughMemory(Exception):
@@ -28,25 +27,34 @@ class MemoryLimits(NamedTuple):
     pool_limit: int | None  # the cgroup's limit on hugepages
     free_pages: int  # on the machine, of the pool's kind
     free_in_folder: int | None
+    hugepages_are_memory: bool = False  # whether they count against the memory limit too
 
     @classmethod
     def measure(cls, pool_fd: int) -> "MemoryLimits":
         disk = os.fstatvfs(pool_fd)
         in_folder = disk.f_bavail * disk.f_frsize if disk.f_blocks else None
-        memory_limit = _cgroup_limit("memory", "memory")
+        cgroups = Cgroups()
+        memory_limit = cgroups.limit("memory", "memory")
         if not huge_page_of(disk):
             return cls(0, memory_limit, None, psutil.virtual_memory().available, in_folder)
         pages = kernel_folder_of(disk.f_bsize)
         free, reserved = (int((pages / name).read_text()) for name in ("free_hugepages", "resv_hugepages"))
         unit = f"{disk.f_bsize >> 30}GB" if disk.f_bsize >> 30 else f"{disk.f_bsize >> 20}MB"
-        pool_limit = _cgroup_limit("hugetlb", f"hugetlb.{unit}")
-        return cls(disk.f_bsize, memory_limit, pool_limit, (free - reserved) * disk.f_bsize, in_folder)
+        pool_limit = cgroups.limit("hugetlb", f"hugetlb.{unit}")
+        return cls(
+            disk.f_bsize,
+            memory_limit,
+            pool_limit,
+            (free - reserved) * disk.f_bsize,
+            in_folder,
+            cgroups.counts_hugepages_as_memory(),
+        )
 
     def beside_pool(self, size: int) -> int | None:
         """Return the memory left for the index."""
         if self.memory_limit is None:
             return None
-        return self.memory_limit - DAEMON_BYTES - (0 if self.huge_page else size)
+        return self.memory_limit - DAEMON_BYTES - (0 if self.huge_page and not self.hugepages_are_memory else size)
 
     def require(self, size: int, *, allocated: int) -> None:
         """Raise unless a file of `size` bytes fits, of which `allocated` are there already."""
@@ -58,6 +66,12 @@ class MemoryLimits(NamedTuple):
                 f"{needs} but this container may use {_mib(self.pool_limit)} MiB. Raise its hugepages limit, {lower}."
             )
         if self.memory_limit is not None and (self.beside_pool(size) or 0) <= 0:
+            if self.hugepages_are_memory:
+                raise NotEnoughMemory(
+                    f"{needs}, which this machine (memory_hugetlb_accounting) also counts against this container's "
+                    f"memory limit of {_mib(self.memory_limit)} MiB. Raise that limit "
+                    f"(spec.sidecar.resources.limits.memory) to {_mib(size + size // 128 + _ADVISED_BYTES)}Mi."
+                )
             raise NotEnoughMemory(
                 f"{needs} and the sidecar {_mib(DAEMON_BYTES)} MiB of memory, but this container's memory limit is "
                 f"{_mib(self.memory_limit)} MiB. Raise that limit, {lower}."
@@ -71,21 +85,6 @@ class MemoryLimits(NamedTuple):
                 f"{needs} but its folder has room for {_mib(self.free_in_folder + allocated)} MiB. "
                 f"Enlarge the volume behind --pool-dir, {lower}."
             )
-
-
-def _cgroup_limit(controller: str, prefix: str) -> int | None:
-    """Return the lowest limit from this process's cgroup up, under either version of cgroups."""
-    limits = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        name = f"{prefix}.limit_in_bytes" if controllers else f"{prefix}.max"
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            with suppress(OSError, ValueError):  # no such group in this container, or "max"
-                limits.append(int((_CGROUPS / controllers / group / name).read_text()))
-    return min(limits, default=None)
 
 
 def _mib(size: int) -> int:

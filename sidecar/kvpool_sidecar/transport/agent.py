@@ -8,7 +8,6 @@ One instance of NIXL serves the peers. Over TCP, further ones read, each on a th
 caps a single connection well below its link.
 """
 
-import glob
 import os
 import select
 import signal
@@ -30,6 +29,7 @@ from kvpool_common.process import die_with_parent
 from kvpool_sidecar.storage.writer_lock import open_as_writer
 from kvpool_sidecar.transport.agent_messages import Ended, FromAgent, Heartbeat, NoGate, Read, Started
 from kvpool_sidecar.transport.gate.seccomp import hand_over_socket_calls
+from kvpool_sidecar.transport.rdma import uses_rdma
 from kvpool_sidecar.transport.reader import Order, Reader
 from kvpool_sidecar.transport.shares import after_all, share_out
 
@@ -41,7 +41,7 @@ class Agent:
     def __init__(self, name: str, mapping: Mapping, daemon: socket.socket, *, readers: int) -> None:
         self._daemon, self._telling = daemon, threading.Lock()
         self._server = _new_instance(name, mapping, progress_thread=True)
-        base, network = mapping.memory.ctypes.data, "rdma" if _uses_rdma() else "tcp"
+        base, network = mapping.memory.ctypes.data, "rdma" if uses_rdma(os.environ) else "tcp"
         # Over RDMA, each further instance would pin the pool again. Over TCP a reader's own polls move the bytes, and
         # would spin on the lock of a progress thread.
         numbers = range(readers if network == "tcp" else 0)
@@ -83,10 +83,6 @@ def _new_instance(name: str, mapping: Mapping, *, progress_thread: bool) -> Any:
     pool = nixl.nixlRegDList(nixl.DRAM_SEG, [(mapping.memory.ctypes.data, len(mapping.memory), 0, "")])
     instance.registerMem(pool, [backend])
     return instance
-
-
-def _uses_rdma() -> bool:
-    return any(os.path.realpath(fd).startswith("/dev/infiniband/") for fd in glob.glob("/proc/self/fd/*"))
 
 
 def main(name: str, parent: str, pool_fd: str, size: str, readers: str, daemon_fd: str, gate_fd: str) -> None:

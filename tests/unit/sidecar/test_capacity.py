@@ -32,3 +32,11 @@ def test_hugepages_do_not_count_against_the_memory_limit():
     room = AMPLE._replace(memory_limit=1500 * MIB)
 
     assert room._replace(huge_page=2 * MIB).beside_pool(1024 * MIB) - room.beside_pool(1024 * MIB) == 1024 * MIB
+
+
+def test_where_hugepages_count_as_memory_the_cure_is_a_limit_that_holds_them():
+    room = AMPLE._replace(huge_page=2 * MIB, memory_limit=392 * MIB, hugepages_are_memory=True)
+
+    with pytest.raises(NotEnoughMemory, match=r"memory_hugetlb_accounting.*limits.memory\) to 1416Mi"):
+        room.require(1024 * MIB, allocated=0)
+    room._replace(memory_limit=1416 * MIB).require(1024 * MIB, allocated=0)
