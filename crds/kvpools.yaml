@@ -2,8 +2,6 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: kvpools.kvpool.io
-  annotations:
-    helm.sh/resource-policy: keep
 spec:
   group: kvpool.io
   scope: Namespaced
@@ -52,6 +50,20 @@ spec:
                     % quantity(self.hugePageSize).asInteger() == 0
                   fieldPath: .size
                   message: must be a whole number of hugepages; write it as a multiple of hugePageSize, such as 64Gi
+                # The second half keeps a pool valid that was stored with this mistake.
+                - rule: >-
+                    !has(self.size) || !self.?sidecar.?resources.?limits.?memory.hasValue()
+                    || !isQuantity(string(self.size)) || !isQuantity(string(self.sidecar.resources.limits['memory']))
+                    || quantity(string(self.sidecar.resources.limits['memory'])).isGreaterThan(
+                    quantity(has(self.hugePageSize) ? '0' : string(self.size)).add(quantity('160Mi')))
+                    || (oldSelf.hasValue() && oldSelf.value().?sidecar.?resources.?limits.?memory.hasValue()
+                    && self.size == oldSelf.value().size && has(self.hugePageSize) == has(oldSelf.value().hugePageSize)
+                    && self.sidecar.resources.limits['memory'] == oldSelf.value().sidecar.resources.limits.memory)
+                  optionalOldSelf: true
+                  fieldPath: .sidecar.resources.limits
+                  message: >-
+                    memory must be over 160Mi, plus spec.size unless that is in hugepages; leave it out, and kvpool
+                    computes it
               properties:
                 size:
                   description: Required. The memory that each pod adds to the pool, whatever its number of ranks. From 16Mi to 16Ti.
@@ -91,12 +103,12 @@ spec:
                     - rule: self >= 0 && self <= 64
                       message: must be from 0 to 64; write 2 for a hybrid model, or 0 to turn it off
                 salt:
-                  description: Pods that start under a new salt share nothing with the old ones.
-                  type: string
+                  description: Pods that start under a new salt share nothing with the old ones. Text, or a whole number.
+                  x-kubernetes-int-or-string: true
                   default: ""
                   maxLength: 256
                   x-kubernetes-validations:
-                    - rule: '!self.matches("[[:cntrl:]]")'
+                    - rule: 'type(self) != string || !self.matches("[[:cntrl:]]")'
                       message: must be one line of text; remove line breaks and other control characters
                 handOverSeconds:
                   description: How long a leaving pod may hand its blocks over to the others. 0 is off. By default, and at most, the pod's terminationGracePeriodSeconds less 5.
@@ -125,7 +137,7 @@ spec:
                         properties:
                           name: {type: string, minLength: 1}
                     resources:
-                      description: Requests and limits. Each resource named here replaces the computed one. Write half a CPU as 500m.
+                      description: Requests and limits. Each resource named here replaces the computed one.
                       type: object
                       properties: &resources
                         requests: &quantities
@@ -229,7 +241,7 @@ spec:
                   default: {}
                   properties:
                     resources:
-                      description: Requests and limits. Each resource named here replaces the default. Write half a CPU as 500m.
+                      description: Requests and limits. Each resource named here replaces the default.
                       type: object
                       properties: *resources
                       x-kubernetes-validations: *within-limits
@@ -248,6 +260,27 @@ spec:
                           value: {type: string}
                           effect: {type: string, enum: [NoSchedule, PreferNoSchedule, NoExecute]}
                           tolerationSeconds: {type: integer}
+                    affinity:
+                      description: As in a pod.
+                      type: object
+                      properties: # their insides are checked with the Deployment, and a mistake shows as ApplyFailed
+                        nodeAffinity: &unchecked {type: object, x-kubernetes-preserve-unknown-fields: true}
+                        podAffinity: *unchecked
+                        podAntiAffinity: *unchecked
+                    priorityClassName:
+                      description: As in a pod.
+                      type: string
+                    labels:
+                      description: Added to the metaserver's pod, Deployment and Service.
+                      type: object
+                      additionalProperties: {type: string}
+                      x-kubernetes-validations:
+                        - rule: "!['app.kubernetes.io/name', 'app.kubernetes.io/instance', 'kvpool.io/pool'].exists(key, key in self)"
+                          message: kvpool finds its pods by app.kubernetes.io/name, app.kubernetes.io/instance and kvpool.io/pool; remove those
+                    annotations:
+                      description: Added to the same three.
+                      type: object
+                      additionalProperties: {type: string}
             status:
               description: What the operator last saw.
               type: object
@@ -274,6 +307,9 @@ spec:
                 redundancy:
                   description: The mean number of copies of a block.
                   type: number
+                sizing:
+                  description: What more memory would buy, in one sentence. Absent while the metaserver has none.
+                  type: string
                 lastHandOverEvent:
                   description: The name of the latest Event about a hand-over, so that none is posted twice.
                   type: string

@@ -5,6 +5,9 @@ stale, applies the pool's objects if they are among that, asks the metaserver, a
 
 Watches only say what to read again; all facts come from fresh reads. Everything is also read again once a minute, so
 an event that a broken watch lost is made up for.
+
+A reconciler may succeed another operator's. It carries on from the stored status, and writes only over the version of
+the pool that it has read.
 """
 
 import asyncio
@@ -15,14 +18,13 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum, auto
-
-import msgspec
+from http import HTTPStatus
 
 from kvpool_common.address import Address
 from kvpool_common.api.hand_over import HandOver
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
-from kvpool_operator.kube.models import Image, Json, KVPool, Pod
+from kvpool_operator.kube.models import NO_RULES, Image, Json, KVPool, Pod
 from kvpool_operator.resources.metaserver import is_ours, metaserver_deployment, metaserver_service, token_secret
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.events import KubeEvent, events_for
@@ -62,14 +64,12 @@ class Reconciler:
         *,
         api: KubeApi,
         fetch_status: Callable[[Address], Awaitable[MetaserverStatus | None]],
-        post_event: Callable[[KVPool, KubeEvent], None],
         clock: SystemClock,
     ) -> None:
         self._pool = pool
         self._image = image
         self._api = api
         self._fetch_status = fetch_status
-        self._post_event = post_event
         self._clock = clock
 
         self._stale: set[_Stale] = set()
@@ -79,13 +79,18 @@ class Reconciler:
         self._retry_seconds = RETRY_SECONDS
         self._logged_failure: str | None = None
 
+        self._rules = NO_RULES
         self._pods: list[Pod] = []
         self._pods_version = 0
         self._metaserver: Address | Condition = _starting(pool)  # where it serves, or why it does not
         self._sharing = SharingMonitor()
-        self._hit_rate = HitRate()
-        self._posted: set[KubeEvent] = set()
+        self._hit_rate = HitRate(pool.status.get("hitRate"))
+        self._posted: set[KubeEvent] | None = None  # until the first status
         self._hand_overs_at = 0.0
+
+    @property
+    def is_failing(self) -> bool:
+        return self._logged_failure is not None
 
     def objects_changed(self) -> None:
         self._stale.add(_Stale.OBJECTS)
@@ -150,13 +155,15 @@ class Reconciler:
             else:
                 self._retry_seconds = RETRY_SECONDS
         if _Stale.PODS in stale:
-            self._pods = await self._api.pods(self._pool, not_older_than=self._pods_version)
+            metadata = self._pool.metadata
+            self._pods = await self._api.pods(metadata.namespace, metadata.name, not_older_than=self._pods_version)
         return True
 
     async def _apply(self) -> Address | Condition:
         """Return the address of the metaserver's admin API, or the Ready condition that says why it has none."""
         pool = self._pool
-        manifests = metaserver_service(pool), metaserver_deployment(pool, self._image)
+        self._rules = await self._api.rules(pool.metadata.namespace)
+        manifests = metaserver_service(pool), metaserver_deployment(pool, self._image, self._rules)
         try:
             for manifest in manifests:
                 existing = await self._api.existing(manifest)
@@ -188,8 +195,20 @@ class Reconciler:
         status = status_of(self._pool, conditions, metaserver, hit_rate, now)
         if last_event := await self._post_hand_overs(metaserver.hand_overs if metaserver else []):
             status[LAST_EVENT_FIELD] = last_event
-        await self._write_status(status)
-        self._post_new_events(events_for(ready, sharing))
+        events = events_for(ready, sharing)
+        if self._posted is None:
+            self._posted = _posted_earlier(self._pool, events)
+        try:
+            await self._write_status(status)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            self._stale.add(_Stale.POOL)  # the next pass judges the newer pool
+            return
+        for event in sorted(events - self._posted):
+            with suppress(ApiError):  # the status and the log say the same
+                await self._post(event, name=f"kvpool-{secrets.token_hex(10)}")
+        self._posted = events
 
     async def _ask_metaserver(self) -> tuple[Condition, MetaserverStatus | None]:
         """Return the Ready condition, and the metaserver's answer if it gave one."""
@@ -202,7 +221,7 @@ class Reconciler:
         if answer is None:
             return _unreachable(self._pool), None
         serving = Condition("True", Reason.SERVING, "The metaserver serves.")
-        return memory_warning(self._pool, answer.members) or serving, answer
+        return memory_warning(self._pool, self._rules, answer.members) or serving, answer
 
     async def _write_status(self, status: Json) -> None:
         before = self._pool.status
@@ -211,8 +230,7 @@ class Reconciler:
             return
         if changed.issubset(FIGURES) and self._clock.monotonic() < self._figures_at:
             return
-        await self._api.set_status(self._pool, status)
-        self._pool = msgspec.structs.replace(self._pool, status=status)
+        self._pool = await self._api.set_status(self._pool, status)
         self._figures_at = self._clock.monotonic() + FIGURES_SECONDS
 
     async def _post_hand_overs(self, hand_overs: list[HandOver]) -> str | None:
@@ -222,19 +240,22 @@ class Reconciler:
             return last
         try:
             for name, event in events_to_post(self._pool, hand_overs).items():
-                await self._api.create_if_absent(event.manifest(self._pool, name=name, now=self._clock.time()))
-                log.info("%s: %s: %s", self._label, event.reason, event.message)
+                await self._post(event, name=name)
                 last = name
         except ApiError as error:
             log.warning("%s: cannot post the Event of a hand-over, and will try again: %s", self._label, error)
             self._hand_overs_at = self._clock.monotonic() + RESYNC_SECONDS
         return last
 
-    def _post_new_events(self, events: set[KubeEvent]) -> None:
-        for event in sorted(events - self._posted):
-            log.info("%s: %s: %s", self._label, event.reason, event.message)
-            self._post_event(self._pool, event)
-        self._posted = events
+    async def _post(self, event: KubeEvent, *, name: str) -> None:
+        log.info("%s: %s: %s", self._label, event.reason, event.message)
+        await self._api.create_if_absent(event.manifest(self._pool, name=name, now=self._clock.time()))
+
+
+def _posted_earlier(pool: KVPool, events: set[KubeEvent]) -> set[KubeEvent]:
+    """Whoever wrote a condition has also posted its Event."""
+    said = " ".join(pool.condition(kind).get("message", "") for kind in ("Ready", "Sharing"))
+    return {event for event in events if event.message in said}
 
 
 def _name_taken(pool: KVPool, kind: str) -> Condition:

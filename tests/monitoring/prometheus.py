@@ -16,7 +16,7 @@ from harness.support import eventually
 from kvpool_operator.injection.inject import injected
 from kvpool_operator.kube.models import Image, KVPool
 from kvpool_operator.resources.metaserver import metaserver_deployment
-from tests.monitoring.chart import monitoring_objects
+from tests.monitoring.chart import all_objects, monitoring_objects
 
 NAMESPACE, POOL = "serving", "chat"
 
@@ -45,9 +45,14 @@ def engine_targets(name, daemon, phase="Running"):
     return _targets(name, injected(pod, _POOL, _IMAGE), daemon, phase)
 
 
-def _targets(name, pod, daemon, phase):
+def operator_targets(name, replica):
+    (deployment,) = (each for each in all_objects() if each["kind"] == "Deployment")
+    return _targets(name, deployment["spec"]["template"], replica, "Running", namespace="kvpool-system")
+
+
+def _targets(name, pod, daemon, phase, namespace=NAMESPACE):
     """One for each port of each container, init containers too. All lead to the daemon, so a wrong one shows twice."""
-    labels = {"namespace": NAMESPACE, "pod_name": name, "pod_phase": phase}
+    labels = {"namespace": namespace, "pod_name": name, "pod_phase": phase}
     for label, value in pod["metadata"]["labels"].items():
         labels |= {f"pod_label_{_plain(label)}": value, f"pod_labelpresent_{_plain(label)}": "true"}
     ports = [
@@ -84,7 +89,12 @@ def _scrape_config(monitor, targets):
         {"target_label": "endpoint", "replacement": endpoint["port"]},
         *({key.replace("Label", "_label"): value for key, value in step.items()} for step in endpoint["relabelings"]),
     ]
-    return {"job_name": name, "static_configs": targets, "relabel_configs": steps}
+    return {
+        "job_name": name,
+        "static_configs": targets,
+        "relabel_configs": steps,
+        "honor_labels": endpoint.get("honorLabels", False),
+    }
 
 
 class Prometheus:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import accumulate
 
 import pytest
 
@@ -21,7 +22,10 @@ HEALTHY = {
     "kvpool_failed_fetches_total": 0,
     "kvpool_hits_total": 90,
     "kvpool_misses_total": 10,
+    "kvpool_pods_without_sidecar": 0,
 }
+# Of the first of two replicas. The second stands by, and is down only where a fault says so.
+OPERATOR = {"up": 1, "kvpool_operator_leader": 1, "kvpool_operator_failing_pools": 0}
 OF_THE_METASERVER = {"kvpool_fingerprints", "kvpool_hand_over_grace_seconds_needed"}
 # Each fault, the minutes for which it may last unreported, and those after which its alert must fire.
 FAULTS = {
@@ -34,33 +38,47 @@ FAULTS = {
     "KVPoolFingerprintsDiffer": ({"kvpool_fingerprints": 2}, 59, 61),
     "KVPoolNoHits": ({"kvpool_hits_total": 0}, 60, 71),
     "KVPoolHandOverCutShort": ({"kvpool_hand_over_grace_seconds_needed": 90}, 1, 2),
+    "KVPoolPodsWithoutSidecar": ({"kvpool_pods_without_sidecar": 2}, 4, 6),
+    "KVPoolOperatorDown": ({"first": {"up": 0}, "second": {"up": 0}}, 4, 6),
+    "KVPoolOperatorReplicaDown": ({"second": {"up": 0}}, 14, 16),
+    "KVPoolOperatorNotReconciling": ({"first": {"kvpool_operator_leader": 0}}, 9, 11),
 }
+
+
+def samples(name, usual, fault, minutes):
+    values = [usual] * MINUTES
+    values[FAULT_STARTS : FAULT_STARTS + minutes] = [fault.get(name, usual)] * minutes
+    return " ".join(map(str, accumulate(values) if name.endswith("_total") else values))
+
+
+def operator_series(fault, minutes):
+    for pod, healthy in {"first": OPERATOR, "second": OPERATOR | {"kvpool_operator_leader": 0}}.items():
+        labels = f'job="kvpool-operator", namespace="kvpool-system", pod="{pod}"'
+        for name, usual in healthy.items():
+            yield {"series": f"{name}{{{labels}}}", "values": samples(name, usual, fault.get(pod, {}), minutes)}
 
 
 def series(pool, fault, minutes):
     for name, usual in HEALTHY.items():
-        values = [usual] * MINUTES
-        values[FAULT_STARTS : FAULT_STARTS + minutes] = [fault.get(name, usual)] * minutes
-        if name.endswith("_total"):
-            values = [sum(values[: minute + 1]) for minute in range(MINUTES)]
         job = "kvpool-metaserver" if name in OF_THE_METASERVER else "kvpool-sidecar"
         labels = f'job="{job}", namespace="serving", pool="{pool}", pod="{pool}-{job}"'
-        yield {"series": f"{name}{{{labels}}}", "values": " ".join(map(str, values))}
+        yield {"series": f"{name}{{{labels}}}", "values": samples(name, usual, fault, minutes)}
 
 
 def fired(minute, *alerts, window="1s"):
     """Exactly these alerts were firing at some time in the window."""
+    pools = {alert: "" if "Operator" in alert else ', pool="chat"' for alert in alerts}
     return {
         "expr": f'group by (alertname, pool) (count_over_time(ALERTS{{alertstate="firing"}}[{window}]))',
         "eval_time": f"{minute}m",
-        "exp_samples": [{"labels": f'{{alertname="{alert}", pool="chat"}}', "value": 1} for alert in alerts],
+        "exp_samples": [{"labels": f'{{alertname="{alert}"{pools[alert]}}}', "value": 1} for alert in alerts],
     }
 
 
 @pytest.fixture
 def check(tmp_path):
     def check(fault, minutes, *expectations):
-        inputs = [*series("chat", fault, minutes), *series("bystander", {}, 0)]
+        inputs = [*series("chat", fault, minutes), *series("bystander", {}, 0), *operator_series(fault, minutes)]
         tests = [{"interval": "1m", "input_series": inputs, "promql_expr_test": expectations}]
         (tmp_path / "test.json").write_text(json.dumps({"rule_files": [f"{CHART}/files/alerts.yaml"], "tests": tests}))
         subprocess.run(["promtool", "test", "rules", tmp_path / "test.json"], check=True)
@@ -88,3 +106,9 @@ def test_a_passing_fault_fires_nothing(check, alert):
 
 def test_an_idle_pool_fires_nothing(check):
     check({"kvpool_hits_total": 0, "kvpool_misses_total": 0}, 200, fired(MINUTES, window="4h"))
+
+
+def test_a_leader_whose_passes_keep_failing_is_not_reconciling_either(check):
+    check(
+        {"first": {"kvpool_operator_failing_pools": 1}}, 120, fired(FAULT_STARTS + 11, "KVPoolOperatorNotReconciling")
+    )

@@ -11,7 +11,7 @@ def test_nothing_is_made_unless_asked_for():
 
 @pytest.mark.parametrize(
     ("switch", "kinds"),
-    [("podMonitor", ["PodMonitor", "PodMonitor"]), ("dashboard", ["ConfigMap"]), ("alerts", ["PrometheusRule"])],
+    [("podMonitor", ["PodMonitor"] * 3), ("dashboard", ["ConfigMap"]), ("alerts", ["PrometheusRule"])],
 )
 def test_each_switch_makes_its_own_objects(switch, kinds):
     made = monitoring_objects(f"{switch}=true")
@@ -24,7 +24,7 @@ def test_the_users_labels_are_on_every_object_and_win():
     made = monitoring_objects(*EVERYTHING, "labels.release=metrics", r"labels.app\.kubernetes\.io/instance=theirs")
     labels = [each["metadata"]["labels"] for each in made]
 
-    assert [(each["release"], each["app.kubernetes.io/instance"]) for each in labels] == [("metrics", "theirs")] * 4
+    assert [(each["release"], each["app.kubernetes.io/instance"]) for each in labels] == [("metrics", "theirs")] * 5
 
 
 def test_the_dashboard_alone_has_the_label_that_grafana_looks_for():

@@ -13,8 +13,10 @@ from harness.support import eventually
 from kvpool_cli.local.fleet import Fleet
 from tests.monitoring.chart import alert_rules, monitoring_objects
 from tests.monitoring.engines import BLOCK_BYTES, attach, load, save, share
-from tests.monitoring.prometheus import NAMESPACE, POOL, engine_targets, metaserver_targets, scraping
+from tests.monitoring.operator_port import operator_port
+from tests.monitoring.prometheus import NAMESPACE, POOL, engine_targets, metaserver_targets, operator_targets, scraping
 
+OPERATORS = {"KVPoolPodsWithoutSidecar", "KVPoolOperatorNotReconciling", "KVPoolOperatorReplicaDown"}
 VARIABLES = {"$namespace": NAMESPACE, "$pool": POOL, "$__rate_interval": "10m"}
 
 
@@ -28,7 +30,9 @@ def dashboard():
 def healthy(tmp_path_factory):
     with Fleet() as fleet, ExitStack() as stack:
         metaserver, a, b, unstarted = fleet.metaserver(), fleet.sidecar(), fleet.sidecar(), fleet.sidecar(start=False)
+        operator = stack.enter_context(operator_port(fleet.free_port()))
         targets = [
+            *operator_targets("operator", operator),
             *metaserver_targets("metaserver", metaserver),
             *engine_targets("a", a),
             *engine_targets("b", b),
@@ -40,7 +44,7 @@ def healthy(tmp_path_factory):
         engines = [stack.enter_context(attach(sidecar)) for sidecar in (a, b)]
         eventually(lambda: len(prometheus.query("kvpool_engines == 1")) == 2, 60)  # a rate needs a sample from before
         share(metaserver, *engines)
-        yield SimpleNamespace(prometheus=prometheus, daemons=[metaserver, a])
+        yield SimpleNamespace(prometheus=prometheus, daemons=[metaserver, a, operator])
 
 
 def filled(expression):
@@ -77,8 +81,9 @@ class TestHealthyPool:
     def test_each_running_daemon_is_scraped_once_and_labelled_with_its_pool(self, healthy):
         targets = [target["labels"] for target in healthy.prometheus.get("targets")["activeTargets"]]
 
-        assert sorted((each["job"], each["namespace"], each["pool"], each["pod"]) for each in targets) == [
+        assert sorted((each["job"], each["namespace"], each.get("pool"), each["pod"]) for each in targets) == [
             ("kvpool-metaserver", NAMESPACE, POOL, "metaserver"),
+            ("kvpool-operator", "kvpool-system", None, "operator"),
             ("kvpool-sidecar", NAMESPACE, POOL, "a"),
             ("kvpool-sidecar", NAMESPACE, POOL, "b"),
         ]
@@ -158,6 +163,20 @@ def test_a_hand_over_that_runs_out_of_time_is_drawn_and_its_alert_names_the_grac
         assert {outcome for outcome, rate in drawn(prometheus, rates).items() if rate} == {"handed_over", "lost"}
 
 
+def test_the_operators_alerts_name_its_own_namespace_or_the_pools(fleet, tmp_path):
+    with operator_port(fleet.free_port(), leading=False, missing_sidecars={(NAMESPACE, POOL): 2}) as replica:
+        dead = SimpleNamespace(admin=f"127.0.0.1:{fleet.free_port()}")
+        targets = operator_targets("living", replica) + operator_targets("dead", dead)
+        with scraping(targets, folder=tmp_path, port=fleet.free_port()) as prometheus:
+            found = eventually(
+                lambda: (now := alerts(prometheus)) and {name for name, _ in now} == OPERATORS and now, 60
+            )
+
+    check_wording(found["KVPoolPodsWithoutSidecar", None], POOL)
+    assert "kvpool-system/dead " in found["KVPoolOperatorReplicaDown", "dead"]["summary"]
+    assert "-n kvpool-system " in found["KVPoolOperatorNotReconciling", None]["description"]
+
+
 def test_real_faults_raise_every_other_alert_and_name_the_right_pod(fleet, tmp_path, monkeypatch):
     metaserver, good, too_big = fleet.metaserver(), fleet.sidecar(), fleet.sidecar(size="15Ti")
     with monkeypatch.context() as patch:
@@ -167,7 +186,7 @@ def test_real_faults_raise_every_other_alert_and_name_the_right_pod(fleet, tmp_p
     sidecars = {"good": good, "too-big": too_big, "no-nixl": no_nixl, "unreachable": unreachable}
     targets = metaserver_targets("metaserver", metaserver)
     targets += [target for name, sidecar in sidecars.items() for target in engine_targets(name, sidecar)]
-    lasting = {("KVPoolMemoryUnavailable", "too-big"), ("KVPoolTransportDown", "no-nixl")}
+    lasting = {("KVPoolMemoryUnavailable", "too-big"), ("KVPoolTransportDown", "no-nixl"), ("KVPoolOperatorDown", None)}
     seen = {}
 
     def expect(*passing):
@@ -193,6 +212,10 @@ def test_real_faults_raise_every_other_alert_and_name_the_right_pod(fleet, tmp_p
             lasting.remove(("KVPoolMemoryUnavailable", "too-big"))
             expect(("KVPoolMetaserverUnreachable", None), ("KVPoolSidecarDown", "too-big"))
 
-    assert {name for name, _ in seen} == {rule["alert"] for rule in alert_rules()} - {"KVPoolHandOverCutShort"}
+    assert {name for name, _ in seen} == {rule["alert"] for rule in alert_rules()} - {
+        "KVPoolHandOverCutShort",
+        *OPERATORS,
+    }
+    del seen["KVPoolOperatorDown", None]  # none was scraped here, and it has no pool to name
     for annotations in seen.values():
         check_wording(annotations, POOL, *sidecars)

@@ -92,3 +92,42 @@ groups:
             Make terminationGracePeriodSeconds in the pod template at least {{ $value }}, and raise or remove
             spec.handOverSeconds if it is set. kubectl describe kvpool -n {{ $labels.namespace }} {{ $labels.pool }}
             says what each pod lost.
+
+      - alert: KVPoolPodsWithoutSidecar
+        expr: max by (namespace, pool) (kvpool_pods_without_sidecar) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Of the pods labelled for {{ $labels.namespace }}/{{ $labels.pool }}, {{ $value }} run without a sidecar.
+          description: >-
+            kubectl describe kvpool -n {{ $labels.namespace }} {{ $labels.pool }} names them and the cause. If there is
+            no such KVPool, create it. Then restart their workload.
+
+      - alert: KVPoolOperatorDown
+        expr: absent(up{job="kvpool-operator"} == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No replica of kvpool's operator answers Prometheus.
+          description: >-
+            If none runs, new pods get no sidecar. See kubectl get pods -A -l app.kubernetes.io/name=kvpool-operator.
+
+      - alert: KVPoolOperatorReplicaDown
+        expr: up{job="kvpool-operator"} == 0 and on () up{job="kvpool-operator"} == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: The operator's replica {{ $labels.namespace }}/{{ $labels.pod }} does not answer Prometheus.
+          description: Another does its work. Read kubectl logs -n {{ $labels.namespace }} {{ $labels.pod }}.
+
+      - alert: KVPoolOperatorNotReconciling
+        expr: >-
+          max by (namespace) (kvpool_operator_leader) == 0
+          or max by (namespace) (kvpool_operator_failing_pools) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The operator in {{ $labels.namespace }} leaves KVPools with a stale status.
+          description: >-
+            No replica holds its Lease, or the API server refuses its calls. Read
+            kubectl logs -n {{ $labels.namespace }} -l app.kubernetes.io/name=kvpool-operator.

@@ -10,10 +10,11 @@ import copy
 import msgspec
 from kubernetes.utils import parse_quantity
 
-from kvpool_operator.injection import image_path, mesh, sidecar_spec
+from kvpool_operator.injection import image_path, mesh, sidecar_resources, sidecar_spec
 from kvpool_operator.injection.pod_settings import PodSettings, has_sidecar, pod_settings
+from kvpool_operator.injection.stamp import stamp
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Image, Json, KVPool, Pod
+from kvpool_operator.kube.models import NO_RULES, Image, Json, KVPool, NamespaceRules, Pod
 from kvpool_operator.resources.containers import PYTHON_FOLDER, mount
 
 # Any other emptyDir keeps the cluster autoscaler from ever removing the pod's node.
@@ -26,37 +27,40 @@ def injected(
     image: Image,
     metaserver_ip: str | None = None,
     namespace_annotations: dict[str, str] | None = None,
+    rules: NamespaceRules = NO_RULES,
 ) -> Json:
-    """Return the pod as it should run, or raise CannotJoin. A pod that has the sidecar is returned as it is."""
+    """Return the pod as it should run, or raise CannotJoin or NoRoom. One that has the sidecar is returned as it is."""
     pod = msgspec.convert(manifest, Pod)
     if has_sidecar(pod):
         return manifest
     settings = pod_settings(pod, pool)
+    resources = sidecar_resources.resources(pod, settings, rules)
     manifest = copy.deepcopy(manifest)
     spec = manifest["spec"]
 
-    installer = sidecar_spec.installer(pod, settings, image)
+    installer = sidecar_spec.installer(pod, settings, image, resources.of_installer)
     spec.setdefault("initContainers", []).append(installer)
     engines = [container for container in spec["containers"] if container["name"] in settings.engines]
     for number, engine in enumerate(engines):
         if not _extend(engine.setdefault("env", []), "PYTHONPATH", PYTHON_FOLDER, separator=":"):
             recorder, file = image_path.recorder(
-                engine, number, pod_user=pod.spec.security_context.run_as_user, resources=installer["resources"]
+                engine, number, pod_user=pod.spec.security_context.run_as_user, resources=resources.of_installer
             )
             spec["initContainers"].append(recorder)
             _set_python_path(engine, image_path_file=file)
         _connect_engine(engine, settings)
-    spec["initContainers"].append(sidecar_spec.sidecar(pod, settings, image, metaserver_ip))
+    spec["initContainers"].append(sidecar_spec.sidecar(pod, settings, image, resources.of_sidecar, metaserver_ip))
     volumes = sidecar_spec.volumes(settings)
     spec.setdefault("volumes", []).extend(volumes)
     scratch = [volume["name"] for volume in volumes if "emptyDir" in volume]
     for secret in pool.spec.sidecar.image_pull_secrets:
         if secret not in spec.setdefault("imagePullSecrets", []):
             spec["imagePullSecrets"].append(secret)
-    _grow_pod_resources(spec.get("resources", {}), sidecar_spec.resources(pod, settings))
+    _grow_pod_resources(spec.get("resources", {}), resources.of_sidecar)
     annotations = manifest["metadata"].setdefault("annotations", {})
     annotations |= mesh.exclusions(pool, annotations, namespace_annotations or {})
-    annotations[names.INJECTED_ANNOTATION] = settings.checksums()
+    annotations[names.INJECTED_ANNOTATION] = stamp(settings)
+    annotations.pop(names.NO_ROOM_ANNOTATION, None)  # a copy of a pod that was passed over
     annotations[_EVICTABLE_VOLUMES] = ",".join(filter(None, [annotations.get(_EVICTABLE_VOLUMES), *scratch]))
     return manifest
 
@@ -91,7 +95,7 @@ def _connect_engine(container: Json, settings: PodSettings) -> None:
         "KVPOOL_SOCKET": sidecar_spec.SOCKET,
         "KVPOOL_SIDECAR_USER": "any",  # only the sidecar and the engines mount the socket's folder
         "KVPOOL_ROLE": settings.role,
-        "KVPOOL_SALT": spec.salt.replace("$", "$$"),  # or the kubelet would expand $(NAME) in it
+        "KVPOOL_SALT": str(spec.salt).replace("$", "$$"),  # or the kubelet would expand $(NAME) in it
         "KVPOOL_DECODE_CHECKPOINTS": str(spec.decode_checkpoints or ""),
     }
     ours = {name: value for name, value in variables.items() if value}

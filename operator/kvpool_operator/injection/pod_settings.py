@@ -3,18 +3,18 @@
 The webhook injects by them, and the status uses them again to say why a pod was passed over, or is out of date.
 """
 
-import hashlib
+import difflib
 from typing import NamedTuple
-
-import msgspec
 
 from kvpool_common.api.hand_over import EXIT_SECONDS
 from kvpool_operator.injection.engines import likely_engines
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Container, KVPool, Pod, amount
+from kvpool_operator.kube.models import Container, KVPool, ObjectMeta, Pod, amount
 from kvpool_operator.resources.containers import MOUNT_ROOT
 
 _MIN_SIZE, _MAX_SIZE = "16Mi", "16Ti"  # as in the CRD
+_LEAST_BESIDE_POOL = 160 << 20  # as in the CRD; with no more than this, a sidecar does not allocate its pool
+_SETTINGS = (names.CONTAINERS_ANNOTATION, names.SIZE_ANNOTATION, names.ROLE_ANNOTATION)
 _ROLES = ("prefill", "decode", "mixed")
 _VOLUMES = {f"kvpool-{folder}" for folder in ("python", "run", "memory", "token", "tmp", "shell")}
 
@@ -30,35 +30,6 @@ class PodSettings(NamedTuple):
     role: str  # empty where the engine is to work it out
     hand_over_seconds: int  # 0 is off
 
-    def checksums(self) -> str:
-        """A short digest of each setting that takes a restart to change, to be kept on the pod."""
-        spec = self.pool.spec
-        settings = {
-            "size": self.size,
-            "hugePageSize": spec.huge_page_size,
-            "decodeCheckpoints": spec.decode_checkpoints,
-            "salt": spec.salt,
-            "sidecar": spec.sidecar,
-            "role": self.role,
-            "handOverSeconds": spec.hand_over_seconds,
-        }
-        return ",".join(f"{name}={_digest(value)}" for name, value in settings.items())
-
-    def changed_since(self, checksums: str) -> list[str]:
-        """Name the settings that differ from those with which the pod was injected."""
-        injected, current = _by_name(checksums), _by_name(self.checksums())
-        # A setting that is newer than the pod counts as unset there.
-        return [name for name, digest in current.items() if digest != injected.get(name, _digest(None))]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:8]
-
-
-def _by_name(checksums: str) -> dict[str, str]:
-    entries = (entry.partition("=") for entry in checksums.split(","))
-    return {name: digest for name, _, digest in entries}
-
 
 def has_sidecar(pod: Pod) -> bool:
     return {names.SIDECAR, names.INSTALLER} <= {container.name for container in pod.spec.init_containers}
@@ -68,13 +39,16 @@ def pod_settings(pod: Pod, pool: KVPool) -> PodSettings:
     """Raise CannotJoin if an annotation is wrong, or if the pod clashes with what injection would add."""
     annotations = {name: value.strip() for name, value in pod.metadata.annotations.items()}
     engines = _engines(pod, annotations.get(names.CONTAINERS_ANNOTATION, ""))
+    size = _size(pool, annotations.get(names.SIZE_ANNOTATION, ""))
     if not has_sidecar(pod):
+        _check_spelling(pod.metadata)
+        _check_memory_limit(pool, size)
         _check_containers(pod, pool, engines)
         _check_volumes(pod, pool)
     return PodSettings(
         pool,
         engines=[engine.name for engine in engines],
-        size=_size(pool, annotations.get(names.SIZE_ANNOTATION, "")),
+        size=size,
         role=_role(annotations.get(names.ROLE_ANNOTATION, "")),
         hand_over_seconds=_hand_over_seconds(pod, pool),
     )
@@ -118,6 +92,38 @@ def _hand_over_seconds(pod: Pod, pool: KVPool) -> int:
     allowed = max(0, pod.spec.termination_grace_period_seconds - EXIT_SECONDS)
     wanted = pool.spec.hand_over_seconds
     return allowed if wanted is None else min(wanted, allowed)
+
+
+def _check_spelling(metadata: ObjectMeta) -> None:
+    """To pass over such a key could hand the pool to the wrong container. Some tools copy each key to both places."""
+    for key, value in metadata.annotations.items():
+        if key == names.POOL_LABEL and value != metadata.labels.get(key):
+            raise CannotJoin(f"The annotation {key} has no effect, and the label names another pool. Remove it.")
+        if _is_ours(key) and key not in (
+            *_SETTINGS,
+            names.POOL_LABEL,
+            names.INJECTED_ANNOTATION,
+            names.NO_ROOM_ANNOTATION,
+        ):
+            [closest] = difflib.get_close_matches(key.lower(), _SETTINGS, n=1, cutoff=0)
+            raise CannotJoin(f"kvpool has no annotation {key[:63]}. Write {closest}, or remove it.")
+    for key in metadata.labels:
+        if key.lower() in _SETTINGS and key.lower() not in metadata.annotations:
+            raise CannotJoin(f"The label {key} has no effect. Write it as the annotation {key.lower()}.")
+
+
+def _is_ours(key: str) -> bool:
+    return key.lower().startswith("kvpool.io/")
+
+
+def _check_memory_limit(pool: KVPool, size: int) -> None:
+    limit = pool.spec.sidecar.resources.limits.get("memory")
+    needed = _LEAST_BESIDE_POOL + (0 if pool.spec.huge_page_size else size)
+    if limit is not None and amount(limit) <= needed:
+        raise CannotJoin(
+            f"With a pool of {size >> 20}Mi the sidecar needs over {needed >> 20}Mi of memory, but "
+            f"spec.sidecar.resources limits it to {limit}. Remove that limit, and kvpool computes one."
+        )
 
 
 def _check_containers(pod: Pod, pool: KVPool, engines: list[Container]) -> None:

@@ -4,14 +4,13 @@ from kvpool_common.address import Address
 from kvpool_operator.injection import image_path
 from kvpool_operator.injection.pod_settings import PodSettings
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Image, Json, Pod, ResourceRequirements, amount
+from kvpool_operator.kube.models import Image, Json, Pod
 from kvpool_operator.resources import containers
 from kvpool_operator.resources.containers import IMAGE_USER, MOUNT_ROOT, PYTHON_FOLDER, mount
 
 SOCKET = f"{MOUNT_ROOT}/run/kvpool.sock"
 _MEMORY_FOLDER = f"{MOUNT_ROOT}/memory"
 _LEAVE_FILE = f"{MOUNT_ROOT}/tmp/leave"  # in a volume that only the sidecar mounts
-_MIB = 1 << 20
 
 
 def volumes(settings: PodSettings) -> list[Json]:
@@ -26,7 +25,7 @@ def volumes(settings: PodSettings) -> list[Json]:
     ]
 
 
-def sidecar(pod: Pod, settings: PodSettings, image: Image, metaserver_ip: str | None) -> Json:
+def sidecar(pod: Pod, settings: PodSettings, image: Image, resources: Json, metaserver_ip: str | None) -> Json:
     """It has no probe: a sidecar that is not ready would take a healthy engine out of its Service."""
     pool = settings.pool
     admin, grpc, *nixl = pool.spec.sidecar.ports
@@ -63,52 +62,22 @@ def sidecar(pod: Pod, settings: PodSettings, image: Image, metaserver_ip: str | 
         "lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", f": >{_LEAVE_FILE}"]}}},
         # On the host's network a declared port is a host port, which could leave the pod with no node to run on.
         "ports": [] if pod.spec.host_network else containers.daemon_ports(admin=admin, grpc=grpc),
-        "resources": resources(pod, settings),
+        "resources": resources,
         "securityContext": _security_context(pod, pool.spec.sidecar.security_context),
         "volumeMounts": [mount("run"), mount("tmp"), mount("memory"), mount("token", read_only=True)],
     }
 
 
-def installer(pod: Pod, settings: PodSettings, image: Image) -> Json:
+def installer(pod: Pod, settings: PodSettings, image: Image, resources: Json) -> Json:
     """An ordinary init container, so the plugin is in place before any engine starts."""
     return {
         "name": names.INSTALLER,
         **_image(settings, image),
         "command": ["sh", "-ec", f"python -m kvpool_operator.install {PYTHON_FOLDER}; {image_path.COPY_SHELL}"],
-        "resources": {
-            side: {name: value for name, value in amounts.items() if name == "cpu"} | {"memory": "128Mi"}
-            for side, amounts in resources(pod, settings).items()
-        },
+        "resources": resources,
         "securityContext": _security_context(pod, {}),
         "volumeMounts": [mount("python"), mount("shell")],
     }
-
-
-def resources(pod: Pod, settings: PodSettings) -> Json:
-    # 200 MB for the daemon and NIXL; then both processes' page tables, and the index. That takes about 60 bytes a
-    # block, and twice as much during a hand-over, which fits with blocks of 32 KiB or more.
-    beside_pool = 384 * _MIB + settings.size // 128
-    page = settings.pool.spec.huge_page_size
-    memory = (
-        {"memory": beside_pool, f"hugepages-{page}": settings.size} if page else {"memory": beside_pool + settings.size}
-    )
-    limits: Json = {name: f"{-(-count // _MIB)}Mi" for name, count in memory.items()}
-    theirs = settings.pool.spec.sidecar.resources
-    merged = containers.overridden(ResourceRequirements(requests=limits | {"cpu": "100m"}, limits=limits), theirs)
-    if _is_guaranteed(pod):
-        # A CPU limit throttles leases and fetches, so it is set only here, where the pod's class depends on it.
-        # Not a whole CPU: a static CPU manager would pin that to one hyperthread, or reject the pod for half a core.
-        kept = {"cpu": (theirs.requests | theirs.limits).get("cpu", "999m"), "memory": merged["limits"]["memory"]}
-        return {side: amounts | kept for side, amounts in merged.items()}
-    return merged
-
-
-def _is_guaranteed(pod: Pod) -> bool:
-    return all(
-        name in limits and amount(requests.get(name, limits[name])) == amount(limits[name])
-        for requests, limits in ((c.resources.requests, c.resources.limits) for c in pod.spec.all_containers)
-        for name in ("cpu", "memory")
-    )
 
 
 def _image(settings: PodSettings, image: Image) -> Json:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
+from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -13,30 +15,44 @@ from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
 from kvpool_operator.kube.models import Image, Json, KVPool, Pod
+from kvpool_operator.resources.bounds import without_usage
+from kvpool_operator.resources.fitting import NoRoom
 from kvpool_operator.resources.metaserver import metaserver_service
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # A pool and its pods are often applied together, in any order. Two such waits fit in the webhook's timeout.
-_TRIES = 10
+_TRIES = 14
 _PAUSE_SECONDS = 0.25
+
+
+class Outcome(StrEnum):
+    INJECTED = "injected"
+    SKIPPED = "skipped"  # for a cause in the pod, its pool or its namespace
+    FAILED = "failed"
 
 
 class Admission(NamedTuple):
     pod: Json
+    outcome: Outcome
     warning: str | None = None
 
 
 async def admit(manifest: Json, api: KubeApi, image: Image) -> Admission:
     try:
-        return Admission(await _with_sidecar(manifest, api, image))
+        return Admission(await _with_sidecar(manifest, api, image), Outcome.INJECTED)
     except CannotJoin as error:
-        cause = str(error)
+        outcome, cause = Outcome.SKIPPED, str(error)
+    except NoRoom as error:
+        outcome, cause = Outcome.SKIPPED, f"{error} Raise it, or lower what the pod or its pool takes."
+        # Kept for the status, which could not work it out later: by then the quota is used differently.
+        annotations = manifest["metadata"].get("annotations", {}) | {names.NO_ROOM_ANNOTATION: cause}
+        manifest = manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}}
     except Exception as error:  # kopf would turn it into a refusal
         log.error("A pod was admitted with no sidecar: %s", error, exc_info=not isinstance(error, ApiError))
-        cause = "The operator's log says why. Create the pod again."
-    return Admission(manifest, f"kvpool added no sidecar. {cause}")
+        outcome, cause = Outcome.FAILED, "The operator's log says why. Create the pod again."
+    return Admission(manifest, outcome, f"kvpool added no sidecar. {cause}")
 
 
 async def mesh_annotations(manifest: Json, api: KubeApi) -> dict[str, str]:
@@ -68,7 +84,26 @@ async def _with_sidecar(manifest: Json, api: KubeApi, image: Image) -> Json:
         wanted = metaserver_service(pool)
         service = await _read_with_retries(lambda: api.existing(wanted))
     metaserver_ip = service["spec"]["clusterIP"] if service else None
-    return injected(manifest, pool, image, metaserver_ip, await api.namespace_annotations(pod.metadata.namespace))
+    namespace = pod.metadata.namespace
+    annotations, rules = await asyncio.gather(api.namespace_annotations(namespace), api.rules(namespace))
+    try:
+        return injected(manifest, pool, image, metaserver_ip, annotations, rules)
+    except NoRoom:
+        if not await _is_about_to_have_room(pod, pool, api):
+            raise
+        return injected(manifest, pool, image, metaserver_ip, annotations, without_usage(rules))
+
+
+async def _is_about_to_have_room(pod: Pod, pool: KVPool, api: KubeApi) -> bool:
+    """In a rollout, a pod that is ending still fills the quota. Its successor had better wait than have no cache.
+
+    The quota refuses it meanwhile, and its controller tries again.
+    """
+    if not pod.metadata.owner_references:
+        return False
+    pods = await api.pods(pool.metadata.namespace, pool.metadata.name, not_older_than=0)
+    # Once the grace period is over, a quota no longer counts the pod, even if it is stuck.
+    return any(ends.timestamp() > time.time() for each in pods if (ends := each.metadata.deletion_timestamp))
 
 
 async def _pool_of(pod: Pod, api: KubeApi) -> KVPool:

@@ -1,4 +1,4 @@
-"""The operator's calls to the API server. The chart's ClusterRole allows these, kopf's watches, and no more.
+"""The operator's calls to the API server. The chart's roles allow these, kopf's watches, and no more.
 
 They go through the `kubernetes` package's dynamic client, which can hand back a reply as it came. Its typed API classes
 import the generated models, which cost 30 MB, and would make an object of each field of each pod.
@@ -10,7 +10,7 @@ folder that it may write to.
 import asyncio
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -18,12 +18,28 @@ from kubernetes.aio.client import ApiClient, ApiException
 from kubernetes.aio.dynamic import DynamicClient, Resource
 
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Json, KubeStruct, KVPool, ObjectMeta, Pod
+from kvpool_operator.kube.models import (
+    Json,
+    KubeStruct,
+    KVPool,
+    LimitRange,
+    NamespaceRules,
+    ObjectMeta,
+    Pod,
+    ResourceQuota,
+)
+
+T = TypeVar("T")
 
 _TIMEOUT = aiohttp.ClientTimeout(total=20)
 
 _NAMESPACES = Resource(prefix="api", api_version="v1", kind="Namespace", name="namespaces")
 _PODS = Resource(prefix="api", api_version="v1", kind="Pod", name="pods", namespaced=True)
+_LIMIT_RANGES = Resource(prefix="api", api_version="v1", kind="LimitRange", name="limitranges", namespaced=True)
+_QUOTAS = Resource(prefix="api", api_version="v1", kind="ResourceQuota", name="resourcequotas", namespaced=True)
+_LEASES = Resource(
+    prefix="apis", group="coordination.k8s.io", api_version="v1", kind="Lease", name="leases", namespaced=True
+)
 _POOLS = Resource(
     prefix="apis",
     group="kvpool.io",
@@ -52,8 +68,8 @@ class ApiError(Exception):
         self.status = status
 
 
-class _PodList(KubeStruct, frozen=True):
-    items: list[Pod] | None = None
+class _List(KubeStruct, frozen=True):
+    items: list[msgspec.Raw] | None = None
 
 
 class KubeApi:
@@ -62,9 +78,9 @@ class KubeApi:
         # Reconcilers take turns, so that many pools at once leave the API server time for the webhook's calls.
         self.turn = asyncio.Semaphore(2)
 
-    async def check(self) -> None:
-        """Raise ApiError unless the CRD is there and the operator may list its objects."""
-        await _call(self._client.get, _POOLS, limit=1)
+    async def check(self, namespace: str | None = None) -> None:
+        """Raise ApiError unless the CRD is there and the operator may list its objects, by default everywhere."""
+        await _call(self._client.get, _POOLS, namespace=namespace, limit=1)
 
     async def pool(self, namespace: str, name: str) -> KVPool | None:
         found = await self._get(_POOLS, name=name, namespace=namespace)
@@ -74,26 +90,43 @@ class KubeApi:
         found = await self._get(_NAMESPACES, name=namespace)
         return msgspec.convert(found["metadata"], ObjectMeta).annotations if found else {}
 
-    async def pods(self, pool: KVPool, *, not_older_than: int) -> list[Pod]:
-        """Naming a version lets the API server answer from its cache, instead of decoding the namespace's pods."""
-        body = await _call(
-            self._client.get,
-            _PODS,
-            namespace=pool.metadata.namespace,
-            label_selector=f"{names.POOL_LABEL}={pool.metadata.name}",
-            resource_version=not_older_than,
+    async def rules(self, namespace: str) -> NamespaceRules:
+        return NamespaceRules(
+            *await asyncio.gather(
+                self._list(_LIMIT_RANGES, LimitRange, namespace=namespace),
+                self._list(_QUOTAS, ResourceQuota, namespace=namespace),
+            )
         )
-        return msgspec.json.decode(body, type=_PodList).items or []
 
-    async def set_status(self, pool: KVPool, status: Json) -> None:
-        await _call(
+    async def pods(self, namespace: str, pool: str, *, not_older_than: int) -> list[Pod]:
+        """Naming a version lets the API server answer from its cache, instead of decoding the namespace's pods."""
+        selector = f"{names.POOL_LABEL}={pool}"
+        return await self._list(
+            _PODS, Pod, namespace=namespace, label_selector=selector, resource_version=not_older_than
+        )
+
+    async def set_status(self, pool: KVPool, status: Json) -> KVPool:
+        """Return the pool as it is stored now. It is refused with a conflict if `pool` was not the latest."""
+        body = await _call(
             self._client.patch,
             _POOLS.subresources["status"],
             name=pool.metadata.name,
             namespace=pool.metadata.namespace,
-            body=[{"op": "add", "path": "/status", "value": status}],  # "add" replaces what is there
+            body=[
+                {"op": "replace", "path": "/metadata/resourceVersion", "value": pool.metadata.resource_version},
+                {"op": "add", "path": "/status", "value": status},  # "add" replaces what is there
+            ],
             content_type="application/json-patch+json",
         )
+        return msgspec.json.decode(body, type=KVPool)
+
+    async def lease(self, namespace: str, name: str) -> Json | None:
+        return await self._get(_LEASES, name=name, namespace=namespace)
+
+    async def write_lease(self, lease: Json) -> None:
+        """Create it, or replace the version that it names. Whoever comes second is refused with a conflict."""
+        write = self._client.replace if "resourceVersion" in lease["metadata"] else self._client.create
+        await _call(write, _LEASES, body=lease)
 
     async def existing(self, manifest: Json) -> Json | None:
         metadata = manifest["metadata"]
@@ -118,6 +151,10 @@ class KubeApi:
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
+
+    async def _list(self, resource: Resource, kind: type[T], **options: Any) -> list[T]:
+        listed = msgspec.json.decode(await _call(self._client.get, resource, **options), type=_List)
+        return [msgspec.json.decode(item, type=kind) for item in listed.items or []]
 
     async def _get(self, resource: Resource, *, name: str, namespace: str | None = None) -> Json | None:
         try:

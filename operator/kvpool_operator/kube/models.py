@@ -1,5 +1,6 @@
 """Typed views of the Kubernetes objects that the operator reads. Each has only the fields that it needs."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class ObjectMeta(KubeStruct, frozen=True):
     namespace: str = ""
     uid: str = ""
     generation: int = 0
+    resource_version: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: list[OwnerReference] = []
@@ -70,7 +72,9 @@ class ReclaimSpec(KubeStruct, frozen=True):
 
 
 class SidecarSpec(KubeStruct, frozen=True):
-    port: int
+    """Each field has the CRD's default here too, so that `injection.stamp` can tell which ones the user has set."""
+
+    port: int = 7470
     image: str = ""
     image_pull_secrets: list[Json] = []
     resources: ResourceRequirements = ResourceRequirements()
@@ -91,6 +95,10 @@ class MetaserverSpec(KubeStruct, frozen=True):
     resources: ResourceRequirements = ResourceRequirements()
     node_selector: dict[str, str] = {}
     tolerations: list[Json] = []
+    affinity: Json = {}
+    priority_class_name: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
 
 
 class KVPoolSpec(KubeStruct, frozen=True):
@@ -99,7 +107,7 @@ class KVPoolSpec(KubeStruct, frozen=True):
     size: Quantity
     reclaim: ReclaimSpec
     decode_checkpoints: int
-    salt: str
+    salt: str | int
     sidecar: SidecarSpec
     metaserver: MetaserverSpec
     huge_page_size: str = ""
@@ -118,6 +126,10 @@ class KVPool(KubeStruct, frozen=True):
     @property
     def token_name(self) -> str:
         return f"{self.metadata.name}-kvpool-token"
+
+    def condition(self, kind: str) -> Json:
+        """As it is stored, or empty."""
+        return next((found for found in self.status.get("conditions", []) if found["type"] == kind), {})
 
     @property
     def reference(self) -> Json:
@@ -162,6 +174,7 @@ class Container(KubeStruct, frozen=True):
     resources: ContainerResources = ContainerResources()
     readiness_probe: Probe | None = None
     startup_probe: Probe | None = None
+    restart_policy: str = ""
 
 
 class PodSpec(KubeStruct, frozen=True):
@@ -172,6 +185,10 @@ class PodSpec(KubeStruct, frozen=True):
     host_network: bool = False
     dns_policy: str = "ClusterFirst"
     termination_grace_period_seconds: int = 30
+    active_deadline_seconds: int | None = None
+    priority_class_name: str = ""
+    resources: ResourceRequirements = ResourceRequirements()
+    overhead: dict[str, Quantity] = {}
 
     @property
     def all_containers(self) -> list[Container]:
@@ -193,13 +210,20 @@ class ContainerStateWaiting(KubeStruct, frozen=True):
     reason: str = ""
 
 
+class ContainerStateTerminated(KubeStruct, frozen=True):
+    reason: str = ""
+    finished_at: datetime | None = None
+
+
 class ContainerState(KubeStruct, frozen=True):
     waiting: ContainerStateWaiting = ContainerStateWaiting()
+    terminated: ContainerStateTerminated | None = None
 
 
 class ContainerStatus(KubeStruct, frozen=True):
     name: str
     state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
 
 
 class PodStatus(KubeStruct, frozen=True):
@@ -215,3 +239,61 @@ class Pod(KubeStruct, frozen=True):
 
     def condition(self, kind: str) -> PodCondition:
         return next((found for found in self.status.conditions if found.type == kind), PodCondition(kind, "Unknown"))
+
+
+class LimitRangeItem(KubeStruct, frozen=True):
+    type: str
+    min: dict[str, Quantity] = {}
+    max: dict[str, Quantity] = {}
+    default: dict[str, Quantity] = {}
+    default_request: dict[str, Quantity] = {}
+    max_limit_request_ratio: dict[str, Quantity] = {}
+
+
+class LimitRangeSpec(KubeStruct, frozen=True):
+    limits: list[LimitRangeItem] | None = None
+
+
+class LimitRange(KubeStruct, frozen=True):
+    metadata: ObjectMeta
+    spec: LimitRangeSpec = LimitRangeSpec()
+
+
+class Scope(KubeStruct, frozen=True):
+    scope_name: str
+    operator: str = "Exists"
+    values: list[str] = []
+
+
+class ScopeSelector(KubeStruct, frozen=True):
+    match_expressions: list[Scope] = []
+
+
+class ResourceQuotaSpec(KubeStruct, frozen=True):
+    hard: dict[str, Quantity] = {}
+    scopes: list[str] = []
+    scope_selector: ScopeSelector = ScopeSelector()
+
+
+class ResourceQuotaStatus(KubeStruct, frozen=True):
+    used: dict[str, Quantity] = {}
+
+
+class ResourceQuota(KubeStruct, frozen=True):
+    metadata: ObjectMeta
+    spec: ResourceQuotaSpec = ResourceQuotaSpec()
+    status: ResourceQuotaStatus = ResourceQuotaStatus()
+
+    @property
+    def scopes(self) -> list[Scope]:
+        return [*map(Scope, self.spec.scopes), *self.spec.scope_selector.match_expressions]
+
+
+class NamespaceRules(NamedTuple):
+    """What a namespace demands of its pods' resources."""
+
+    limit_ranges: Sequence[LimitRange] = ()
+    quotas: Sequence[ResourceQuota] = ()
+
+
+NO_RULES = NamespaceRules()

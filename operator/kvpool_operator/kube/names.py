@@ -6,6 +6,7 @@ CONTAINERS_ANNOTATION = "kvpool.io/containers"
 SIZE_ANNOTATION = "kvpool.io/size"
 ROLE_ANNOTATION = "kvpool.io/role"
 INJECTED_ANNOTATION = "kvpool.io/injected"
+NO_ROOM_ANNOTATION = "kvpool.io/no-room"
 
 SIDECAR = "kvpool"
 INSTALLER = "kvpool-install"

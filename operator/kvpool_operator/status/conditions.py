@@ -14,6 +14,7 @@ class Reason(StrEnum):
 
     # Sharing, with nothing known to be wrong
     ALL_PODS_SHARING = "AllPodsSharing"
+    SIDECAR_THROTTLED = "SidecarThrottled"
     NO_PODS = "NoPods"
     PODS_STARTING = "PodsStarting"
     ROLLOUT_IN_PROGRESS = "RolloutInProgress"
@@ -38,6 +39,7 @@ class Reason(StrEnum):
 
     # Events only
     CHECKPOINTS_OFF = "CheckpointsOff"
+    RDMA_UNUSED = "RdmaUnused"
     HAND_OVER_FINISHED = "HandOverFinished"
     HAND_OVER_CUT_SHORT = "HandOverCutShort"
 

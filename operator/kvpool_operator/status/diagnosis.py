@@ -12,13 +12,16 @@ from typing import NamedTuple
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.api.upgrades import is_outdated, meant_to_share, newest_format
 from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_settings
+from kvpool_operator.injection.stamp import changed_since
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
 from kvpool_operator.status.conditions import Reason
 
 # A pod with no probe is Ready at once, however long its model takes to load.
 UNPROBED_START_SECONDS = 600
-_RESTART = "restart the workload (kubectl rollout restart)"
+# A sidecar that was killed for memory runs again at once. Without this, the condition would hardly ever show it.
+OOM_SHOWN_SECONDS = 600
+RESTART = "restart the workload (kubectl rollout restart)"
 _FAILS_TO_RUN = ("RunContainer", "CrashLoop")
 _STUCK = ("ErrImage", "ImagePull", "InvalidImageName", "CreateContainer", *_FAILS_TO_RUN)
 _NOTICES = {
@@ -39,7 +42,7 @@ class Diagnosis(NamedTuple):
 STARTING = Diagnosis(Reason.PODS_STARTING, "not sharing yet.")
 OUTDATED = Diagnosis(
     Reason.UPGRADE_IN_PROGRESS,
-    f"started with an earlier kvpool, whose blocks newer pods do not use. To finish the upgrade, {_RESTART}.",
+    f"started with an earlier kvpool, whose blocks newer pods do not use. To finish the upgrade, {RESTART}.",
 )
 
 
@@ -49,7 +52,9 @@ def diagnose(pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, 
     diagnoses, attached = {}, []
     for pod in sorted(pods, key=lambda pod: (pod.metadata.created, pod.metadata.name)):
         member = by_name.get(pod.metadata.name)
-        diagnosis = _check_start(pool, pod) or _check_memory(member) or _check_spec(pool, pod)
+        diagnosis = (
+            _check_killed(pod, now) or _check_start(pool, pod) or _check_memory(member) or _check_spec(pool, pod)
+        )
         if diagnosis is None:
             diagnosis = STARTING if members is None else _check_engine(pool, pod, member, now)
         if diagnosis:
@@ -62,8 +67,26 @@ def diagnose(pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, 
     return outdated | _partly_off(attached) | _unreachable(pool, attached) | disagreeing | diagnoses
 
 
+def _check_killed(pod: Pod, now: float) -> Diagnosis | None:
+    for container in pod.status.init_container_statuses:
+        end = container.state.terminated or container.last_state.terminated
+        if container.name != names.SIDECAR or end is None or end.reason != "OOMKilled":
+            continue
+        if container.state.waiting.reason or (
+            end.finished_at and now - end.finished_at.timestamp() < OOM_SHOWN_SECONDS
+        ):
+            return Diagnosis(
+                Reason.SIDECAR_OUT_OF_MEMORY,
+                "the sidecar was killed for lack of memory. Raise spec.sidecar.resources.limits.memory, and "
+                f"{RESTART}.",
+            )
+    return None
+
+
 def _check_start(pool: KVPool, pod: Pod) -> Diagnosis | None:
     if not has_sidecar(pod):
+        if no_room := pod.metadata.annotations.get(names.NO_ROOM_ANNOTATION):
+            return Diagnosis(Reason.SIDECAR_NOT_INJECTED, f"no sidecar was injected. {no_room} Then {RESTART}.")
         try:
             pod_settings(pod, pool)
         except CannotJoin as error:
@@ -71,7 +94,7 @@ def _check_start(pool: KVPool, pod: Pod) -> Diagnosis | None:
         return Diagnosis(
             Reason.SIDECAR_NOT_INJECTED,
             "no sidecar was injected, which happens if a pod is created before its label, its pool or the operator is "
-            f"there. Put the label in the pod template, and {_RESTART}.",
+            f"there. Put the label in the pod template, and {RESTART}.",
         )
     if (scheduled := pod.condition("PodScheduled")).status == "False":
         return _check_scheduling(scheduled.message)
@@ -80,7 +103,7 @@ def _check_start(pool: KVPool, pod: Pod) -> Diagnosis | None:
             return Diagnosis(
                 Reason.SIDECAR_NOT_STARTING,
                 f"container {container.name} does not start; kubectl describe pod says why. Check the image, "
-                f"imagePullSecrets, env and securityContext of spec.sidecar, and {_RESTART}.",
+                f"imagePullSecrets, env and securityContext of spec.sidecar, and {RESTART}.",
             )
         # It runs the engine's image, so a failed pull is no fault of kvpool's.
         if container.name.startswith(names.PATH_RECORDER) and container.state.waiting.reason.startswith(_FAILS_TO_RUN):
@@ -101,14 +124,14 @@ def _check_scheduling(message: str) -> Diagnosis:
             return Diagnosis(
                 Reason.INSUFFICIENT_HUGEPAGES,
                 f"Pending, for lack of free {name} on {lacking[name]} node(s). Reserve more there; or lower spec.size, "
-                f"or remove spec.hugePageSize, and {_RESTART}.",
+                f"or remove spec.hugePageSize, and {RESTART}.",
                 transient=True,
             )
     if "memory" in scarcest:
         return Diagnosis(
             Reason.INSUFFICIENT_MEMORY,
             f"Pending, for lack of memory for engine and pool on {lacking['memory']} node(s). Add a node; or lower "
-            f"spec.size and {_RESTART}.",
+            f"spec.size and {RESTART}.",
             transient=True,
         )
     return Diagnosis(Reason.PODS_STARTING, f"Pending. The scheduler says: {message}")
@@ -122,12 +145,12 @@ def _check_memory(member: MemberStatus | None) -> Diagnosis | None:
 
 def _check_spec(pool: KVPool, pod: Pod) -> Diagnosis | None:
     try:
-        changed = pod_settings(pod, pool).changed_since(pod.metadata.annotations.get(names.INJECTED_ANNOTATION, ""))
+        changed = changed_since(pod_settings(pod, pool), pod.metadata.annotations.get(names.INJECTED_ANNOTATION, ""))
     except CannotJoin as error:
-        return Diagnosis(Reason.RESTART_NEEDED, f"a new pod would get no sidecar. {error} Then {_RESTART}.")
+        return Diagnosis(Reason.RESTART_NEEDED, f"a new pod would get no sidecar. {error} Then {RESTART}.")
     if changed:
         return Diagnosis(
-            Reason.RESTART_NEEDED, f"started before a change of {', '.join(changed)}. To apply it, {_RESTART}."
+            Reason.RESTART_NEEDED, f"started before a change of {', '.join(changed)}. To apply it, {RESTART}."
         )
     return None
 
@@ -161,9 +184,7 @@ def _not_joined(pool: KVPool, pod: Pod) -> Diagnosis:
         f"{names.METASERVER_GRPC_PORT} to {pool.metaserver_name}."
     )
     if pod.spec.lacks_cluster_dns:
-        text += (
-            f" Without cluster DNS a pod keeps that Service's first IP address: if the Service is newer, {_RESTART}."
-        )
+        text += f" Without cluster DNS a pod keeps that Service's first IP address: if the Service is newer, {RESTART}."
     if pod.spec.host_network:
         text += " On the host's network, pods of one node need pools with different spec.sidecar.port."
     return Diagnosis(Reason.SIDECAR_NOT_JOINED, text, transient=True)

@@ -16,7 +16,6 @@ class KubeEvent(NamedTuple):
     message: str
 
     def manifest(self, pool: KVPool, *, name: str, now: float) -> Json:
-        """For an Event whose name matters. kopf, which posts the others, draws a random one."""
         namespace = pool.metadata.namespace
         return {
             "apiVersion": "v1",
@@ -39,7 +38,7 @@ def events_for(ready: Condition, sharing: SharingStatus) -> set[KubeEvent]:
     for condition in (ready, sharing.condition):
         if condition.reason in _WARNINGS_OF_READY:
             events.add(KubeEvent("Warning", condition.reason, condition.message))
-        elif condition.status == "True":
+        elif condition.status == "True" and condition.reason not in sharing.warnings:
             events.add(KubeEvent("Normal", condition.reason, condition.message))
     if sharing.upgrade:
         events.add(KubeEvent("Normal", Reason.UPGRADE_IN_PROGRESS, sharing.upgrade))

@@ -8,7 +8,7 @@ import math
 
 from kvpool_common.api.limits import MAX_MEMBERS
 from kvpool_common.api.status import MemberStatus
-from kvpool_operator.kube.models import KVPool, amount
+from kvpool_operator.kube.models import KVPool, NamespaceRules, amount
 from kvpool_operator.resources.metaserver import metaserver_resources
 from kvpool_operator.status.conditions import Condition, Reason
 
@@ -26,8 +26,8 @@ def bytes_needed(*, members: int, blocks: int) -> int:
     return _BASE_BYTES + members * _MEMBER_BYTES + blocks * (_BLOCK_BYTES + 8 * math.ceil(numbers / 64))
 
 
-def memory_warning(pool: KVPool, members: list[MemberStatus]) -> Condition | None:
-    limit = metaserver_resources(pool)["limits"]["memory"]
+def memory_warning(pool: KVPool, rules: NamespaceRules, members: list[MemberStatus]) -> Condition | None:
+    limit = metaserver_resources(pool, rules)["limits"]["memory"]
     needed = bytes_needed(members=len(members), blocks=sum(member.capacity_blocks for member in members))
     if needed <= amount(limit):
         return None
@@ -35,4 +35,6 @@ def memory_warning(pool: KVPool, members: list[MemberStatus]) -> Condition | Non
         f"The metaserver serves, but may outgrow its memory limit of {limit} as the pods' pools fill. "
         f"Set spec.metaserver.resources.limits.memory to {math.ceil(_HEADROOM * needed / 2**30)}Gi."
     )
+    if rules.limit_ranges:
+        message += " The namespace's LimitRange must allow that much."
     return Condition("True", Reason.METASERVER_MEMORY_LOW, message)

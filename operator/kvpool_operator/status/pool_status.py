@@ -11,13 +11,16 @@ from kvpool_operator.status.conditions import Condition
 from kvpool_operator.status.metaserver_client import MetaserverStatus
 
 WINDOW_SECONDS = 300
-FIGURES = ("blocks", "hitRate", "redundancy")  # the fields that change with the traffic
+FIGURES = ("blocks", "hitRate", "redundancy", "sizing")  # the fields that change with the traffic
 
 
 class HitRate:
     """The hit rate of the last five minutes, from counters that start again whenever a daemon does."""
 
-    def __init__(self) -> None:
+    def __init__(self, inherited: float | None = None) -> None:
+        """`inherited` is what an earlier operator wrote. It stands until there is a new rate, or it is too old."""
+        self._inherited = inherited
+        self._inherited_until: float | None = None
         self._counters: dict[str, tuple[int, int]] = {}
         self._gains: deque[tuple[float, int, int]] = deque()
 
@@ -40,7 +43,10 @@ class HitRate:
         while self._gains[0][0] <= now - WINDOW_SECONDS:
             self._gains.popleft()
         asked = sum(asked for _, _, asked in self._gains)
-        return round(sum(hits for _, hits, _ in self._gains) / asked, 2) if asked else None
+        self._inherited_until = self._inherited_until or now + WINDOW_SECONDS
+        if asked:
+            return round(sum(hits for _, hits, _ in self._gains) / asked, 2)
+        return self._inherited if now < self._inherited_until else None
 
 
 def status_of(
@@ -62,16 +68,16 @@ def status_of(
             "reclaimable": sum(member.classes.reclaimable.blocks for member in metaserver.members),
         }
         status["redundancy"] = round(metaserver.redundancy, 2)
+        if metaserver.sizing:
+            status["sizing"] = metaserver.sizing
     if hit_rate is not None:
         status["hitRate"] = hit_rate
     return status
 
 
 def _condition_json(pool: KVPool, kind: str, condition: Condition, now: float) -> Json:
-    changed = timestamp(now)
-    for before in pool.status.get("conditions", []):
-        if (before["type"], before["status"]) == (kind, condition.status):
-            changed = before["lastTransitionTime"]
+    before = pool.condition(kind)
+    changed = before["lastTransitionTime"] if before.get("status") == condition.status else timestamp(now)
     return {
         "type": kind,
         "status": condition.status,

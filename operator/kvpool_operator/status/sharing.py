@@ -12,6 +12,7 @@ from kvpool_common.api.status import MemberStatus
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
 from kvpool_operator.status import rollouts
+from kvpool_operator.status.advisories import advisories
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.diagnosis import OUTDATED, STARTING, Diagnosis, diagnose
 from kvpool_operator.status.vllm_upgrade import vllm_upgrade
@@ -32,7 +33,7 @@ class SharingMonitor:
     """Evaluates one pool again and again. It remembers only since when each transient fault has been there."""
 
     def __init__(self) -> None:
-        self._since: dict[tuple[str, Reason], float] = {}
+        self._since: dict[tuple[str, Reason], float] | None = None
 
     def evaluate(self, pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, now: float) -> SharingStatus:
         running = rollouts.running(pods, members or [])
@@ -42,7 +43,7 @@ class SharingMonitor:
         if any(pod.metadata.deletion_timestamp for pod in pods):  # it is about to make room
             waits = (Reason.INSUFFICIENT_HUGEPAGES, Reason.INSUFFICIENT_MEMORY)
             diagnoses |= {name: STARTING for name, diagnosis in diagnoses.items() if diagnosis.reason in waits}
-        diagnoses = self._after_grace(diagnoses, now)
+        diagnoses = self._after_grace(pool, diagnoses, now)
 
         starting = {
             name: diagnosis for name, diagnosis in diagnoses.items() if diagnosis.reason is Reason.PODS_STARTING
@@ -62,19 +63,20 @@ class SharingMonitor:
             condition = Condition("Unknown", Reason.UPGRADE_IN_PROGRESS, _message(_causes(outdated | starting)))
         else:
             condition = _without_faults(pool, len(running), starting=starting, leaving=list(leaving))
-        notices = _causes(
-            {
-                member.name: Diagnosis(Reason.CHECKPOINTS_OFF, member.notices["checkpointsOff"])
-                for member in members or []
-                if "checkpointsOff" in member.notices
-            }
-        )
+        notices = [cause for of_one_kind in advisories(pool, staying, members or []) for cause in _causes(of_one_kind)]
+        throttled = [cause for cause in notices if cause[0] is Reason.SIDECAR_THROTTLED]
+        if throttled and condition.status == "True":
+            condition = Condition("True", Reason.SIDECAR_THROTTLED, _message(throttled))
         warnings = dict(reversed(causes + notices))  # of one reason's messages, the first wins
         return SharingStatus(condition, warnings, upgrade.summary if upgrade else None)
 
-    def _after_grace(self, diagnoses: dict[str, Diagnosis], now: float) -> dict[str, Diagnosis]:
+    def _after_grace(self, pool: KVPool, diagnoses: dict[str, Diagnosis], now: float) -> dict[str, Diagnosis]:
         """Count a pod as starting for as long as its transient fault is younger than the grace period."""
         keys = [(name, diagnosis.reason) for name, diagnosis in diagnoses.items() if diagnosis.transient]
+        if self._since is None:  # the fault that an earlier operator has reported has had its grace
+            self._since = {
+                key: now - GRACE_SECONDS for key in keys if key[1] == pool.condition("Sharing").get("reason")
+            }
         self._since = {key: self._since.get(key, now) for key in keys}
         return diagnoses | {name: STARTING for (name, _), since in self._since.items() if now - since < GRACE_SECONDS}
 
@@ -104,7 +106,10 @@ def _without_faults(pool: KVPool, pods: int, *, starting: dict[str, Diagnosis], 
     if starting:
         return Condition("Unknown", Reason.PODS_STARTING, _message(_causes(starting)))
     if not pods:
-        message = f"No pod has the label {names.POOL_LABEL}={pool.metadata.name}. Add it to your engines' pod template."
+        message = (
+            f"No running pod has the label {names.POOL_LABEL}={pool.metadata.name}, as when a workload is scaled to "
+            "zero. Pods join as they start, if their template has it among its labels."
+        )
         return Condition("Unknown", Reason.NO_PODS, message)
     return Condition("True", Reason.ALL_PODS_SHARING, "Every labelled pod takes part.")
 

@@ -8,10 +8,10 @@ import yaml
 
 from kvpool_common.api.status import MemberStatus
 from kvpool_operator.injection.inject import injected
-from kvpool_operator.kube.models import Image, KVPool, Pod
+from kvpool_operator.kube.models import Image, KVPool, LimitRange, NamespaceRules, Pod, ResourceQuota
 
 ROOT = Path(__file__).parents[3]
-CRD = yaml.safe_load((ROOT / "charts/kvpool/templates/crd.yaml").read_text())
+CRD = yaml.safe_load((ROOT / "crds/kvpools.yaml").read_text())
 SCHEMA = CRD["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
 IMAGE = Image("registry.example/kvpool:1", "IfNotPresent")
 NOW = 1_800_000_000
@@ -63,3 +63,26 @@ def pod(name, of=None, *, base=None, sidecar=True, ready=True, age=3600, status=
 
 def member(name, **fields):
     return MemberStatus.model_validate({"name": name, "engines": 1, "fingerprint": "f"} | fields)
+
+
+def limit_range(kind="Container", **item):
+    made = {"metadata": {"name": "range"}, "spec": {"limits": [{"type": kind} | item]}}
+    return NamespaceRules(limit_ranges=[msgspec.convert(made, LimitRange)])
+
+
+def quota(hard, used=None, **spec):
+    made = {"metadata": {"name": "team"}, "spec": {"hard": hard} | spec, "status": {"used": used or {}}}
+    return NamespaceRules(quotas=[msgspec.convert(made, ResourceQuota)])
+
+
+class FakeClock:
+    seconds = 0
+
+    def monotonic(self):
+        return self.seconds
+
+    def time(self):
+        return NOW + self.seconds
+
+    async def sleep(self, seconds):
+        self.seconds += seconds

@@ -201,11 +201,11 @@ def test_ordinary_memory_is_charged_to_the_sidecar_with_room_for_its_index(size)
 
 
 @pytest.mark.parametrize("page", ["2Mi", "1Gi"])
-def test_hugepages_are_charged_to_the_sidecar_and_not_as_memory_too(page):
+def test_hugepages_are_not_requested_as_memory_too_but_fit_the_limit_of_a_node_that_counts_them(page):
     spec = inject(manifest(annotations={"size": "8Gi"}), hugePageSize=page)
     limits = sidecar(spec)["resources"]["limits"]
     assert limits[f"hugepages-{page}"] == "8192Mi"
-    assert amount(limits["memory"]) < 512 * MIB
+    assert (sidecar(spec)["resources"]["requests"]["memory"], limits["memory"]) == ("448Mi", f"{448 + 8192}Mi")
     assert {"name": "kvpool-memory", "emptyDir": {"medium": f"HugePages-{page}"}} in spec["volumes"]
     assert f"--size={8 << 30}" in sidecar(spec)["args"]
 
@@ -241,7 +241,7 @@ def test_a_guaranteed_pod_stays_guaranteed(resources):
 @pytest.mark.parametrize(
     ("theirs", "name", "expected"),
     [
-        ({"limits": {"memory": "300Mi"}}, "memory", ("300Mi", "300Mi")),
+        ({"limits": {"memory": "1300Mi"}}, "memory", ("1300Mi", "1300Mi")),
         ({"requests": {"memory": "9Gi"}}, "memory", ("9Gi", "9Gi")),
         ({"limits": {"cpu": "50m"}}, "cpu", ("50m", "50m")),
         ({"limits": {"cpu": 4}}, "cpu", ("100m", 4)),
@@ -337,6 +337,10 @@ def test_rdma_settings_are_laid_over_ours():
     ("pod", "message"),
     [
         (manifest(annotations={"containers": "vlm"}), "'vlm'.*Choose from: vllm"),
+        (manifest(annotations={"Size": "2Gi"}), "no annotation kvpool.io/Size. Write kvpool.io/size,"),
+        (manifest(annotations={"container": "vllm"}), "no annotation kvpool.io/container. Write kvpool.io/containers,"),
+        (manifest(annotations={"pool": "other"}), "annotation kvpool.io/pool has no effect"),
+        (manifest() | {"metadata": {"labels": {"kvpool.io/role": "decode"}}}, "as the annotation kvpool.io/role"),
         (manifest(annotations={"role": "both"}), "'both'.*prefill, decode, mixed"),
         *[(manifest(annotations={"size": size}), "such as 64Gi") for size in ("64GB", "64m", "NaN", "1e999", "-1Gi")],
         (manifest(annotations={"size": "1G"}), "multiple of the pool's hugePageSize"),
@@ -357,3 +361,26 @@ def test_rdma_settings_are_laid_over_ours():
 def test_a_pod_that_cannot_join_is_told_the_cause_and_the_cure(pod, message):
     with pytest.raises(CannotJoin, match=message):
         inject(pod, hugePageSize="2Mi")
+
+
+def test_a_guaranteed_pod_does_not_reserve_its_hugepages_twice():
+    resources = sidecar(inject(manifest(engine(resources=GUARANTEED)), hugePageSize="2Mi"))["resources"]
+    assert resources["requests"]["memory"] == resources["limits"]["memory"] == "392Mi"
+
+
+def test_keys_that_a_tool_has_copied_to_both_places_do_no_harm():
+    pod = manifest(annotations={"pool": "chat", "role": "decode"})
+    pod["metadata"]["labels"] = dict(pod["metadata"]["annotations"])
+    assert "--role=decode" in sidecar(inject(pod))["args"]
+
+
+def test_a_size_that_the_pools_memory_limit_cannot_hold_is_refused_unless_it_is_in_hugepages():
+    pod, limited = manifest(annotations={"size": "64Gi"}), {"resources": {"limits": {"memory": "2Gi"}}}
+    with pytest.raises(CannotJoin, match=r"needs over 65696Mi .* limits it to 2Gi. Remove that limit"):
+        inject(pod, sidecar=limited)
+    assert sidecar(inject(pod, sidecar=limited, hugePageSize="2Mi"))["resources"]["limits"]["memory"] == "2Gi"
+
+
+def test_a_salt_may_be_a_number():
+    assert injected(manifest(), pool(salt=2), IMAGE) == injected(manifest(), pool(salt="2"), IMAGE)
+    assert env(inject(salt=0)["containers"][0])["KVPOOL_SALT"] == "0"

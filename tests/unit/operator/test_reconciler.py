@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from kvpool_common.address import Address
 from kvpool_common.api.hand_over import HandOver
 from kvpool_operator.kube.api import ApiError
+from kvpool_operator.kube.models import NO_RULES
 from kvpool_operator.reconciler import FIGURES_SECONDS, PASS_SECONDS, RESYNC_SECONDS, RETRY_SECONDS, Reconciler
 from kvpool_operator.status.metaserver_client import MetaserverStatus
-from tests.unit.operator.builders import IMAGE, NOW, member, pod, pool
+from tests.unit.operator.builders import IMAGE, FakeClock, limit_range, member, pod, pool
 
 SERVICE_IP = "10.96.0.7"
 OVER_QUOTA = ApiError("exceeded quota", 403)
@@ -21,26 +22,14 @@ def with_metadata(stored, **fields):
     return replace(stored, metadata=replace(stored.metadata, **fields))
 
 
-class FakeClock:
-    seconds = 0
-
-    def monotonic(self):
-        return self.seconds
-
-    def time(self):
-        return NOW + self.seconds
-
-    async def sleep(self, seconds):
-        self.seconds += seconds
-
-
 class FakeApi:
     """Holds one pool. `failures` has the error for each method that is to fail, and `calls` each method called."""
 
     def __init__(self):
         self.turn = asyncio.Semaphore()
         self.stored_pool, self.stored_pods, self.objects = pool(), [pod("a")], {}
-        self.stored_events = {}
+        self.stored_events, self.events = {}, []  # those of hand-overs by name, and the others' type and reason
+        self.stored_rules = NO_RULES
         self.ready_replicas = 1
         self.failures, self.calls = {}, []
 
@@ -53,14 +42,20 @@ class FakeApi:
         self.called("pool")
         return self.stored_pool
 
-    async def pods(self, pool, *, not_older_than):
+    async def rules(self, namespace):
+        return self.stored_rules
+
+    async def pods(self, namespace, pool, *, not_older_than):
         self.called("pods")
         self.pods_version = not_older_than
         return list(self.stored_pods)
 
     async def set_status(self, pool, status):
         self.called("set_status")
+        if pool != self.stored_pool:
+            raise ApiError("the object has been modified", 409)
         self.stored_pool = replace(self.stored_pool, status=status)
+        return self.stored_pool
 
     async def existing(self, manifest):
         return self.objects.get(manifest["kind"])
@@ -71,6 +66,9 @@ class FakeApi:
         return {"spec": {"clusterIP": SERVICE_IP}, "status": {"readyReplicas": self.ready_replicas}}
 
     async def create_if_absent(self, manifest):
+        if manifest["kind"] == "Event" and not manifest["reason"].startswith("HandOver"):
+            self.events.append((manifest["type"], manifest["reason"]))
+            return
         self.called("create_if_absent")
         if manifest["kind"] == "Event":
             self.stored_events.setdefault(manifest["metadata"]["name"], manifest)
@@ -80,7 +78,8 @@ class FakeApi:
 
 class PoolUnderTest:
     def __init__(self):
-        self.api, self.clock, self.events = FakeApi(), FakeClock(), []
+        self.api, self.clock = FakeApi(), FakeClock()
+        self.events = self.api.events
         self.members, self.answers_to_lose = [member("a")], 0
         self.hand_overs = []
         self.start_operator()
@@ -91,7 +90,6 @@ class PoolUnderTest:
             IMAGE,
             api=self.api,
             fetch_status=self.fetch_status,
-            post_event=lambda _, event: self.events.append((event.type, event.reason)),
             clock=self.clock,
         )
 
@@ -282,11 +280,12 @@ def test_a_silent_api_server_is_logged_once_not_blamed_on_the_pool_and_tried_aga
     new.reconcile()
     new.reconcile(after=PASS_SECONDS)
     assert (new.status, new.events, caplog.messages) == ({}, [], ["llm/chat: the API server does not answer"])
+    assert new.reconciler.is_failing
 
     new.api.failures.clear()
     new.reconcile(after=PASS_SECONDS)
 
-    assert new.reasons == ["Serving", "AllPodsSharing"]
+    assert (new.reasons, new.reconciler.is_failing) == (["Serving", "AllPodsSharing"], False)
 
 
 def test_figures_alone_are_written_only_now_and_then(serving):
@@ -414,3 +413,40 @@ def test_a_fleet_that_will_outgrow_the_metaservers_memory_is_warned_of_while_its
     under_test.edit(metaserver={"resources": {"limits": {"memory": ready["message"].split()[-1].rstrip(".")}}})
     under_test.reconcile(after=PASS_SECONDS)
     assert under_test.status["conditions"][0]["reason"] == "Serving"
+
+
+def test_a_status_that_another_wrote_meanwhile_is_read_before_it_is_replaced_and_no_event_is_posted(serving, caplog):
+    theirs = serving.status | {"members": 7}
+    serving.api.stored_pool = replace(serving.api.stored_pool, status=theirs)
+    serving.members = [member("a", notices={"engineRefused": "Other size."})]
+
+    serving.reconcile()
+    assert (serving.status, serving.events, caplog.messages) == (theirs, [], [])
+
+    serving.reconcile()
+    assert (serving.status["members"], serving.events) == (1, [("Warning", "EngineRefused")])
+
+
+@pytest.mark.parametrize("members", [[member("a")], []], ids=["healthy", "a fault that has had its grace"])
+def test_a_successor_changes_no_status_and_repeats_no_event(serving, members):
+    serving.members = [member("a", stats={"localHits": 1, "misses": 1})]
+    serving.reconcile()
+    serving.members = members
+    for _ in range(2):
+        serving.reconcile(after=20)
+    assert serving.status["hitRate"] == 0.5
+    serving.events.clear()
+
+    serving.start_operator()
+
+    assert "set_status" not in serving.reconcile(after=PASS_SECONDS)
+    assert serving.events == []
+
+
+def test_a_metaserver_whose_limit_a_rule_has_lowered_is_judged_by_that_limit(new):
+    new.api.stored_rules = limit_range(max={"memory": "256Mi"})
+    new.members = [member("a", capacity_blocks=5_000_000)]
+
+    new.reconcile()
+
+    assert "its memory limit of 256Mi" in new.status["conditions"][0]["message"]

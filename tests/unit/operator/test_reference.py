@@ -30,7 +30,7 @@ def table_of_fields():
 
 
 def test_the_chart_installs_the_crd_as_it_is():
-    assert (ROOT / "charts/kvpool/templates/crd.yaml").read_text() == (ROOT / "crds/kvpools.yaml").read_text()
+    assert (ROOT / "charts/kvpool/files/crd.yaml").read_text() == (ROOT / "crds/kvpools.yaml").read_text()
 
 
 def test_the_crd_offers_the_metaservers_policies():
@@ -46,9 +46,9 @@ def test_the_reference_lists_the_crds_fields():
 def test_the_reference_lists_every_reason_and_annotation():
     listed = re.findall(r"^\| (?:True|False|Unknown) \| `(\w+)`", REFERENCE, re.MULTILINE)
     listed_events = re.findall(r"^\| (?:Normal|Warning) \| `(\w+)`", REFERENCE, re.MULTILINE)
-    assert listed + listed_events == [reason for reason in Reason if reason is not Reason.CHECKPOINTS_OFF]
+    assert listed + listed_events == list(Reason)
     annotations = {value for name, value in vars(names).items() if name.endswith("_ANNOTATION")}
-    assert set(re.findall(r"^\| `(kvpool.io/\w+)`", REFERENCE, re.MULTILINE)) == annotations
+    assert set(re.findall(r"^\| `(kvpool.io/[\w-]+)`", REFERENCE, re.MULTILINE)) == annotations
 
 
 @pytest.mark.parametrize("reason", re.findall(r"^\| False \| `(\w+)`", REFERENCE, re.MULTILINE))
@@ -69,5 +69,5 @@ def test_each_value_of_the_chart_is_in_its_schema_and_in_the_manual():
     values = yaml.safe_load((ROOT / "charts/kvpool/values.yaml").read_text())
     schema = json.loads((ROOT / "charts/kvpool/values.schema.json").read_text())
     manual = (ROOT / "docs/install.md").read_text()
-    assert values.keys() == schema["properties"].keys() - {"global"}
+    assert values.keys() == schema["properties"].keys()
     assert [name for name in values if not re.search(rf"`{name}[`.]", manual)] == []

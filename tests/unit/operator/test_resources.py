@@ -21,3 +21,21 @@ def test_an_object_of_the_users_is_told_from_one_of_ours_that_has_drifted():
     assert is_ours({"metadata": ours | {"labels": {}}})
     assert is_ours({"metadata": ours | {"ownerReferences": []}})
     assert not is_ours({"metadata": {"name": ours["name"]}})
+
+
+def test_the_metaserver_takes_the_users_marks_and_placement_and_keeps_its_selector():
+    affinity = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}}
+    theirs = {"labels": {"team": "a"}, "annotations": {"note": "b"}, "affinity": affinity, "priorityClassName": "high"}
+    deployment, service = (
+        metaserver_deployment(pool(metaserver=theirs), IMAGE),
+        metaserver_service(pool(metaserver=theirs)),
+    )
+
+    pod = deployment["spec"]["template"]
+    assert (pod["spec"]["affinity"], pod["spec"]["priorityClassName"]) == (affinity, "high")
+    for each in (deployment, service, pod):
+        assert each["metadata"]["labels"] == template()["metadata"]["labels"] | {"team": "a"}
+        assert each["metadata"]["annotations"] == {"note": "b"}
+    assert (
+        deployment["spec"]["selector"]["matchLabels"] == service["spec"]["selector"] == template()["metadata"]["labels"]
+    )

@@ -1,11 +1,14 @@
+import msgspec
 import pytest
 from msgspec.structs import replace
 
+from kvpool_operator.injection.inject import injected
+from kvpool_operator.kube.models import Pod
 from kvpool_operator.status.conditions import Condition, Reason
-from kvpool_operator.status.diagnosis import UNPROBED_START_SECONDS
+from kvpool_operator.status.diagnosis import OOM_SHOWN_SECONDS, UNPROBED_START_SECONDS
 from kvpool_operator.status.events import events_for
 from kvpool_operator.status.sharing import GRACE_SECONDS, SharingMonitor
-from tests.unit.operator.builders import NOW, manifest, member, moment, pod, pool
+from tests.unit.operator.builders import IMAGE, NOW, engine, limit_range, manifest, member, moment, pod, pool
 
 
 def lasting(pods, members, of=None):
@@ -24,6 +27,7 @@ def of_revision(name, revision, **fields):
 
 
 NO_IMAGE = {"initContainerStatuses": [{"name": "kvpool-install", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]}
+NO_ROOM = manifest(annotations={"no-room": "It is full."})
 PARTS = {"dtype": "bf16", "hashing": "sha256"}
 
 
@@ -32,6 +36,7 @@ PARTS = {"dtype": "bf16", "hashing": "sha256"}
     [
         (pod("odd", sidecar=False), None, "SidecarNotInjected", "rollout restart"),
         (pod("odd", sidecar=False, base=manifest(annotations={"role": "x"})), None, "SidecarNotInjected", "'x'"),
+        (pod("odd", sidecar=False, base=NO_ROOM), None, "SidecarNotInjected", "It is full. Then restart"),
         (pod("odd", status=unscheduled("hugepages-2Mi")), None, "InsufficientHugepages", "lower spec.size"),
         (pod("odd", status=unscheduled("memory")), None, "InsufficientMemory", "lower spec.size"),
         (pod("odd", status=NO_IMAGE), None, "SidecarNotStarting", "imagePullSecrets"),
@@ -261,3 +266,57 @@ def test_a_pod_that_has_taken_blocks_before_its_engine_attaches_is_only_starting
     condition, warnings, _ = lasting([pod("a"), new], [member("a", fingerprintParts=PARTS), taker])
 
     assert (condition.reason, warnings) == ("PodsStarting", {})
+
+
+@pytest.mark.parametrize(
+    ("why", "state", "age", "reason"),
+    [
+        ("OOMKilled", {"waiting": {"reason": "CrashLoopBackOff"}}, 9999, "SidecarOutOfMemory"),
+        ("OOMKilled", {"running": {}}, OOM_SHOWN_SECONDS - 1, "SidecarOutOfMemory"),
+        ("OOMKilled", {"running": {}}, OOM_SHOWN_SECONDS, "AllPodsSharing"),
+        ("Error", {"waiting": {"reason": "CrashLoopBackOff"}}, 1, "SidecarNotStarting"),
+    ],
+)
+def test_a_sidecar_that_was_killed_for_memory_is_told_from_one_that_crashes(why, state, age, reason):
+    last = {"terminated": {"reason": why, "finishedAt": moment(age)}}
+    status = {"phase": "Running", "initContainerStatuses": [{"name": "kvpool", "state": state, "lastState": last}]}
+
+    assert lasting([pod("a", status=status)], [member("a")]).condition.reason == reason
+
+
+def test_a_pool_with_no_pods_does_not_assume_that_the_label_is_missing():
+    assert "scaled to zero" in lasting([], []).condition.message
+
+
+def test_a_running_pod_needs_no_restart_for_what_only_a_new_one_would_be_refused():
+    stored = pool(sidecar={"resources": {"limits": {"memory": "2Gi"}}})
+    stamped = pod("a", stored).metadata.annotations | {"kvpool.io/Size": "1Gi"}
+
+    assert lasting([pod("a", stored, annotations=stamped)], [member("a")], stored).condition.status == "True"
+
+
+@pytest.mark.parametrize(
+    ("default", "theirs", "its_engine", "reason"),
+    [
+        ("200m", {}, {}, "SidecarThrottled"),
+        ("2", {}, {}, "AllPodsSharing"),
+        ("200m", {"limits": {"cpu": "300m"}}, {}, "AllPodsSharing"),
+        ("200m", {"requests": {"cpu": "300m"}}, {"limits": {"cpu": 1, "memory": "1Gi"}}, "AllPodsSharing"),
+    ],
+)
+def test_a_low_cpu_limit_is_told_of_if_the_namespace_imposed_it(default, theirs, its_engine, reason):
+    of = pool(sidecar={"resources": theirs})
+    made = injected(manifest(engine(resources=its_engine)), of, IMAGE, rules=limit_range(default={"cpu": default}))
+    made["metadata"]["name"] = "a"
+
+    assert lasting([msgspec.convert(made, Pod)], [member("a")], of).condition[:2] == ("True", reason)
+
+
+def test_a_sidecar_that_says_it_is_throttled_shares_and_gets_one_event_which_is_a_warning():
+    sharing = lasting([pod("a")], [member("a", notices={"throttled": "Raise it.", "rdmaUnused": "No mlx5."})])
+
+    assert sharing.condition == ("True", "SidecarThrottled", "Pod a: Raise it.")
+    assert events_for(Condition("False", Reason.METASERVER_STARTING, ""), sharing) == {
+        ("Warning", "SidecarThrottled", "Pod a: Raise it."),
+        ("Warning", "RdmaUnused", "Pod a: No mlx5."),
+    }

@@ -48,3 +48,13 @@ def test_status_does_not_change_with_time_alone():
 
     down = status_of(pool(first), {"Ready": Condition("False", Reason.APPLY_FAILED, "")}, None, None, NOW + 60)
     assert down["conditions"][0]["lastTransitionTime"] > first["conditions"][0]["lastTransitionTime"]
+
+
+def test_the_sentence_on_sizing_is_shown_as_it_is():
+    assert status_of(pool(), SERVING, MetaserverStatus([], 0, [], "Buy more."), None, NOW)["sizing"] == "Buy more."
+
+
+def test_an_earlier_operators_hit_rate_stands_until_there_is_a_new_one_or_it_is_too_old():
+    idle, busy, pods = HitRate(0.4), HitRate(0.4), [pod("a")]
+    assert [idle.observe(pods, counted(9, 0), NOW + seconds) for seconds in (0, 299, 300)] == [0.4, 0.4, None]
+    assert [busy.observe(pods, counted(9, misses), NOW + misses) for misses in (0, 1)] == [0.4, 0]

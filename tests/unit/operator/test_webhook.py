@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from unittest.mock import AsyncMock
 
 import pytest
@@ -9,14 +10,21 @@ from kvpool_operator.injection import mesh
 from kvpool_operator.injection.webhook import admit, mesh_annotations
 from kvpool_operator.install import install
 from kvpool_operator.kube.api import ApiError
-from tests.unit.operator.builders import IMAGE, manifest, pool
+from kvpool_operator.kube.models import NO_RULES
+from tests.unit.operator.builders import IMAGE, engine, manifest, pod, pool, quota
 
 
 class Answers:
     """An API server that gives these answers, one for each question about a pool."""
 
-    def __init__(self, *answers):
-        self.answers = iter(answers)
+    def __init__(self, *answers, rules=NO_RULES, pods=()):
+        self.answers, self.stored_rules, self.stored_pods = iter(answers), rules, pods
+
+    async def rules(self, namespace):
+        return self.stored_rules
+
+    async def pods(self, namespace, pool, *, not_older_than):
+        return self.stored_pods
 
     async def pool(self, namespace, name):
         if isinstance(answer := next(self.answers), Exception):
@@ -29,14 +37,14 @@ class Answers:
 
 def test_a_pool_that_arrives_just_after_its_pod_is_waited_for(monkeypatch):
     monkeypatch.setattr(asyncio, "sleep", AsyncMock())
-    pod, warning = asyncio.run(admit(manifest(), Answers(None, None, pool()), IMAGE))
-    assert (pod["spec"]["initContainers"][-1]["name"], warning) == ("kvpool", None)
+    pod, outcome, warning = asyncio.run(admit(manifest(), Answers(None, None, pool()), IMAGE))
+    assert (pod["spec"]["initContainers"][-1]["name"], outcome, warning) == ("kvpool", "injected", None)
 
 
 @pytest.mark.parametrize("failure", [ApiError("timed out"), KeyError("a bug")])
 def test_no_failure_of_the_operator_keeps_a_pod_out(failure):
-    pod, warning = asyncio.run(admit(manifest(), Answers(failure), IMAGE))
-    assert pod == manifest()
+    pod, outcome, warning = asyncio.run(admit(manifest(), Answers(failure), IMAGE))
+    assert (pod, outcome) == (manifest(), "failed")
     assert "added no sidecar" in warning
     assert asyncio.run(mesh_annotations(manifest(), Answers(failure))) == {}
 
@@ -64,3 +72,19 @@ def test_the_installed_folder_alone_gives_an_engine_the_plugin(tmp_path):
         "kvpool",
         "sitecustomize.py",
     ]
+
+
+@pytest.mark.parametrize(
+    ("owned", "ends_in", "outcome"), [(True, 30, "injected"), (False, 30, "skipped"), (True, -30, "skipped")]
+)
+def test_under_a_full_quota_only_a_pod_whose_predecessor_is_ending_is_left_to_wait(owned, ends_in, outcome):
+    new = manifest(engine(resources={"requests": {"memory": "1Gi"}}))
+    new["metadata"]["ownerReferences"] = [{"kind": "ReplicaSet", "name": "chat"}] if owned else []
+    old = pod("old", deletionTimestamp=(datetime.now(UTC) + timedelta(seconds=ends_in)).isoformat())
+    api = Answers(pool(), rules=quota({"memory": "4Gi"}, {"memory": "2560Mi"}), pods=[old])
+
+    admission = asyncio.run(admit(new, api, IMAGE))
+
+    assert (admission.outcome, admission.pod["spec"] == new["spec"]) == (outcome, outcome == "skipped")
+    kept = admission.pod["metadata"]["annotations"].get("kvpool.io/no-room", "")
+    assert kept.startswith("ResourceQuota team leaves 512Mi of memory") == (outcome == "skipped")

@@ -4,6 +4,6 @@ kind: PrometheusRule
 metadata:
   name: kvpool
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "kvpool.monitoringLabels" (list . dict) | nindent 4 }}
+  {{- include "kvpool.metadata" (dict "root" $ "labels" $.Values.monitoring.labels) | nindent 2 }}
 spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}

@@ -4,7 +4,7 @@ kind: ConfigMap
 metadata:
   name: kvpool-dashboard
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "kvpool.monitoringLabels" (list . (dict "grafana_dashboard" "1")) | nindent 4 }}
+  {{- include "kvpool.metadata" (dict "root" $ "labels" (merge (dict) $.Values.monitoring.labels (dict "grafana_dashboard" "1"))) | nindent 2 }}
 data:
   kvpool.json: | {{- .Files.Get "files/dashboard.json" | nindent 4 }}
 {{- end }}

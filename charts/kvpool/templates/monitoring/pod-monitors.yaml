@@ -11,9 +11,9 @@ kind: PodMonitor
 metadata:
   name: {{ $job }}
   namespace: {{ $.Release.Namespace | quote }}
-  labels: {{- include "kvpool.monitoringLabels" (list $ dict) | nindent 4 }}
+  {{- include "kvpool.metadata" (dict "root" $ "labels" $.Values.monitoring.labels) | nindent 2 }}
 spec:
-  namespaceSelector: {any: true}
+  namespaceSelector: {{ empty $.Values.watchNamespaces | ternary (dict "any" true) (dict "matchNames" $.Values.watchNamespaces) | toJson }}
   selector:
     {{ first $pods }}
   podMetricsEndpoints:
@@ -24,4 +24,19 @@ spec:
         - {action: replace, targetLabel: job, replacement: {{ $job }}}
         - {action: replace, targetLabel: pool, sourceLabels: [__meta_kubernetes_pod_label_{{ last $pods }}]}
 {{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: kvpool-operator
+  namespace: {{ .Release.Namespace | quote }}
+  {{- include "kvpool.metadata" (dict "root" $ "labels" $.Values.monitoring.labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "kvpool.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: kvpool-admin
+      honorLabels: true # what it says of a pool has that pool's namespace
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: kvpool-operator}
 {{- end }}

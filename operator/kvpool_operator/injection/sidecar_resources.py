@@ -1,0 +1,74 @@
+"""The requests and limits of the containers that a pod gains: computed, then the pool's own, then its namespace's."""
+
+from typing import NamedTuple
+
+from kvpool_operator.injection.pod_settings import CannotJoin, PodSettings
+from kvpool_operator.kube.models import Json, NamespaceRules, Pod, ResourceRequirements, amount
+from kvpool_operator.resources import containers
+from kvpool_operator.resources.bounds import Bounds, bounds_for, quota_that_only_we_would_bring
+from kvpool_operator.resources.fitting import CPU_LIMIT, fitted
+
+_MIB = 1 << 20
+# The daemon and NIXL take 200 MB. Where a rule leaves less than the usual, the least will do.
+_USUAL_BYTES, _LEAST_BYTES = 384 * _MIB, 256 * _MIB
+_LEAST_CPU = "50m"
+
+
+class Resources(NamedTuple):
+    of_sidecar: Json
+    of_installer: Json  # and of the other init containers that run once
+
+
+def resources(pod: Pod, settings: PodSettings, rules: NamespaceRules) -> Resources:
+    """Raise NoRoom if the namespace's rules leave too little."""
+    if quota := quota_that_only_we_would_bring(pod.spec, rules):
+        raise CannotJoin(
+            f"With a sidecar the pod would fall under ResourceQuota {quota}, which refuses containers that state no "
+            "resources. Give them requests and limits."
+        )
+    bounds = bounds_for(pod.spec, rules)
+    wanted = _wanted(pod, settings, limit_is_free=not bounds.get("memory", Bounds()).caps_limits)
+    sidecar = fitted(wanted, bounds, floors={"cpu": _LEAST_CPU, "memory": _memory(settings, _LEAST_BYTES)})
+    installer = {
+        side: {name: value for name, value in amounts.items() if name == "cpu"} | {"memory": "128Mi"}
+        for side, amounts in sidecar.items()
+    }
+    return Resources(sidecar, fitted(installer, bounds, floors={"cpu": _LEAST_CPU}))
+
+
+def _wanted(pod: Pod, settings: PodSettings, *, limit_is_free: bool) -> Json:
+    page, guaranteed = settings.pool.spec.huge_page_size, _is_guaranteed(pod)
+    needed: Json = {"memory": _mebibytes(_memory(settings, _USUAL_BYTES))}
+    limits = dict(needed)
+    if page:
+        needed[f"hugepages-{page}"] = limits[f"hugepages-{page}"] = _mebibytes(settings.size)
+        # Some nodes count hugepages against the memory limit too. A higher limit reserves nothing, unless the pod is
+        # Guaranteed or a rule goes by it. There the sidecar says what to set, should its node be one of those.
+        if limit_is_free and not guaranteed:
+            limits["memory"] = _mebibytes(_memory(settings, _USUAL_BYTES) + settings.size)
+    theirs = settings.pool.spec.sidecar.resources
+    merged = containers.overridden(ResourceRequirements(requests=needed | {"cpu": "100m"}, limits=limits), theirs)
+    if guaranteed:
+        # A CPU limit throttles leases and fetches, so it is set only where the pod's class or a rule depends on it.
+        kept = {"cpu": (theirs.requests | theirs.limits).get("cpu", CPU_LIMIT), "memory": merged["limits"]["memory"]}
+        return {side: amounts | kept for side, amounts in merged.items()}
+    return merged
+
+
+def _memory(settings: PodSettings, for_processes: int) -> int:
+    # Both processes' page tables, and the index. That takes about 60 bytes a block, and twice as much during a
+    # hand-over, which fits with blocks of 32 KiB or more.
+    beside_pool = for_processes + settings.size // 128
+    return beside_pool if settings.pool.spec.huge_page_size else beside_pool + settings.size
+
+
+def _mebibytes(count: int) -> str:
+    return f"{-(-count // _MIB)}Mi"
+
+
+def _is_guaranteed(pod: Pod) -> bool:
+    return all(
+        name in limits and amount(requests.get(name, limits[name])) == amount(limits[name])
+        for requests, limits in ((c.resources.requests, c.resources.limits) for c in pod.spec.all_containers)
+        for name in ("cpu", "memory")
+    )
