@@ -7,9 +7,13 @@ from pathlib import Path
 RELEASE = "85250f8"
 
 
+def unpack(folder, *paths):
+    archive = subprocess.check_output(["git", "archive", RELEASE, *paths], cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
 def released_packages(folder):
     """Unpack it into `folder`, and return the PYTHONPATH that runs it."""
     packages = ["cli", "client", "common", "metaserver", "operator", "sidecar"]
-    archive = subprocess.check_output(["git", "archive", RELEASE, *packages], cwd=Path(__file__).parents[1])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    unpack(folder, *packages)
     return os.pathsep.join(str(folder / package) for package in packages)

@@ -13,7 +13,7 @@ else
 	KVPOOL_CLUSTER_FAMILY=ipv6 tests/rigs/cluster/run $(CLUSTER_TESTS) tests/cluster/test_strangers.py
 endif
 
-# The rollouts and the router example, which CI has no time for. Each prints how many prompts hit.
+# What CI has no time for. The rollouts and the router example print how many prompts hit.
 test-long: $(VENV)/installed-dev .venv-routers/installed
 	tests/rigs/cluster/run $(CLUSTER_TESTS) --timeout 1200 -rP tests/cluster/long
 

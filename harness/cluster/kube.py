@@ -10,7 +10,13 @@ import httpx
 from harness.support import eventually
 
 PATIENCE = 120
-GROUPS = {"kvpools": "apis/kvpool.io/v1alpha1", "deployments": "apis/apps/v1", "replicasets": "apis/apps/v1"}
+GROUPS = {
+    "kvpools": "apis/kvpool.io/v1alpha1",
+    "deployments": "apis/apps/v1",
+    "replicasets": "apis/apps/v1",
+    "leases": "apis/coordination.k8s.io/v1",
+    "poddisruptionbudgets": "apis/policy/v1",
+}
 
 
 def until(predicate, seconds=PATIENCE):

@@ -41,14 +41,17 @@ def local_operator(folder, *, server=None, watch_seconds=None):
         *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", f"{folder}/tls.key", "-out", f"{folder}/tls.crt"),
     )
     with contextlib.closing(Ports()) as ports:
-        address = f"127.0.0.1:{ports.take()}"
+        address, admin = (f"127.0.0.1:{ports.take()}" for _ in range(2))
     hurry = f"from kvpool_operator import app; app.WATCH_SECONDS = {watch_seconds}; " if watch_seconds else ""
     program = f"{hurry}from kvpool_cli.main import main; main()"
-    flags = f"--image={IMAGE}", f"--listen={address}", f"--tls-dir={folder}"
+    flags = f"--image={IMAGE}", f"--listen={address}", f"--admin={admin}", f"--tls-dir={folder}"
     with subprocess.Popen([sys.executable, "-c", program, "operator", *flags], env=env) as process:
         try:
             yield LocalOperator(process.pid, f"https://{address}", (folder / "tls.crt").read_bytes())
         finally:
+            process.terminate()  # so that it hands its Lease back
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
             process.kill()
 
 

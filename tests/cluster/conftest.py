@@ -39,5 +39,10 @@ def new_space(http, request):
 
 
 @pytest.fixture
+def system(http):
+    return Namespace(http, release.SYSTEM)
+
+
+@pytest.fixture
 def space(new_space):
     return new_space()

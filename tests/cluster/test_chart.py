@@ -2,10 +2,11 @@ import pytest
 import yaml
 
 from harness.cluster import light
-from harness.cluster.kube import Namespace, run
+from harness.cluster.kube import Namespace, checked, run
 from harness.cluster.release import CHART, ROOT, SYSTEM, image_flags
 
 ACCOUNT = f"--as=system:serviceaccount:{SYSTEM}:kvpool-operator"
+ONE_GI = {"resources": {"limits": {"memory": "1Gi"}}}
 POD_NAME = {"fieldRef": {"fieldPath": "metadata.name"}}
 
 
@@ -76,6 +77,11 @@ def test_the_image_is_not_root_and_has_no_torch(http):
     assert answer.stdout.split() == ["65532", "None"]
 
 
+def test_the_image_has_nixls_open_driver_for_mlx5_and_none_of_its_proprietary_ones(system):
+    found = system.kubectl("exec", "deployment/kvpool-operator", "--", "find", "/usr", "-name", "libuct_ib_mlx5*.so*")
+    assert [path.rpartition("/")[2] for path in found.stdout.split()] == ["libuct_ib_mlx5.so.0.0.0"]
+
+
 @pytest.mark.parametrize(
     "example", [("-f", "chat.yaml"), ("-f", "rdma.yaml"), ("-f", "router.yaml"), ("-k", "prefill-decode")]
 )
@@ -116,7 +122,9 @@ def test_the_api_server_accepts_the_data_parallel_examples_pool_and_pods(http, t
         ({"sidecar": {"image": "kvpool "}}, "spec.sidecar.image", "no spaces"),
         ({"sidecar": {"resources": {"limits": {"memory": "4GB"}}}}, "spec.sidecar.resources.limits", "like 500m"),
         ({"sidecar": {"resources": {"limits": {"mem": "4Gi"}}}}, "spec.sidecar.resources.limits", "write cpu, memory"),
-        ({"sidecar": {"resources": {"limits": {"cpu": 0.5}}}}, "spec.sidecar.resources.limits.cpu", "integer,string"),
+        ({"sidecar": {"resources": {"limits": {"cpu": -0.5}}}}, "spec.sidecar.resources.limits", "like 500m"),
+        ({"size": "64Gi", "sidecar": ONE_GI}, "spec.sidecar.resources.limits", "leave it out"),
+        ({"metaserver": {"labels": {"kvpool.io/pool": "chat"}}}, "spec.metaserver.labels", "remove those"),
         (
             {"sidecar": {"env": [{"name": "A", "value": "", "valueFrom": POD_NAME}]}},
             "spec.sidecar.env[0]",
@@ -159,3 +167,49 @@ def test_a_size_may_be_written_in_any_of_kubernetes_ways(http, size):
     manifest = light.pool() | {"spec": {"size": size, "hugePageSize": "2Mi"}}
     spec = Namespace(http, SYSTEM).post(manifest, dryRun="All").json()["spec"]
     assert (spec["reclaim"], spec["decodeCheckpoints"]) == ({"policy": "two-class", "ownerThreshold": 3}, 0)
+
+
+def test_numbers_may_be_written_as_in_any_manifest(system):
+    half = {"resources": {"requests": {"cpu": 0.25}, "limits": {"cpu": 0.5}}}
+    manifest = light.pool(salt=2, sidecar=half, metaserver=half)
+
+    for how in ("--server-side=true", "--server-side=false"):
+        applied = system.kubectl("apply", how, "--dry-run=server", "-o=json", "-f=-", stdin=yaml.dump(manifest))
+        spec = yaml.safe_load(applied.stdout)["spec"]
+        assert (spec["salt"], spec["sidecar"]["resources"]["limits"]) == (2, {"cpu": "0.5"})
+    assert "Put it in quotes" in system.post(light.pool(salt=1.1), dryRun="All").json()["message"]
+
+
+def test_a_memory_limit_need_not_hold_a_pool_of_hugepages(system):
+    checked(system.post(light.pool(size="64Gi", hugePageSize="2Mi", sidecar=ONE_GI), dryRun="All"))
+
+
+@pytest.mark.parametrize(
+    ("outer", "template", "words"),
+    [
+        ({}, {"annotations": {"kvpool.io/pool": "chat"}}, "among the pod's labels"),
+        ({}, {"labels": {"kvpool.io/Pool": "chat"}}, "in lower case"),
+        ({"kvpool.io/pool": "chat"}, {}, "Move the label"),
+        ({}, {"labels": {"kvpool.io/pool": "chat"}, "annotations": {"kvpool.io/Size": "1Gi"}}, "kvpool.io/size"),
+        (
+            {"kvpool.io/pool": "chat"},
+            {"labels": {"kvpool.io/pool": "chat"}, "annotations": {"kvpool.io/size": "1Gi"}},
+            "",
+        ),
+        ({}, {}, ""),
+    ],
+)
+def test_a_workload_with_a_misplaced_key_gets_a_warning_as_it_is_applied(system, outer, template, words):
+    workload, ours = light.deployment("chat"), {"app": "chat"}
+    workload["metadata"]["labels"] = outer
+    workload["spec"]["selector"]["matchLabels"] = ours
+    workload["spec"]["template"]["metadata"] = template | {"labels": ours | template.get("labels", {})}
+
+    warning = system.kubectl("create", "--dry-run=server", "-f=-", stdin=yaml.dump(workload)).stderr
+
+    assert (words in warning, warning.count("Warning")) == (True, bool(words)), warning
+
+
+def test_a_pod_with_the_label_as_an_annotation_gets_a_warning(system):
+    pod = light.pod("a") | {"metadata": {"name": "a", "annotations": {"kvpool.io/pool": "chat"}}}
+    assert "among the pod's labels" in system.post(pod, dryRun="All").headers["Warning"]

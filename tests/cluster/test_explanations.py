@@ -37,12 +37,23 @@ def image(space, pool, pod):
 
 
 def memory(space, pool, pod):
-    space.create(light.pool(pool, size="512Mi", sidecar={"resources": {"limits": {"memory": "384Mi"}}}), pod())
-    yield "SidecarOutOfMemory", "384"
+    space.create(light.pool(pool, size="15Ti", sidecar={"resources": {"requests": {"memory": "64Mi"}}}), pod())
+    yield "SidecarOutOfMemory", "this machine has", "lower the pool's size"
     status = space.get("pods", pool)["status"]
     assert all(each["ready"] for each in status["containerStatuses"] + status["initContainerStatuses"])
     assert status["initContainerStatuses"][-1]["restartCount"] == 0
-    space.patch("kvpools", pool, {"spec": {"sidecar": {"resources": {"limits": None}}}})
+    space.patch("kvpools", pool, {"spec": {"size": "16Mi"}})
+    space.replace_pod(pod())
+
+
+def killed(space, pool, pod):
+    space.create(light.pool(pool), pod())
+    space.wait_sharing(pool, pool=pool)
+    space.kubectl(
+        "exec", pool, "-c", "kvpool", "--", "sh", "-c", "head -c 1G /dev/zero >/kvpool/memory/ballast", check=False
+    )
+    yield "SidecarOutOfMemory", "the sidecar was killed for lack of memory", "resources.limits.memory"
+    space.patch("kvpools", pool, {"spec": {"sidecar": {"resources": {"limits": {"memory": "2Gi"}}}}})
     space.replace_pod(pod())
 
 
@@ -100,7 +111,7 @@ def unreachable(space, pool, pod):
 CAUSES = {
     cause.__name__.replace("_", "-"): cause
     for cause in (
-        *(not_injected, image, newer_spec, stood_down, memory, hashes, fingerprints),
+        *(killed, not_injected, image, newer_spec, stood_down, memory, hashes, fingerprints),
         *(hugepages, never_attached, unreachable),
     )
 }

@@ -6,20 +6,13 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
 from harness.cluster import light, release
-from harness.cluster.kube import Namespace, is_ready, run, until
+from harness.cluster.kube import is_ready, run, until
 from harness.cluster.light import call, expect_hit, expect_sharing
 from harness.cluster.local_operator import local_operator, silencing_relay
+from harness.cluster.release import OPERATOR
 
-OPERATOR = "app.kubernetes.io/name=kvpool-operator"
 SECRET = "kvpool-webhook-tls"
-
-
-@pytest.fixture
-def system(http):
-    return Namespace(http, release.SYSTEM)
 
 
 @contextmanager
@@ -45,16 +38,17 @@ def serving(space, pod):
 
 def test_an_upgrade_keeps_pools_pods_and_webhook_and_updates_the_crd(http, space, system, tmp_path):
     chart = Path(shutil.copytree(release.CHART, tmp_path / "chart"))
-    crd = chart / "templates/crd.yaml"
+    crd = chart / "files/crd.yaml"
     crd.write_text(crd.read_text().replace("What the pool should be.", "What the pool shall be."))
     space.create(light.pool(), light.pod("a"))
     light.save(space, "a", "prompt")
-    certificate, [operator] = system.get("secrets", SECRET)["data"], system.all("pods", OPERATOR)
+    certificate = system.get("secrets", SECRET)["data"]
+    operators = {f"pod/{pod['metadata']['name']}" for pod in system.all("pods", OPERATOR)}
 
     with serving(space, "a"):
         # A flag that reaches the metaserver as a new image would.
         release.install(http, "--set", "image.pullPolicy=Never", chart=str(chart))
-        until(lambda: operator["metadata"]["name"] not in system.kubectl("get", "pods").stdout)
+        until(lambda: operators.isdisjoint(system.kubectl("get", "pods", "-o", "name").stdout.split()))
         space.create(light.pod("b"))
 
         def pull_policies():
@@ -70,14 +64,14 @@ def test_an_upgrade_keeps_pools_pods_and_webhook_and_updates_the_crd(http, space
 
 
 def test_a_changed_certificate_is_picked_up_with_no_restart(http, system):
-    certificate, [operator] = system.get("secrets", SECRET)["data"], system.all("pods", OPERATOR)
+    certificate, operators = system.get("secrets", SECRET)["data"], system.all("pods", OPERATOR)
     system.delete("secrets", SECRET)
 
     run("helm", "upgrade", "kvpool", release.CHART, "-n", release.SYSTEM, "--reset-then-reuse-values")
 
     assert system.get("secrets", SECRET)["data"]["ca.crt"] != certificate["ca.crt"]
     release.wait_for_webhook(http)
-    assert [pod["status"] for pod in system.all("pods", OPERATOR)] == [operator["status"]]
+    assert [pod["status"] for pod in system.all("pods", OPERATOR)] == [pod["status"] for pod in operators]
 
 
 def test_without_the_operator_pods_come_go_and_share_and_uninstalling_leaves_nothing_stuck(http, space, system):
@@ -102,17 +96,15 @@ def test_without_the_operator_pods_come_go_and_share_and_uninstalling_leaves_not
         release.install(http)
 
 
-def test_a_watch_that_goes_silent_is_renewed(http, space, system, tmp_path):
-    system.patch("deployments", "kvpool-operator", {"spec": {"replicas": 0}})
-    try:
-        until(lambda: not system.kubectl("get", "pods", "-o", "name").stdout)
-        with silencing_relay(http.base_url) as relay, local_operator(tmp_path, server=relay.url, watch_seconds=5):
-            until(lambda: relay.silence("kvpools"))
-            space.create(light.pool())
-            until(lambda: space.get("services", "chat-metaserver"))
-    finally:
-        system.patch("deployments", "kvpool-operator", {"spec": {"replicas": 1}})
-        release.wait_for_webhook(http)
+def test_a_watch_that_goes_silent_is_renewed(http, space, tmp_path):
+    with (
+        release.operator_stopped(http),
+        silencing_relay(http.base_url) as relay,
+        local_operator(tmp_path, server=relay.url, watch_seconds=5),
+    ):
+        until(lambda: relay.silence("kvpools"))
+        space.create(light.pool())
+        until(lambda: space.get("services", "chat-metaserver"))
 
 
 def test_the_operator_says_in_one_line_why_it_cannot_start(tmp_path):

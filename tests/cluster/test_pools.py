@@ -1,9 +1,11 @@
 """What a KVPool owns, and the effect of each of its fields and of each annotation."""
 
+import threading
+
 from harness.cluster import light
 from harness.cluster.kube import is_ready, until
 from harness.cluster.light import BLOCKS, call, engine, expect_hit, expect_sharing, save
-from harness.cluster.release import IMAGE
+from harness.cluster.release import IMAGE, operator_metrics
 
 METASERVER = "app.kubernetes.io/name=kvpool-metaserver"
 
@@ -51,16 +53,26 @@ def test_an_object_of_the_users_with_the_same_name_is_left_alone(space):
 
 def test_the_metaserver_is_placed_and_sized_as_the_spec_says(space):
     toleration = {"key": "spot", "operator": "Exists"}
+    apart = {"weight": 1, "podAffinityTerm": {"topologyKey": "zone"}}
     placed = {
         "nodeSelector": {"kvpool-test": "x"},
         "tolerations": [toleration],
         "resources": {"limits": {"memory": "1Gi"}},
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        "priorityClassName": "system-cluster-critical",
+        "labels": {"team": "a"},
+        "annotations": {"note": "b"},
     }
     space.create(light.pool(metaserver=placed, sidecar={"imagePullSecrets": [{"name": "registry"}]}))
 
     [pod] = until(lambda: [each for each in space.all("pods", METASERVER) if each["status"].get("conditions")])
     assert "selector" in pod["status"]["conditions"][0]["message"]
     assert toleration in pod["spec"]["tolerations"]
+    assert (pod["spec"]["affinity"], pod["spec"]["priorityClassName"]) == (
+        placed["affinity"],
+        placed["priorityClassName"],
+    )
+    assert (pod["metadata"]["labels"]["team"], pod["metadata"]["annotations"]) == ("a", {"note": "b"})
     assert pod["spec"]["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}
     assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
     assert space.wait_for("MetaserverStarting", kind="Ready")["status"] == "False"
@@ -96,7 +108,11 @@ def test_status_follows_the_pool_and_is_not_written_while_nothing_changes(space)
     expect_sharing(space, "a", "b", "prompt")
     assert call(space, "a", "/load", "never saved", BLOCKS) == 0
     misses = space.sidecar("b", "/v1/stats")["misses"] + BLOCKS
+    metaserver = "services/chat-metaserver:kvpool-admin"
+    sizing = until(lambda: (found := space.ask(metaserver, "/v1/sizing"))["blocks"] == BLOCKS + misses and found)
+    assert "hit rate" in sizing["summary"]
     expected = {
+        "sizing": sizing["summary"],
         "observedGeneration": 1,
         "members": 2,
         "blocks": {"retained": BLOCKS, "reclaimable": BLOCKS},
@@ -166,7 +182,22 @@ def test_pods_of_many_shapes_share_with_each_other(space):
     assert (variables["PYTHONPATH"], variables["VLLM_PLUGINS"]) == ("/kvpool/python:/app", "kvpool,theirs")
 
 
-def test_a_pod_whose_pool_is_missing_runs_as_it_is_with_a_warning(space):
+def test_a_pod_whose_pool_is_missing_runs_as_it_is_with_a_warning_and_is_counted(http, space):
+    def counts():
+        sample = f'kvpool_pods_without_sidecar{{namespace="{space.name}",pool="chat"}}'
+        return [samples.get(sample) for samples in operator_metrics(http).values()]
+
     assert "no KVPool named 'chat'" in space.apply(light.pod("a")).stderr
     until(lambda: is_ready(space.get("pods", "a")))
     assert "initContainers" not in space.get("pods", "a")["spec"]
+    until(lambda: counts() == [1, 1])
+    space.delete("pods", "a")
+    until(lambda: counts() == [None, None])
+
+
+def test_a_pod_that_comes_three_seconds_before_its_pool_gets_its_sidecar(space):
+    later = threading.Timer(3, space.create, [light.pool()])
+    later.start()
+    pod = space.post(light.pod("a"), dryRun="All").json()
+    later.join()
+    assert pod["spec"]["initContainers"][-1]["name"] == "kvpool"

@@ -3,7 +3,7 @@
 import re
 
 from harness.cluster import light, release, rollouts
-from harness.cluster.kube import Namespace, until
+from harness.cluster.kube import until
 from harness.cluster.light import BLOCKS, call
 from harness.cluster.rollouts import GRACE_SECONDS
 from kvpool_operator.resources.containers import restricted
@@ -37,7 +37,6 @@ def test_the_hand_over_starts_at_the_delete_while_a_slow_engine_still_serves(new
 
 
 def test_the_last_pod_leaves_at_once_and_its_event_is_posted_once_across_restarts_of_the_operator(http, space):
-    system = Namespace(http, release.SYSTEM)
     space.create(light.pool(size=rollouts.SIZE), pod("last"))
     prompts = rollouts.half_fill(space, ["last"])
 
@@ -55,13 +54,8 @@ def test_the_last_pod_leaves_at_once_and_its_event_is_posted_once_across_restart
     assert len(rollouts.hand_over_events(space)) == 1
 
     space.delete("events", name)  # as the API server does after an hour
-    system.patch("deployments", "kvpool-operator", {"spec": {"replicas": 0}})
-    try:
-        until(lambda: not system.kubectl("get", "pods", "-o", "name").stdout)
+    with release.operator_stopped(http):
         space.patch("kvpools", "chat", {"spec": {"salt": "so that the new operator writes a status"}})
-    finally:
-        system.patch("deployments", "kvpool-operator", {"spec": {"replicas": 1}})
-        release.wait_for_webhook(http)
     space.wait_for("Serving", kind="Ready")
     assert rollouts.hand_over_events(space) == []
 
