@@ -52,7 +52,7 @@ def killed(space, pool, pod):
     space.kubectl(
         "exec", pool, "-c", "kvpool", "--", "sh", "-c", "head -c 1G /dev/zero >/kvpool/memory/ballast", check=False
     )
-    yield "SidecarOutOfMemory", "the sidecar was killed for lack of memory", "resources.limits.memory"
+    yield "SidecarOutOfMemory", "the sidecar was killed, as a rule for lack of memory", "resources.limits.memory"
     space.patch("kvpools", pool, {"spec": {"sidecar": {"resources": {"limits": {"memory": "2Gi"}}}}})
     space.replace_pod(pod())
 

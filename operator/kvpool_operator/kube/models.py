@@ -212,6 +212,7 @@ class ContainerStateWaiting(KubeStruct, frozen=True):
 
 class ContainerStateTerminated(KubeStruct, frozen=True):
     reason: str = ""
+    exit_code: int = 0
     finished_at: datetime | None = None
 
 

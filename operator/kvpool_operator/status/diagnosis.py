@@ -22,6 +22,7 @@ UNPROBED_START_SECONDS = 600
 # A sidecar that was killed for memory runs again at once. Without this, the condition would hardly ever show it.
 OOM_SHOWN_SECONDS = 600
 RESTART = "restart the workload (kubectl rollout restart)"
+_KILLED = 128 + 9  # the exit code
 _FAILS_TO_RUN = ("RunContainer", "CrashLoop")
 _STUCK = ("ErrImage", "ImagePull", "InvalidImageName", "CreateContainer", *_FAILS_TO_RUN)
 _NOTICES = {
@@ -70,15 +71,18 @@ def diagnose(pool: KVPool, pods: list[Pod], members: list[MemberStatus] | None, 
 def _check_killed(pod: Pod, now: float) -> Diagnosis | None:
     for container in pod.status.init_container_statuses:
         end = container.state.terminated or container.last_state.terminated
-        if container.name != names.SIDECAR or end is None or end.reason != "OOMKilled":
+        if container.name != names.SIDECAR or end is None:
+            continue
+        # A runtime may miss the kernel's notice. The sidecar has no probe, so little else sends it SIGKILL.
+        if end.reason != "OOMKilled" and end.exit_code != _KILLED:
             continue
         if container.state.waiting.reason or (
             end.finished_at and now - end.finished_at.timestamp() < OOM_SHOWN_SECONDS
         ):
             return Diagnosis(
                 Reason.SIDECAR_OUT_OF_MEMORY,
-                "the sidecar was killed for lack of memory. Raise spec.sidecar.resources.limits.memory, and "
-                f"{RESTART}.",
+                "the sidecar was killed, as a rule for lack of memory. Raise spec.sidecar.resources.limits.memory, "
+                f"and {RESTART}.",
             )
     return None
 

@@ -1,6 +1,5 @@
 """Upgrade from the released commit, with its own chart and programs, as the manual says."""
 
-import json
 
 import pytest
 
@@ -47,12 +46,6 @@ def old_release(http, tmp_path):
         release.install(http)
 
 
-def reasons_since(space, version):
-    watch = {"watch": "true", "resourceVersion": version, "timeoutSeconds": 1}
-    pools = [json.loads(line)["object"] for line in space.http.get(space.path("kvpools"), params=watch).iter_lines()]
-    return {condition["reason"] for pool in pools for condition in pool["status"]["conditions"]}
-
-
 def test_stored_pools_stay_valid_and_no_pod_needs_a_restart(http, old_release, space, system):
     pools = {
         "plain": light.pool("plain") | {"spec": {"size": "16Mi"}},
@@ -69,7 +62,6 @@ def test_stored_pools_stay_valid_and_no_pod_needs_a_restart(http, old_release, s
         space.wait_for("AllPodsSharing", pool)
     assert space.get("pods", "a")["spec"]["initContainers"][-1]["image"] == OLD_IMAGE
     light.save(space, "a", "prompt")
-    version = space.get("kvpools", "full")["metadata"]["resourceVersion"]
 
     release.install(http, "--reset-then-reuse-values")
 
@@ -81,10 +73,11 @@ def test_stored_pools_stay_valid_and_no_pod_needs_a_restart(http, old_release, s
     for pool in pools:
         space.wait_for("AllPodsSharing", pool)
     light.expect_hit(space, "a", "prompt")
-    reasons = reasons_since(space, version)
-    assert ("AllPodsSharing" in reasons, "RestartNeeded" in reasons) == (True, False)
+    assert [each for pool in pools for each in space.warnings(pool) if each[0] == "RestartNeeded"] == []
 
     assert "leave it out" in space.post(hopeless | {"metadata": {"name": "new"}}).text
     assert space.create(light.pod("c", pool="plain"))["spec"]["initContainers"][-1]["image"] == release.IMAGE
     space.patch("kvpools", "full", {"spec": {"sidecar": {"port": 9100}}})
-    assert "a change of sidecar." in space.wait_for("RestartNeeded", "full")["message"]
+    message = space.wait_for("RestartNeeded", "full")["message"]
+    assert "a change of sidecar." in message
+    until(lambda: ("RestartNeeded", message) in space.warnings("full"))

@@ -271,14 +271,15 @@ def test_a_pod_that_has_taken_blocks_before_its_engine_attaches_is_only_starting
 @pytest.mark.parametrize(
     ("why", "state", "age", "reason"),
     [
-        ("OOMKilled", {"waiting": {"reason": "CrashLoopBackOff"}}, 9999, "SidecarOutOfMemory"),
-        ("OOMKilled", {"running": {}}, OOM_SHOWN_SECONDS - 1, "SidecarOutOfMemory"),
-        ("OOMKilled", {"running": {}}, OOM_SHOWN_SECONDS, "AllPodsSharing"),
-        ("Error", {"waiting": {"reason": "CrashLoopBackOff"}}, 1, "SidecarNotStarting"),
+        ({"reason": "OOMKilled"}, {"waiting": {"reason": "CrashLoopBackOff"}}, 9999, "SidecarOutOfMemory"),
+        ({"reason": "OOMKilled"}, {"running": {}}, OOM_SHOWN_SECONDS - 1, "SidecarOutOfMemory"),
+        ({"reason": "OOMKilled"}, {"running": {}}, OOM_SHOWN_SECONDS, "AllPodsSharing"),
+        ({"reason": "Error", "exitCode": 137}, {"running": {}}, 1, "SidecarOutOfMemory"),
+        ({"reason": "Error", "exitCode": 1}, {"waiting": {"reason": "CrashLoopBackOff"}}, 1, "SidecarNotStarting"),
     ],
 )
 def test_a_sidecar_that_was_killed_for_memory_is_told_from_one_that_crashes(why, state, age, reason):
-    last = {"terminated": {"reason": why, "finishedAt": moment(age)}}
+    last = {"terminated": why | {"finishedAt": moment(age)}}
     status = {"phase": "Running", "initContainerStatuses": [{"name": "kvpool", "state": state, "lastState": last}]}
 
     assert lasting([pod("a", status=status)], [member("a")]).condition.reason == reason
