@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from harness.cluster.release import CHART, ROOT
+from harness.released import RELEASE
 
 SCHEMA = json.loads((ROOT / "charts/kvpool/values.schema.json").read_text())
 DIGEST = "sha256:" + "a" * 64
@@ -161,11 +162,31 @@ def test_with_a_list_of_namespaces_nothing_is_bound_or_called_outside_them():
         ("watchNamespaces", ["a,b"], "watchNamespaces"),
         ("podDisruptionBudget", {"minAvailable": 1, "maxUnavailable": 1}, "Remove one"),
         ("podLabels", {"app.kubernetes.io/name": "mine"}, "by which kvpool finds its pods"),
-        ("crds", None, "--reset-then-reuse-values"),
+        ("global.commonLabels", {"kvpool.io/pool": "chat"}, "global.commonLabels sets kvpool.io/pool"),
+        ("image.repository", f"kvpool@{DIGEST}", "to image.digest"),
     ],
 )
 def test_a_value_that_could_have_none_is_refused(name, setting, words):
     assert words in helm_template((name, setting)).stderr
+
+
+def without_certificates(made):
+    return [each for each in made if each["kind"] not in ("Secret", "MutatingWebhookConfiguration")]
+
+
+def test_an_upgrade_with_reuse_values_from_the_release_gives_todays_defaults(defaults, tmp_path):
+    """That flag puts the installed chart's values.yaml in the place of the new one."""
+    chart = shutil.copytree(CHART, tmp_path / "kvpool")
+    released = subprocess.check_output(["git", "show", f"{RELEASE}:charts/kvpool/values.yaml"], cwd=ROOT)
+    (chart / "values.yaml").write_bytes(released)
+
+    assert without_certificates(objects(chart=chart)) == without_certificates(defaults)
+    assert at(objects(("crds.keep", False), ("replicaCount", 0), chart=chart), "Deployment.spec.replicas") == 0
+
+
+@pytest.mark.parametrize("name", ["commonLabels", "commonAnnotations", "global", "podDisruptionBudget", "crds.keep"])
+def test_a_value_that_is_left_empty_has_its_default(defaults, name):
+    assert without_certificates(objects((name, None))) == without_certificates(defaults)
 
 
 def test_as_a_dependency_it_bears_the_globals_of_other_charts(tmp_path):

@@ -32,6 +32,9 @@ annotations: {{- toYaml . | nindent 2 }}
 
 {{- define "kvpool.image" -}}
 {{- $repository := required "No kvpool image is published. Build the Dockerfile, push it, and pass --set image.repository=REPOSITORY --set image.tag=TAG" .Values.image.repository }}
+{{- if contains "@" $repository }}
+{{- fail "image.repository ends in a digest. Move what follows the @ to image.digest" }}
+{{- end }}
 {{- if regexMatch ":[^/]*$" $repository }}
 {{- fail "image.repository ends in a tag. Move what follows the colon to image.tag" }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- if .Values.crds.enabled }}
 {{- $crd := .Files.Get "files/crd.yaml" | fromYaml }}
 {{- $kept := .Values.crds.keep | ternary (dict "helm.sh/resource-policy" "keep") (dict) }}

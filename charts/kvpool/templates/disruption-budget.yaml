@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- if .Values.podDisruptionBudget.enabled }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- $pullSecrets := .Values.imagePullSecrets }}
 {{- range .Values.global.imagePullSecrets }}
 {{- $pullSecrets = append $pullSecrets (kindIs "string" . | ternary (dict "name" .) .) | uniq }}

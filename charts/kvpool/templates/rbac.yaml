@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:

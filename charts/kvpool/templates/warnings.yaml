@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- /* The API server gives these warnings itself, to whoever applies an object that the operator would never see. */}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

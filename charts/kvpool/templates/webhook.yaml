@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- $host := printf "kvpool-webhook.%s.svc" .Release.Namespace }}
 {{- $tls := dict }}
 {{- $annotations := dict }}

@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- if .Values.monitoring.alerts }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

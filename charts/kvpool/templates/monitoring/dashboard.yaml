@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- if .Values.monitoring.dashboard }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,3 +1,4 @@
+{{- include "kvpool.fillDefaults" . }}
 {{- if .Values.monitoring.podMonitor }}
 {{- /* Two, since one selector cannot say "or". For each job: its pods' selector, and the label that names their pool. */}}
 {{- $jobs := dict
