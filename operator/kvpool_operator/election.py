@@ -37,12 +37,13 @@ class Election:
         self._api, self._namespace, self._identity = api, namespace, identity
         self._on_change, self._clock = on_change, clock
         self.is_leading = False
-        self._answered_at = clock.monotonic()  # when the last round began that the API server answered
+        self._answered_at = clock.monotonic()  # when the last round began that the API server answered in full
+        self._heard_at = self._answered_at  # when it last said anything, if only a refusal
         self._seen_version, self._seen_at = "", 0.0
 
     @property
     def is_cut_off(self) -> bool:
-        return self._clock.monotonic() - self._answered_at > LEASE_SECONDS
+        return self._clock.monotonic() - self._heard_at > LEASE_SECONDS
 
     async def run(self) -> None:
         try:
@@ -60,6 +61,8 @@ class Election:
             self._answered_at = began
         except (ApiError, TimeoutError) as error:
             holds = self.is_leading and self._clock.monotonic() - self._answered_at < PATIENCE_SECONDS
+            if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:  # admitting pods needs no Lease
+                self._heard_at = self._clock.monotonic()
             lost_a_race = isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT
             if not lost_a_race and began - self._answered_at < PATIENCE_SECONDS:  # and then no more
                 log.warning("Cannot read or write the Lease %s: %s", names.OPERATOR, str(error) or "timed out")
@@ -79,6 +82,7 @@ class Election:
             "kind": "Lease",
             "metadata": {"name": names.OPERATOR, "namespace": self._namespace},
         }
+        self._heard_at = self._clock.monotonic()
         if _holder(lease) not in ("", self._identity):
             if (version := lease["metadata"]["resourceVersion"]) != self._seen_version:
                 self._seen_version, self._seen_at = version, self._clock.monotonic()

@@ -94,3 +94,16 @@ def test_a_leader_bears_one_lost_call_but_steps_down_before_its_lease_expires_an
     assert not first.election.is_cut_off
     round_of(first)
     assert first.election.is_cut_off
+
+
+@pytest.mark.parametrize("refused", ["lease", "write_lease"])
+def test_a_replica_that_is_refused_its_lease_steps_down_but_goes_on_admitting_pods(pair, refused):
+    async def refuse(*_):
+        raise ApiError("forbidden", 403)
+
+    first, _ = pair
+    setattr(first, refused, refuse)
+
+    leads = [round_of(first) for _ in range(LEASE_SECONDS)]
+
+    assert (leads[-1], first.election.is_cut_off) == ([False], False)
