@@ -13,7 +13,7 @@ from kvpool_operator.resources.metaserver import metaserver_resources
 from kvpool_operator.status.conditions import Condition, Reason
 
 # The benchmark's rows `metaserver-recovery` hold these against a real metaserver.
-_BASE_BYTES = 128 << 20
+_BASE_BYTES = 192 << 20  # of which a third is for working out the sizing curve
 _MEMBER_BYTES = 384 << 10
 _BLOCK_BYTES = 44  # and one bit for each member's number, in words of 8 bytes
 
