@@ -108,7 +108,8 @@ def _check_spelling(metadata: ObjectMeta) -> None:
             [closest] = difflib.get_close_matches(key.lower(), _SETTINGS, n=1, cutoff=0)
             raise CannotJoin(f"kvpool has no annotation {key[:63]}. Write {closest}, or remove it.")
     for key in metadata.labels:
-        if key.lower() in _SETTINGS and key.lower() not in metadata.annotations:
+        is_selector = key == names.ROLE_ANNOTATION  # a Service may well choose its pods by that
+        if key.lower() in _SETTINGS and key.lower() not in metadata.annotations and not is_selector:
             raise CannotJoin(f"The label {key} has no effect. Write it as the annotation {key.lower()}.")
 
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 from kvpool_operator.injection.pod_settings import CannotJoin, PodSettings
 from kvpool_operator.kube.models import Json, NamespaceRules, Pod, ResourceRequirements, amount
 from kvpool_operator.resources import containers
-from kvpool_operator.resources.bounds import Bounds, bounds_for, quota_that_only_we_would_bring
+from kvpool_operator.resources.bounds import Bounds, bounds_for, exact, quota_that_only_we_would_bring, total, written
 from kvpool_operator.resources.fitting import CPU_LIMIT, fitted
 
 _MIB = 1 << 20
 # The daemon and NIXL take 200 MB. Where a rule leaves less than the usual, the least will do.
 _USUAL_BYTES, _LEAST_BYTES = 384 * _MIB, 256 * _MIB
 _LEAST_CPU = "50m"
+_CPU_SHARE, _SMALLEST_SHARE = 8, "250m"
 
 
 class Resources(NamedTuple):
@@ -27,7 +28,8 @@ def resources(pod: Pod, settings: PodSettings, rules: NamespaceRules) -> Resourc
             "resources. Give them requests and limits."
         )
     bounds = bounds_for(pod.spec, rules)
-    wanted = _wanted(pod, settings, limit_is_free=not bounds.get("memory", Bounds()).caps_limits)
+    cpu_limit = _share_of_cpu(pod) if bounds.get("cpu", Bounds()).quota.is_finite() else None
+    wanted = _wanted(pod, settings, cpu_limit, limit_is_free=not bounds.get("memory", Bounds()).caps_limits)
     sidecar = fitted(wanted, bounds, floors={"cpu": _LEAST_CPU, "memory": _memory(settings, _LEAST_BYTES)})
     installer = {
         side: {name: value for name, value in amounts.items() if name == "cpu"} | {"memory": "128Mi"}
@@ -36,10 +38,16 @@ def resources(pod: Pod, settings: PodSettings, rules: NamespaceRules) -> Resourc
     return Resources(sidecar, fitted(installer, bounds, floors={"cpu": _LEAST_CPU}))
 
 
-def _wanted(pod: Pod, settings: PodSettings, *, limit_is_free: bool) -> Json:
+def _share_of_cpu(pod: Pod) -> str:
+    """Under a quota, what one sidecar takes is missing for later pods. So it goes by the size of its own."""
+    share = total(pod.spec, "limits", "cpu") / _CPU_SHARE
+    return written("cpu", min(max(share, exact(_SMALLEST_SHARE)), exact(CPU_LIMIT)))
+
+
+def _wanted(pod: Pod, settings: PodSettings, cpu_limit: str | None, *, limit_is_free: bool) -> Json:
     page, guaranteed = settings.pool.spec.huge_page_size, _is_guaranteed(pod)
     needed: Json = {"memory": _mebibytes(_memory(settings, _USUAL_BYTES))}
-    limits = dict(needed)
+    limits = needed | ({"cpu": cpu_limit} if cpu_limit else {})
     if page:
         needed[f"hugepages-{page}"] = limits[f"hugepages-{page}"] = _mebibytes(settings.size)
         # Some nodes count hugepages against the memory limit too. A higher limit reserves nothing, unless the pod is
@@ -50,7 +58,8 @@ def _wanted(pod: Pod, settings: PodSettings, *, limit_is_free: bool) -> Json:
     merged = containers.overridden(ResourceRequirements(requests=needed | {"cpu": "100m"}, limits=limits), theirs)
     if guaranteed:
         # A CPU limit throttles leases and fetches, so it is set only where the pod's class or a rule depends on it.
-        kept = {"cpu": (theirs.requests | theirs.limits).get("cpu", CPU_LIMIT), "memory": merged["limits"]["memory"]}
+        cpu = (theirs.requests | theirs.limits).get("cpu", cpu_limit or CPU_LIMIT)
+        kept = {"cpu": cpu, "memory": merged["limits"]["memory"]}
         return {side: amounts | kept for side, amounts in merged.items()}
     return merged
 
@@ -67,8 +76,12 @@ def _mebibytes(count: int) -> str:
 
 
 def _is_guaranteed(pod: Pod) -> bool:
+    own = pod.spec.resources
+    stated = [own] if {"cpu", "memory"} & (own.requests | own.limits).keys() else []  # the pod's own then decide
     return all(
         name in limits and amount(requests.get(name, limits[name])) == amount(limits[name])
-        for requests, limits in ((c.resources.requests, c.resources.limits) for c in pod.spec.all_containers)
+        for requests, limits in (
+            (r.requests, r.limits) for r in stated or [c.resources for c in pod.spec.all_containers]
+        )
         for name in ("cpu", "memory")
     )

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from kvpool_operator.injection import mesh
+from kvpool_operator.injection import mesh, sidecar_resources
 from kvpool_operator.injection.inject import injected
 from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_settings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
-from kvpool_operator.kube.models import Image, Json, KVPool, Pod
+from kvpool_operator.kube.models import Image, Json, KVPool, NamespaceRules, Pod
 from kvpool_operator.resources.bounds import without_usage
 from kvpool_operator.resources.fitting import NoRoom
 from kvpool_operator.resources.metaserver import metaserver_service
@@ -65,9 +65,9 @@ async def mesh_annotations(manifest: Json, api: KubeApi) -> dict[str, str]:
         if has_sidecar(pod):
             return {}
         pool = await _pool_of(pod, api)
-        pod_settings(pod, pool)  # raises if the pod cannot join
+        await _rules_to_fit(pod, pool, api)  # raises if the pod cannot join
         return mesh.exclusions(pool, pod.metadata.annotations, await api.namespace_annotations(pod.metadata.namespace))
-    except CannotJoin:  # `admit` gives the warning
+    except (CannotJoin, NoRoom):  # `admit` gives the warning
         return {}
     except Exception as error:  # kopf would turn it into a refusal
         log.error("A pod got no annotations for a mesh: %s", error, exc_info=not isinstance(error, ApiError))
@@ -84,14 +84,23 @@ async def _with_sidecar(manifest: Json, api: KubeApi, image: Image) -> Json:
         wanted = metaserver_service(pool)
         service = await _read_with_retries(lambda: api.existing(wanted))
     metaserver_ip = service["spec"]["clusterIP"] if service else None
-    namespace = pod.metadata.namespace
-    annotations, rules = await asyncio.gather(api.namespace_annotations(namespace), api.rules(namespace))
+    annotations, rules = await asyncio.gather(
+        api.namespace_annotations(pod.metadata.namespace), _rules_to_fit(pod, pool, api)
+    )
+    return injected(manifest, pool, image, metaserver_ip, annotations, rules)
+
+
+async def _rules_to_fit(pod: Pod, pool: KVPool, api: KubeApi) -> NamespaceRules:
+    """Raise CannotJoin or NoRoom unless the pod can have a sidecar under them."""
+    settings, rules = pod_settings(pod, pool), await api.rules(pod.metadata.namespace)
     try:
-        return injected(manifest, pool, image, metaserver_ip, annotations, rules)
+        sidecar_resources.resources(pod, settings, rules)
     except NoRoom:
         if not await _is_about_to_have_room(pod, pool, api):
             raise
-        return injected(manifest, pool, image, metaserver_ip, annotations, without_usage(rules))
+        rules = without_usage(rules)
+        sidecar_resources.resources(pod, settings, rules)
+    return rules
 
 
 async def _is_about_to_have_room(pod: Pod, pool: KVPool, api: KubeApi) -> bool:

@@ -84,7 +84,7 @@ def bounds_for(pod: PodSpec, rules: NamespaceRules) -> dict[str, Bounds]:
 
 def _add_range(bounds: dict[str, Bounds], item: LimitRangeItem, pod: PodSpec, *, rule: str) -> None:
     def taken(side: Side, name: str) -> Decimal:
-        return _total(pod, side, name) if item.type == "Pod" else ZERO
+        return total(pod, side, name) if item.type == "Pod" else ZERO
 
     for name, least in item.min.items():
         each = bounds[name]
@@ -112,9 +112,9 @@ def _add_quota(bounds: dict[str, Bounds], quota: ResourceQuota, pod: PodSpec) ->
         name = key.removeprefix(f"{side}.")
         if side == "limits":
             bounds[name].quota = min(bounds[name].quota, exact(hard))
-        taken = exact(quota.status.used.get(key, 0)) + _total(pod, side, name) + exact(pod.overhead.get(name, 0))
+        taken = exact(quota.status.used.get(key, 0)) + total(pod, side, name) + exact(pod.overhead.get(name, 0))
         rooms.append((side, name, exact(hard) - taken))
-    if any(room < 0 and _total(pod, side, name) for side, name, room in rooms):
+    if any(room < 0 and total(pod, side, name) for side, name, room in rooms):
         return  # it refuses the pod anyway. Should room appear this instant, the pod must have its sidecar.
     for side, name, room in rooms:
         each, ceiling = bounds[name], Ceiling(max(room, ZERO), f"ResourceQuota {quota.metadata.name}")
@@ -124,7 +124,7 @@ def _add_quota(bounds: dict[str, Bounds], quota: ResourceQuota, pod: PodSpec) ->
             each.most_request = min(each.most_request, ceiling)
 
 
-def _total(pod: PodSpec, side: Side, name: str) -> Decimal:
+def total(pod: PodSpec, side: Side, name: str) -> Decimal:
     """What the pod takes once it has started. Ours is its last init container, so it runs beside no other one."""
     if name in getattr(pod.resources, side):
         return exact(getattr(pod.resources, side)[name])

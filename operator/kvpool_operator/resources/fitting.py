@@ -13,7 +13,7 @@ from kvpool_operator.resources.bounds import ZERO, Bounds, exact, written
 # Not a whole CPU: a static CPU manager would pin that to one hyperthread, or reject the pod for half a core.
 CPU_LIMIT = "999m"
 
-_SCRATCH_SPACE = "ephemeral-storage"
+_SCRATCH_SPACE, _SCRATCH_BYTES = "ephemeral-storage", "256Mi"
 
 
 class NoRoom(Exception):
@@ -34,6 +34,8 @@ def fitted(wanted: Json, bounds: Mapping[str, Bounds], *, floors: Mapping[str, Q
             floor = exact(floors[name]) if name in floors else start.limit or ZERO
         elif within.default_request is not None or within.default_limit is not None:
             start, floor = _in_place_of_default(name, within), ZERO
+        elif name == _SCRATCH_SPACE and within.ratio.is_finite():  # which refuses a container that states none
+            start, floor = _Amounts(exact(_SCRATCH_BYTES), exact(_SCRATCH_BYTES)), ZERO
         else:
             continue
         for amounts, value in zip((requests, limits), _fit(name, start, floor, within), strict=True):
@@ -44,7 +46,7 @@ def fitted(wanted: Json, bounds: Mapping[str, Bounds], *, floors: Mapping[str, Q
 
 def _in_place_of_default(name: str, within: Bounds) -> _Amounts:
     """Left unnamed, the resource would be filled in with no regard for a quota. It might even be a GPU."""
-    if name == "ephemeral-storage":
+    if name == _SCRATCH_SPACE:
         return _Amounts(within.default_request or ZERO, within.default_limit)
     return _Amounts(ZERO, ZERO)
 

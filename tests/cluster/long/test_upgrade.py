@@ -1,6 +1,5 @@
 """Upgrade from the released commit, with its own chart and programs, as the manual says."""
 
-
 import pytest
 
 from harness import released

@@ -340,7 +340,7 @@ def test_rdma_settings_are_laid_over_ours():
         (manifest(annotations={"Size": "2Gi"}), "no annotation kvpool.io/Size. Write kvpool.io/size,"),
         (manifest(annotations={"container": "vllm"}), "no annotation kvpool.io/container. Write kvpool.io/containers,"),
         (manifest(annotations={"pool": "other"}), "annotation kvpool.io/pool has no effect"),
-        (manifest() | {"metadata": {"labels": {"kvpool.io/role": "decode"}}}, "as the annotation kvpool.io/role"),
+        (manifest() | {"metadata": {"labels": {"kvpool.io/size": "1Gi"}}}, "as the annotation kvpool.io/size"),
         (manifest(annotations={"role": "both"}), "'both'.*prefill, decode, mixed"),
         *[(manifest(annotations={"size": size}), "such as 64Gi") for size in ("64GB", "64m", "NaN", "1e999", "-1Gi")],
         (manifest(annotations={"size": "1G"}), "multiple of the pool's hugePageSize"),

@@ -34,8 +34,9 @@ def pair(resources, name):
         (limit_range(default={"nvidia.com/gpu": 1}), "nvidia.com/gpu", ("0", "0")),
         (limit_range("Pod", max={"cpu": "2300m"}), "cpu", ("100m", "300m")),
         (limit_range("PersistentVolumeClaim", max={"cpu": 0}), "cpu", ("100m", None)),
-        (quota({"limits.cpu": 100}), "cpu", ("100m", "999m")),
-        (quota({"limits.cpu": 10}, {"limits.cpu": "7500m"}), "cpu", ("100m", "500m")),
+        (limit_range(maxLimitRequestRatio={"ephemeral-storage": 2}), "ephemeral-storage", ("256Mi", "256Mi")),
+        (quota({"limits.cpu": 100}), "cpu", ("100m", "250m")),
+        (quota({"limits.cpu": 10}, {"limits.cpu": "7800m"}), "cpu", ("100m", "200m")),
         (quota({"requests.cpu": 1}), "cpu", ("0m", None)),
         (quota({"cpu": "1020m", "pods": 1}), "cpu", ("20m", None)),
         (quota({"limits.cpu": 2}, scopes=["Terminating"]), "cpu", ("100m", None)),
@@ -44,6 +45,20 @@ def pair(resources, name):
 )
 def test_the_sidecar_moves_as_little_as_the_rule_asks(rules, name, expected):
     assert pair(added(rules)["kvpool"], name) == expected
+
+
+@pytest.mark.parametrize(("engines", "sidecars"), [(1, "250m"), (4, "500m"), (32, "999m")])
+def test_under_a_quota_the_sidecars_cpu_goes_by_its_pods_and_not_by_a_large_default(engines, sidecars):
+    rules = quota({"limits.cpu": 100})._replace(limit_ranges=limit_range(default={"cpu": 4}).limit_ranges)
+    its_engine = {"requests": {"cpu": "500m"}, "limits": {"cpu": engines}}
+    assert pair(added(rules, its_engine)["kvpool"], "cpu") == ("100m", sidecars)
+
+
+def test_a_pod_that_is_guaranteed_by_its_own_resources_stays_so():
+    its_pool, rules = pool(hugePageSize="2Mi"), quota({"limits.cpu": 100})
+    own = {side: dict(amounts) for side, amounts in GUARANTEED.items()}
+    grown = injected(manifest(engine(), resources=own), its_pool, IMAGE, rules=rules)["spec"]["resources"]
+    assert grown["requests"] == grown["limits"] != GUARANTEED["limits"]
 
 
 def test_a_minimum_holds_for_the_init_containers_too():
@@ -56,7 +71,7 @@ def test_a_guaranteed_pod_stays_guaranteed(rules):
     assert {pair(each, "cpu") for each in added(rules, GUARANTEED).values()} == {("200m", "200m")}
 
 
-@pytest.mark.parametrize(("priority", "limit"), [("high", "999m"), ("low", None)])
+@pytest.mark.parametrize(("priority", "limit"), [("high", "250m"), ("low", None)])
 def test_a_quota_counts_only_for_its_priority_class(priority, limit):
     scope = {"scopeName": "PriorityClass", "operator": "In", "values": ["high"]}
     rules = quota({"limits.cpu": 100}, scopeSelector={"matchExpressions": [scope]})

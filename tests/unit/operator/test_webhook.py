@@ -57,6 +57,13 @@ def test_before_the_mesh_a_pod_gains_the_meshs_annotations_as_injection_gives_th
 
 def test_a_pod_that_cannot_join_gains_no_annotation_before_the_mesh():
     assert asyncio.run(mesh_annotations(manifest(annotations={"role": "none"}), Answers(pool()))) == {}
+    assert asyncio.run(mesh_annotations(manifest(), Answers(pool(), rules=quota({"requests.memory": "1Mi"})))) == {}
+
+
+def test_a_label_for_a_services_selector_costs_no_pod_its_sidecar():
+    labelled = manifest()
+    labelled["metadata"]["labels"]["kvpool.io/role"] = "prefill"
+    assert asyncio.run(admit(labelled, Answers(pool()), IMAGE)).outcome == "injected"
 
 
 def test_the_installed_folder_alone_gives_an_engine_the_plugin(tmp_path):
