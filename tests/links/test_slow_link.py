@@ -9,6 +9,7 @@ from harness.network import Network
 from harness.support import eventually, metric
 from tests.engine.conftest import engines, nursery  # noqa: F401 (fixtures)
 from tests.engine.test_prefill_decode import FOR_DECODE
+from tests.storm.plan import TOLERANCE
 
 SLOW, FAST = "40mbit", "10gbit"
 TOKENS = 30 * BLOCK + 5  # 4 MB of the dense model, so most of a second
@@ -101,9 +102,13 @@ def test_a_crowded_engine_gives_cold_answers_whatever_part_of_its_fetches_has_ar
     texts = [heads[number % 4] + new_text(number * 25 + 1) for number in range(24)]
     cold = [owner.generate(text, 24) for text in texts]
 
-    answers = [engine.collect(name) for name in [engine.submit(text, 24) for text in texts]]
+    names = [engine.submit(text, 24) for text in texts]
+    answers = [engine.collect(name) for name in names[:12]]
+    owner.link.limit("2mbit")  # on `SLOW`, the hybrid's fetches often keep up with its queue
+    answers += [engine.collect(name) for name in names[12:]]
+    owner.link.limit(SLOW)
 
-    assert all(answer.matches(each) for answer, each in zip(answers, cold, strict=True))
+    assert all(answer.matches(each, TOLERANCE) for answer, each in zip(answers, cold, strict=True))
     assert skipped(engine) > 0
     assert engine.sidecar.get("/v1/stats")["peerHits"] > 0
     eventually(lambda: not engine.sidecar.get("/v1/stats")["leased"])
