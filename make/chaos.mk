@@ -10,4 +10,4 @@ chaos: $(VENV)/installed-dev chaos-tools
 	$(BIN)/python -m tests.chaos $(CHAOS)
 
 test-chaos: $(VENV)/installed-dev chaos-tools
-	$(BIN)/python -m tests.chaos --seed 1 --faults 40 --hand-overs 4 --sidecars 3 --recovery-blocks 0 --memory-blocks 16384
+	$(BIN)/python -m tests.chaos --seed 1 --faults 40 --hand-overs 4 --sidecars 3 --recovery-blocks 0

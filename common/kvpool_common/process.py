@@ -48,6 +48,11 @@ def tune_for_latency() -> None:
     gc.freeze()  # or a full collection walks every imported module
 
 
+def release_freed_memory() -> None:
+    """glibc keeps what large arrays took, and that counts against the container's limit."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def stop_requested() -> threading.Event:
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kvpool_common.api.sizing import Sizing
 from kvpool_common.api.uses import Uses
+from kvpool_common.process import release_freed_memory
 from kvpool_metaserver.directory.members import Kind
 from kvpool_metaserver.sizing.advice import Traffic, advise
 from kvpool_metaserver.sizing.curve import LATE_SECONDS, WINDOW_SECONDS, Curve
@@ -69,6 +70,7 @@ class Sizer:
             self._is_due.wait(_SETTLE_SECONDS)
             with self._work_lock:
                 self._settle(self._pools())
+            release_freed_memory()
 
     def sizing(self) -> Sizing:
         with self._work_lock:

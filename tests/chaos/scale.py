@@ -18,7 +18,8 @@ _BATCH = 4096
 _ROUNDS = 3
 # The lowest limits that the operator sets, less the pool itself.
 _LIMITS_MIB = {"sidecar": 384, "metaserver": 2048}
-_LEVEL_WITHIN_MIB = 8
+_FILLS = (50, 250)  # of the whole pool. By the first, the queues and the allocator's arenas have their full size.
+_LEVEL_WITHIN_MIB = 16  # the allocator alone varies by 10; this is under a byte for each block, by default
 
 
 def _connect(sidecar):
@@ -88,7 +89,7 @@ def check_memory(blocks):
         fleet.wait_ready()
         capacity, readings = blocks, []
         with _connect(daemons["sidecar"]) as pool:
-            for start, stop in ((0, 10), (10, 50)):
+            for start, stop in itertools.pairwise((0, *_FILLS)):
                 _fill(pool, start * blocks, stop * blocks)
                 capacity = daemons["sidecar"].get("/v1/classes")["capacityBlocks"]
                 _wait_until_listed(daemons["metaserver"], capacity)
@@ -96,10 +97,14 @@ def check_memory(blocks):
         assert "Starting it again" not in daemons["sidecar"].log(), "the daemon was restarted, which frees memory"
     for name, limit in _LIMITS_MIB.items():
         early, late = (reading[name] for reading in readings)
-        print(f"The {name} has {early:.0f} MiB after 10 times its {capacity} blocks, and {late:.0f} MiB after 50 times")
+        print(f"The {name} has {early:.0f} MiB after {_FILLS[0]} times {capacity} blocks, {late:.0f} after {_FILLS[1]}")
         assert late < min(limit, early + _LEVEL_WITHIN_MIB), f"the {name}'s memory is not level, or over {limit} MiB"
 
 
 def _memory_mib(daemon):
-    first = psutil.Process(daemon.pid)
-    return sum(process.memory_info().rss for process in (first, *first.children(recursive=True))) / 2**20
+    """The least over a second, since a batch that is being worked on is no growth."""
+    first, readings = psutil.Process(daemon.pid), []
+    for _ in range(10):
+        readings.append(sum(process.memory_info().rss for process in (first, *first.children(recursive=True))))
+        time.sleep(0.1)
+    return min(readings) / 2**20
