@@ -74,7 +74,8 @@ class TestPoolAtRest:
         expect_table(
             page.locator("#hits"), [("Local hits", "3", "37.5%"), ("Peer hits", "4", "50.0%"), ("Misses", "1", "12.5%")]
         )
-        expect(page.locator(".headline b")).to_have_text(["896 KiB", "1.40", "87.5%", "0"])
+        expect(page.locator(".headline b")).to_have_text(["896 KiB", "1.40", "87.5%", "7"])
+        expect(page.locator("#work .headline")).to_have_text("7 blocks not computed")
         whole, peer = (page.locator(part).bounding_box()["width"] for part in ("#hits .bar", "#hits .bar .peer"))
         assert peer == pytest.approx(whole / 2, abs=1)
         expect(page.locator("#troubles")).to_be_hidden()
@@ -104,7 +105,7 @@ class TestPoolAtRest:
         page.goto(f"http://{pool.sidecar.admin}/")
 
         expect(page.locator("#summary")).to_have_text("b · policy two-class")
-        expect(page.locator(".headline b")).to_have_text(["256 KiB", "80.0%", "0"])
+        expect(page.locator(".headline b")).to_have_text(["256 KiB", "80.0%", "4"])
         expect(page.locator("#pod dd")).to_have_text(["prefill", "1", "tcp", "connected", "64 KiB", "model"])
         expect(page.locator("#members")).to_be_hidden()
 
@@ -211,7 +212,7 @@ def test_it_follows_the_pool_and_says_when_the_daemon_is_silent(page, fleet):
     with attach(sidecar) as engine:
         save(engine, "prompt", 5)
         load(engine, "prompt", 10)
-        expect(page.locator(".headline b")).to_have_text(["320 KiB", "1.00", "50.0%", "0"])
+        expect(page.locator(".headline b")).to_have_text(["320 KiB", "1.00", "50.0%", "5"])
         expect(page.locator("#troubles")).to_be_hidden()
         expect(page.locator("#history .local:visible")).to_have_count(1)
 
