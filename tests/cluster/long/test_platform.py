@@ -45,7 +45,8 @@ def test_with_a_list_of_namespaces_it_serves_those_and_has_no_right_elsewhere(ht
         system.kubectl("rollout", "status", "deployment/kvpool-operator")
         served.patch("kvpools", "chat", {"spec": {"reclaim": {"policy": "lru"}}})
         served.wait_for("AllPodsSharing")
-        until(lambda: "attempt #6 failed" in system.kubectl("logs", "-l", release.OPERATOR, "--tail=99").stdout)
+        logs = ("logs", "-l", release.OPERATOR, "--tail=99")  # fails if an old replica ends meanwhile
+        until(lambda: "attempt #6 failed" in system.kubectl(*logs, check=False).stdout)
         assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in system.all("pods")] == [0, 0]
         assert not other.status()
     finally:
