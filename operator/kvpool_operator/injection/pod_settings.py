@@ -7,13 +7,13 @@ import difflib
 from typing import NamedTuple
 
 from kvpool_common.api.hand_over import EXIT_SECONDS
+from kvpool_common.api.sidecar_memory import DAEMON_BYTES
 from kvpool_operator.injection.engines import likely_engines
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import Container, KVPool, ObjectMeta, Pod, amount
 from kvpool_operator.resources.containers import MOUNT_ROOT
 
 _MIN_SIZE, _MAX_SIZE = "16Mi", "16Ti"  # as in the CRD
-_LEAST_BESIDE_POOL = 160 << 20  # as in the CRD; with no more than this, a sidecar does not allocate its pool
 _SETTINGS = (names.CONTAINERS_ANNOTATION, names.SIZE_ANNOTATION, names.ROLE_ANNOTATION)
 _ROLES = ("prefill", "decode", "mixed")
 _VOLUMES = {f"kvpool-{folder}" for folder in ("python", "run", "memory", "token", "tmp", "shell")}
@@ -119,7 +119,7 @@ def _is_ours(key: str) -> bool:
 
 def _check_memory_limit(pool: KVPool, size: int) -> None:
     limit = pool.spec.sidecar.resources.limits.get("memory")
-    needed = _LEAST_BESIDE_POOL + (0 if pool.spec.huge_page_size else size)
+    needed = DAEMON_BYTES + (0 if pool.spec.huge_page_size else size)  # as in the CRD
     if limit is not None and amount(limit) <= needed:
         raise CannotJoin(
             f"With a pool of {size >> 20}Mi the sidecar needs over {needed >> 20}Mi of memory, but "

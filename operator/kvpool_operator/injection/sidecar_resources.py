@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from kvpool_common.api.sidecar_memory import USUAL_PROCESS_BYTES, memory_beside_pool
 from kvpool_operator.injection.pod_settings import CannotJoin, PodSettings
 from kvpool_operator.kube.models import Json, NamespaceRules, Pod, ResourceRequirements, amount
 from kvpool_operator.resources import containers
@@ -9,8 +10,7 @@ from kvpool_operator.resources.bounds import Bounds, bounds_for, exact, quota_th
 from kvpool_operator.resources.fitting import CPU_LIMIT, fitted
 
 _MIB = 1 << 20
-# The daemon and NIXL take 200 MB. Where a rule leaves less than the usual, the least will do.
-_USUAL_BYTES, _LEAST_BYTES = 384 * _MIB, 256 * _MIB
+_LEAST_BYTES = 256 * _MIB  # for the processes, where a rule leaves less than the usual
 _LEAST_CPU = "50m"
 _CPU_SHARE, _SMALLEST_SHARE = 8, "250m"
 
@@ -46,14 +46,14 @@ def _share_of_cpu(pod: Pod) -> str:
 
 def _wanted(pod: Pod, settings: PodSettings, cpu_limit: str | None, *, limit_is_free: bool) -> Json:
     page, guaranteed = settings.pool.spec.huge_page_size, _is_guaranteed(pod)
-    needed: Json = {"memory": _mebibytes(_memory(settings, _USUAL_BYTES))}
+    needed: Json = {"memory": _mebibytes(_memory(settings, USUAL_PROCESS_BYTES))}
     limits = needed | ({"cpu": cpu_limit} if cpu_limit else {})
     if page:
         needed[f"hugepages-{page}"] = limits[f"hugepages-{page}"] = _mebibytes(settings.size)
         # Some nodes count hugepages against the memory limit too. A higher limit reserves nothing, unless the pod is
         # Guaranteed or a rule goes by it. There the sidecar says what to set, should its node be one of those.
         if limit_is_free and not guaranteed:
-            limits["memory"] = _mebibytes(_memory(settings, _USUAL_BYTES) + settings.size)
+            limits["memory"] = _mebibytes(_memory(settings, USUAL_PROCESS_BYTES) + settings.size)
     theirs = settings.pool.spec.sidecar.resources
     merged = containers.overridden(ResourceRequirements(requests=needed | {"cpu": "100m"}, limits=limits), theirs)
     if guaranteed:
@@ -65,9 +65,7 @@ def _wanted(pod: Pod, settings: PodSettings, cpu_limit: str | None, *, limit_is_
 
 
 def _memory(settings: PodSettings, for_processes: int) -> int:
-    # Both processes' page tables, and the index. That takes about 60 bytes a block, and twice as much during a
-    # hand-over, which fits with blocks of 32 KiB or more.
-    beside_pool = for_processes + settings.size // 128
+    beside_pool = memory_beside_pool(settings.size, for_processes)
     return beside_pool if settings.pool.spec.huge_page_size else beside_pool + settings.size
 
 

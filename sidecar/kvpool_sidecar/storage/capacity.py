@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import psutil
 
+from kvpool_common.api.sidecar_memory import DAEMON_BYTES, memory_beside_pool
 from kvpool_sidecar.storage.cgroups import Cgroups
 from kvpool_sidecar.storage.memory_file import huge_page_of, kernel_folder_of
 
-DAEMON_BYTES = 160 << 20  # the supervisor, the daemon and the NIXL agent
 INDEX_BYTES_PER_SLOT = 64
 
 _MIB = 1 << 20
-_ADVISED_BYTES = 384 << 20  # with 1/128 of the pool, what the operator gives a sidecar beside it
 
 
 class NotEnoughMemory(Exception):
@@ -70,7 +69,7 @@ class MemoryLimits(NamedTuple):
                 raise NotEnoughMemory(
                     f"{needs}, which this machine (memory_hugetlb_accounting) also counts against this container's "
                     f"memory limit of {_mib(self.memory_limit)} MiB. Raise that limit "
-                    f"(spec.sidecar.resources.limits.memory) to {_mib(size + size // 128 + _ADVISED_BYTES)}Mi."
+                    f"(spec.sidecar.resources.limits.memory) to {_mib(size + memory_beside_pool(size))}Mi."
                 )
             raise NotEnoughMemory(
                 f"{needs} and the sidecar {_mib(DAEMON_BYTES)} MiB of memory, but this container's memory limit is "
