@@ -8,13 +8,12 @@ folder on its PYTHONPATH, the sidecar's socket, and the pool's settings as varia
 import copy
 
 import msgspec
-from kubernetes.utils import parse_quantity
 
 from kvpool_operator.injection import image_path, mesh, sidecar_resources, sidecar_spec
 from kvpool_operator.injection.pod_settings import PodSettings, has_sidecar, pod_settings
 from kvpool_operator.injection.stamp import stamp
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import NO_RULES, Image, Json, KVPool, NamespaceRules, Pod
+from kvpool_operator.kube.models import NO_RULES, Image, Json, KVPool, NamespaceRules, Pod, exact
 from kvpool_operator.resources.containers import PYTHON_FOLDER, mount
 
 # Any other emptyDir keeps the cluster autoscaler from ever removing the pod's node.
@@ -70,7 +69,7 @@ def _grow_pod_resources(pod_resources: Json, ours: Json) -> None:
     for side in ("requests", "limits"):
         amounts, added = pod_resources.get(side, {}), ours["requests"] | ours[side]
         for name in amounts.keys() & added.keys():
-            amounts[name] = f"{parse_quantity(amounts[name]) + parse_quantity(added[name]):f}"
+            amounts[name] = f"{exact(amounts[name]) + exact(added[name]):f}"
 
 
 def _set_python_path(container: Json, *, image_path_file: str) -> None:

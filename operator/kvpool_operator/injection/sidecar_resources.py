@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from kvpool_common.api.sidecar_memory import USUAL_PROCESS_BYTES, memory_beside_pool
 from kvpool_operator.injection.pod_settings import CannotJoin, PodSettings
-from kvpool_operator.kube.models import Json, NamespaceRules, Pod, ResourceRequirements, amount
+from kvpool_operator.kube.models import Json, NamespaceRules, Pod, ResourceRequirements, amount, exact
 from kvpool_operator.resources import containers
-from kvpool_operator.resources.bounds import Bounds, bounds_for, exact, quota_that_only_we_would_bring, total, written
+from kvpool_operator.resources.bounds import Bounds, bounds_for, quota_that_only_we_would_bring, total, written
 from kvpool_operator.resources.fitting import CPU_LIMIT, fitted
 
 _MIB = 1 << 20
@@ -75,7 +75,7 @@ def _mebibytes(count: int) -> str:
 
 def _is_guaranteed(pod: Pod) -> bool:
     own = pod.spec.resources
-    stated = [own] if {"cpu", "memory"} & (own.requests | own.limits).keys() else []  # the pod's own then decide
+    stated = [own] if own.has_cpu_or_memory else []  # the pod's own then decide
     return all(
         name in limits and amount(requests.get(name, limits[name])) == amount(limits[name])
         for requests, limits in (

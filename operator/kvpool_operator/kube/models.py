@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,8 +12,12 @@ Json = dict[str, Any]
 Quantity = str | int
 
 
+def exact(quantity: Quantity) -> Decimal:
+    return Decimal(parse_quantity(quantity))
+
+
 def amount(quantity: Quantity) -> float:
-    return float(parse_quantity(quantity))
+    return float(exact(quantity))
 
 
 def timestamp(seconds: float) -> str:
@@ -60,6 +65,11 @@ class ResourceClaim(KubeStruct, frozen=True):
 class ResourceRequirements(KubeStruct, frozen=True):
     requests: dict[str, Quantity] = {}
     limits: dict[str, Quantity] = {}
+
+    @property
+    def has_cpu_or_memory(self) -> bool:
+        """Only these decide a pod's class."""
+        return not {"cpu", "memory"}.isdisjoint(self.requests | self.limits)
 
 
 class ContainerResources(ResourceRequirements, frozen=True):

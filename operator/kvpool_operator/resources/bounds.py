@@ -10,16 +10,15 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 import msgspec
-from kubernetes.utils import parse_quantity
 
 from kvpool_operator.kube.models import (
     LimitRangeItem,
     NamespaceRules,
     PodSpec,
-    Quantity,
     ResourceQuota,
     ResourceQuotaStatus,
     Scope,
+    exact,
 )
 
 Side = Literal["requests", "limits"]
@@ -51,10 +50,6 @@ class Bounds:
     @property
     def caps_limits(self) -> bool:
         return min(self.most_limit.amount, self.ratio, self.quota).is_finite()
-
-
-def exact(quantity: Quantity) -> Decimal:
-    return Decimal(parse_quantity(quantity))
 
 
 def written(name: str, value: Decimal) -> str:
@@ -144,7 +139,7 @@ def _is_in(scope: Scope, pod: PodSpec) -> bool:
 def quota_that_only_we_would_bring(pod: PodSpec, rules: NamespaceRules) -> str | None:
     """A pod with no resources is outside the scope NotBestEffort. Inside it, all its containers would need some."""
     stated = [pod.resources, *(container.resources for container in pod.all_containers)]
-    if any({"cpu", "memory"} & (each.requests | each.limits).keys() for each in stated):
+    if any(each.has_cpu_or_memory for each in stated):
         return None
     for quota in rules.quotas:
         scoped = any(scope.scope_name == "NotBestEffort" for scope in quota.scopes)

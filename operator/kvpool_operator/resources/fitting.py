@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
-from kvpool_operator.kube.models import Json, Quantity
-from kvpool_operator.resources.bounds import ZERO, Bounds, exact, written
+from kvpool_operator.kube.models import Json, Quantity, exact
+from kvpool_operator.resources.bounds import ZERO, Bounds, written
 
 # Not a whole CPU: a static CPU manager would pin that to one hyperthread, or reject the pod for half a core.
 CPU_LIMIT = "999m"

@@ -10,9 +10,10 @@ from kvpool_operator.kube.models import (
     PodSpec,
     Quantity,
     ResourceRequirements,
+    exact,
 )
 from kvpool_operator.resources import containers
-from kvpool_operator.resources.bounds import bounds_for, exact, without_usage, written
+from kvpool_operator.resources.bounds import bounds_for, without_usage, written
 from kvpool_operator.resources.fitting import NoRoom, fitted
 
 _REQUESTS: dict[str, Quantity] = {"cpu": "50m", "memory": "192Mi"}
