@@ -2,9 +2,17 @@
 
 import dataclasses
 import json
+from typing import NamedTuple
 
 from kvpool_common.address import Address
 from kvpool_common.api.roles import Role
+
+
+class DiskSettings(NamedTuple):
+    folder: str
+    size: int
+    write_rate: float  # in bytes a second
+    ephemeral: bool  # the folder ends with the pod
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Settings:
     keep_trying: bool
     hand_over_seconds: float  # 0 is off
     leave_file: str | None  # the hand-over begins when this appears
+    disk: DiskSettings | None = None
     memory_file: int | None = None  # the supervisor's descriptor, if the pool is not in pool_dir
 
     def to_json(self) -> str:
@@ -34,4 +43,5 @@ class Settings:
     def from_json(cls, text: str) -> "Settings":
         fields = json.loads(text)
         fields |= {name: Address(*fields[name]) for name in ("listen", "admin", "advertised")}
+        fields["disk"] = fields["disk"] and DiskSettings(*fields["disk"])
         return cls(**fields | {"role": fields["role"] and Role(fields["role"])})

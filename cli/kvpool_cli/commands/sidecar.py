@@ -20,11 +20,12 @@ from kvpool_cli.commands.options import (
     token_file_option,
 )
 from kvpool_common.address import Address
-from kvpool_common.api.defaults import DEFAULT_HAND_OVER_SECONDS
+from kvpool_common.api.defaults import DEFAULT_HAND_OVER_SECONDS, default_write_rate
 from kvpool_common.api.roles import Role
-from kvpool_sidecar.settings import Settings
+from kvpool_sidecar.settings import DiskSettings, Settings
 
 _SMALLEST_POOL = 8 << 10
+_SMALLEST_DISK = 16 << 10
 _MAX_NAME = 253
 _NO_GROUP = (1 << 32) - 1  # chown reads it as -1
 
@@ -34,6 +35,17 @@ def _pool_size(text: str) -> int:
     if size < _SMALLEST_POOL:
         raise ValueError(f"{text!r} is {size} bytes, too small for a pool. Add a unit, as in 512Mi or 64Gi.")
     return size
+
+
+def _disk_size(text: str) -> int:
+    size = quantity(text)
+    if size < _SMALLEST_DISK:
+        raise ValueError(f"{text!r} is {size} bytes, too small for a disk. Add a unit, as in 500Gi or 2Ti.")
+    return size
+
+
+def _write_rate(text: str) -> int:
+    return quantity(text.strip().removesuffix("/s"))
 
 
 def _socket_path(text: str) -> str:
@@ -86,6 +98,15 @@ def _addresses(text: str) -> list[str]:
     help="How long it may take to give its blocks to other sidecars when it leaves. 0 is off.",
 )
 @option("--leave-file", metavar="PATH", help="Begin that as soon as this file appears, ahead of the signal to stop.")
+@option("--disk-dir", metavar="DIR", help="A folder for the blocks that memory drops. Sidecars may share it.")
+@option("--disk-size", type=_disk_size, metavar="BYTES", help="What this sidecar may use of it, such as 2Ti.")
+@option(
+    "--disk-write-rate",
+    type=_write_rate,
+    metavar="BYTES",
+    help="A second, as a day's mean.  [default: three times --disk-size a day]",
+)
+@option("--disk-ephemeral", is_flag=True, help="The folder ends with the sidecar, so write nothing there on leaving.")
 @option("--keep-trying", is_flag=True, help="Never exit, even if a port is busy.")
 def command(
     *,
@@ -105,6 +126,10 @@ def command(
     open_nixl: bool,
     hand_over_seconds: float,
     leave_file: str | None,
+    disk_dir: str | None,
+    disk_size: int | None,
+    disk_write_rate: int | None,
+    disk_ephemeral: bool,
     keep_trying: bool,
 ) -> None:
     """Hold one pod's blocks, and exchange them with peers."""
@@ -130,9 +155,19 @@ def command(
         keep_trying=keep_trying,
         hand_over_seconds=hand_over_seconds,
         leave_file=leave_file,
+        disk=_disk(disk_dir, disk_size, disk_write_rate, ephemeral=disk_ephemeral),
     )
     # A fresh interpreter, so that the long-lived supervisor carries none of this command's imports.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "kvpool_sidecar.supervisor", settings.to_json()])
+
+
+def _disk(folder: str | None, size: int | None, write_rate: int | None, *, ephemeral: bool) -> DiskSettings | None:
+    if folder and size:
+        return DiskSettings(os.path.abspath(folder), size, write_rate or default_write_rate(size), ephemeral)
+    if folder or size or write_rate or ephemeral:
+        missing = "--disk-size, such as 2Ti" if folder else "--disk-dir"
+        raise click.UsageError(f"A disk needs both a folder and a size. Add {missing}.")
+    return None
 
 
 def _advertised(listen: Address, advertise: str | None) -> Address:

@@ -4,6 +4,8 @@ Counts only, never keys or bytes. The reader may be of another release, so it sk
 field that is added needs a default.
 """
 
+from enum import StrEnum
+
 from pydantic import TypeAdapter, ValidationInfo, field_validator
 
 from kvpool_common.api.defaults import DEFAULT_POLICY
@@ -13,6 +15,14 @@ from kvpool_common.api.model import Model
 from kvpool_common.api.roles import Role
 
 _ANY_ROLE = "any role"  # a validation context
+
+
+class Unwritten(StrEnum):
+    """Why a block that was due was not written to the disk."""
+
+    WRITE_RATE = "write_rate"
+    TOO_SLOW = "too_slow"  # memory dropped it first
+    FAILED = "failed"
 
 
 class ClassCounts(Model):
@@ -26,12 +36,26 @@ class Classes(Model):
     reclaimable: ClassCounts = ClassCounts()
 
 
+class Disk(Model):
+    """All zeros for a sidecar that has none. Rates are in bytes a second."""
+
+    blocks: int = 0
+    bytes: int = 0
+    capacity_blocks: int = 0  # 0 until an engine has attached
+    size: int = 0  # in bytes, as it was set
+    write_rate: float = 0.0  # as it was set
+    recent_write_rate: float = 0.0  # over the last five minutes
+    drive_writes_per_day: float = 0.0  # at that rate, for a drive of `size`
+    held_back: bool = False  # in those minutes, `write_rate` has kept blocks from being written
+
+
 class Occupancy(Model):
     policy: str = DEFAULT_POLICY
     block_bytes: int = 0
     capacity_blocks: int = 0
     free_blocks: int = 0
     classes: Classes = Classes()
+    disk: Disk = Disk()
 
 
 class Stats(Model):
@@ -51,6 +75,10 @@ class Stats(Model):
     handed_over: int = 0
     taken_over: int = 0
     skipped_fetches: int = 0
+    disk_hits: int = 0  # those of the local and peer hits that came from this pod's disk or from a peer's
+    disk_written: int = 0
+    disk_unwritten: dict[str, int] = {}  # by the value of their `Unwritten`
+    disk_damaged: int = 0
     loaded_tokens: int = 0
     load_times: Durations = Durations()
     fetch_times: Durations = Durations()
