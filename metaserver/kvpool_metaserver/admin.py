@@ -14,6 +14,7 @@ from kvpool_common.api.upgrades import meant_to_share
 from kvpool_common.serving.admin import admin_app, counter, gauge
 from kvpool_metaserver.directory.hand_overs import HandOverSummary
 from kvpool_metaserver.service import DirectoryService
+from kvpool_metaserver.sizing.advice import DISK_FACTORS
 
 
 def metaserver_app(service: DirectoryService) -> FastAPI:
@@ -39,7 +40,7 @@ def metaserver_app(service: DirectoryService) -> FastAPI:
     app.get("/v1/redundancy", summary="How many copies the pool holds of its blocks")(redundancy)
     app.get("/v1/members", summary="The live sidecars")(members)
     app.get("/v1/hand-overs", summary="What the latest sidecars to leave handed over, and lost")(hand_overs)
-    app.get("/v1/sizing", summary="The hit rate with more or less memory")(service.sizer.sizing)
+    app.get("/v1/sizing", summary="The hit rate with more or less memory or disk")(service.sizer.sizing)
     return app
 
 
@@ -60,8 +61,12 @@ def _sizing_metrics(sizing: Sizing) -> Iterator[Metric]:
         return {label: math.nan if rate is None else rate for label, rate in rates.items()}
 
     by_factor = {f"{point.memory_factor:g}": point.hit_rate for point in sizing.points} | {"unlimited": sizing.ceiling}
+    on_disk = {point.disk_factor: point.hit_rate for point in sizing.disk_points}
+    by_disk = {f"{factor:g}": on_disk.get(factor) for factor in DISK_FACTORS}
     by_policy = {"current": sizing.measured_hit_rate, "keeper": sizing.keeper_hit_rate}
     yield gauge("sizing_hit_rate", "Of the last five minutes, with other memory.", known(by_factor), "memory_factor")
+    yield gauge("sizing_disk_hit_rate", "Of the same, with other disks.", known(by_disk), "disk_factor")
+    yield gauge("write_rate_costs_hits", "1 while the disks' write rate lowers it.", sizing.write_rate_costs_hits)
     yield gauge("policy_hit_rate", "Of the same, and under keeper if that would gain.", known(by_policy), "policy")
 
 

@@ -10,7 +10,7 @@ wait for a later batch, which slows their senders. Queries beyond it are shed: t
 import functools
 import random
 import threading
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -138,13 +138,13 @@ class DirectoryService:
             return self._members.hand_overs.summary(self._clock())
 
     def _pools(self) -> Pools:
-        blocks: Counter[Kind] = Counter()
+        members: defaultdict[Kind, list[MemberStatus]] = defaultdict(list)
         with self._lock:
             for member in self._members.visible():
-                if member.status.fingerprint and not member.going:
-                    blocks[member.kind] += member.status.capacity_blocks
+                if member.status.fingerprint and member.status.capacity_blocks and not member.going:
+                    members[member.kind].append(member.status)
             redundancy = self._directory.redundancy().average
-        return Pools(self.policy, redundancy, {kind: count for kind, count in blocks.items() if count})
+        return Pools(self.policy, redundancy, members)
 
     def _take_in(self, arrivals: Iterable[Arrival], now: float) -> list[_Call]:
         """Queue the calls that have a report, and return the others."""
@@ -186,7 +186,7 @@ class DirectoryService:
         hang_up = functools.partial(self._hang_up, stream)
         member = self._members.join(str(address), Group(hello.group), status, now=now, hang_up=hang_up)
         member.takes_over = hello.takes_over
-        if status.classes.retained.blocks or status.classes.reclaimable.blocks:
+        if status.classes.retained.blocks or status.classes.reclaimable.blocks or status.disk.blocks:
             self.sizer.note_unseen_blocks()
         membership = self._memberships[stream] = _Membership(stream, member, hello.merges_rosters)
         return membership

@@ -1,104 +1,197 @@
 """Turn the curves' tallies into the answer of `/v1/sizing`, with one sentence on what to do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kvpool_common.api.sizing import Sizing, SizingPoint
+from kvpool_common.api.defaults import DAY_SECONDS
+from kvpool_common.api.sizing import DiskPoint, Sizing, SizingPoint
+from kvpool_common.api.status import MemberStatus
 from kvpool_common.policy.keeper import Keeper
+from kvpool_metaserver.sizing.capacity import Capacity, distinct_blocks
 from kvpool_metaserver.sizing.tally import Tally, hits
 
 FACTORS = (0.5, 1, 2, 4, 8)
+DISK_FACTORS = (0, 0.5, 1, 2, 4)
+NEW_DISK_FACTORS = (4, 16, 64)  # of the memory
 WORTH_SAYING = 0.02  # of hit rate. A smaller difference may be the sample's error.
 
-_MORE = {2: "Twice", 4: "Four times", 8: "Eight times"}
+_MORE: dict[float, str] = {2: "Twice", 4: "Four times", 8: "Eight times"}
+
+_Curve = dict[float, float]  # hit rates by factor
 
 
 class Traffic(NamedTuple):
     """Among members that share blocks."""
 
-    capacity: int
+    capacity: Capacity
     tallies: Sequence[Tally]
 
 
+class Circumstances(NamedTuple):
+    policy: str
+    redundancy: float
+    members: Sequence[MemberStatus]
+    knows_history: bool  # of the blocks that the pods hold or have evicted. Without it, repeats look like first uses.
+    was_held_back: bool  # by a write rate, so lately that the disks would still have the blocks
+
+
+class _Curves(NamedTuple):
+    """Each with the other left as it is."""
+
+    memory: _Curve
+    disk: _Curve
+
+
 class _Rates(NamedTuple):
-    single: dict[float, float]  # by factor, with one copy of each block
-    as_is: dict[float, float]  # with as many copies as the policy keeps
+    single: _Curves  # with one copy of each block
+    as_is: _Curves  # with as many copies as the policy keeps, and on the disks that it uses
     ceiling: float
     measured: float
     unplaced: float  # hits of which it is not known how much memory they need
+    has_disk: bool
 
     @property
     def keeper_gains(self) -> bool:
         """It frees only what second copies take. A slow or sick peer also costs hits, and no policy helps with that."""
-        return self.single[1] - max(self.measured, self.as_is[1]) >= WORTH_SAYING
+        return self.single.memory[1] - max(self.measured, self.as_is.memory[1]) >= WORTH_SAYING
+
+    @property
+    def disks_fall_short(self) -> bool:
+        """A miss that memory alone should have spared is not the disks' doing."""
+        return self.as_is.disk[1] - max(self.measured, self.as_is.disk[0]) >= WORTH_SAYING
 
 
-def advise(traffic: Sequence[Traffic], *, policy: str, redundancy: float, knows_history: bool) -> Sizing:
-    """Without the history of the blocks that the pods hold or have evicted, repeats can look like first uses."""
-    tallies = [tally for each in traffic for tally in each.tallies]
-    asked = sum(tally.asked for tally in tallies)
+def advise(traffic: Sequence[Traffic], pool: Circumstances) -> Sizing:
+    asked = sum(tally.asked for each in traffic for tally in each.tallies)
+    disks = [member.disk for member in pool.members if member.disk.size]
+    write_rate = sum(disk.recent_write_rate for disk in disks)
+    sizing = Sizing(
+        points=[SizingPoint(memory_factor=factor, hit_rate=None) for factor in FACTORS],
+        blocks=asked,
+        disk_write_rate=write_rate,
+        drive_writes_per_day=write_rate * DAY_SECONDS / max(1, sum(disk.size for disk in disks)),
+        busiest_drive_writes_per_day=max((disk.drive_writes_per_day for disk in disks), default=0),
+        summary="No request has asked the pool for a block in the last five minutes.",
+    )
     if not asked:
-        return Sizing(
-            points=[SizingPoint(memory_factor=factor, hit_rate=None) for factor in FACTORS],
-            summary="No request has asked the pool for a block in the last five minutes.",
+        return sizing
+
+    rates = _rates(traffic, pool)
+    sizing.points = _points(rates.single.memory)
+    if rates.has_disk:
+        sizing.disk_points = [DiskPoint(disk_factor=f, hit_rate=rate) for f, rate in rates.single.disk.items()]
+    else:
+        added = _curve(traffic, NEW_DISK_FACTORS, lambda has, factor: distinct_blocks(has.memory, factor * has.memory))
+        sizing.new_disk_points = _points(added)
+    sizing.ceiling, sizing.measured_hit_rate = rates.ceiling, rates.measured
+    sizing.write_rate_costs_hits = pool.was_held_back and rates.disks_fall_short
+    if trouble := _what_ails_the_disks(rates, pool):
+        sizing.summary = trouble
+    else:
+        sizing.keeper_hit_rate = rates.single.memory[1] if rates.keeper_gains else None
+        sizing.summary = _what_would_help(rates) or _nothing_would_help(rates, knows_history=pool.knows_history)
+    return sizing
+
+
+def _points(curve: _Curve) -> list[SizingPoint]:
+    return [SizingPoint(memory_factor=factor, hit_rate=rate) for factor, rate in curve.items()]
+
+
+def _curve(traffic: Sequence[Traffic], factors: Sequence[float], size: Callable[[Capacity, float], float]) -> _Curve:
+    asked = sum(tally.asked for each in traffic for tally in each.tallies)
+    total = sum(hits(each.tallies, np.array([size(each.capacity, factor) for factor in factors])) for each in traffic)
+    return dict(zip(factors, np.round(total / asked, 4).tolist(), strict=True))
+
+
+def _rates(traffic: Sequence[Traffic], pool: Circumstances) -> _Rates:
+    def curves(*, copies: float, uses_all_disks: bool) -> _Curves:
+        def size(has: Capacity, memory_factor: float, disk_factor: float) -> float:
+            disk = has.disk if uses_all_disks else has.disk - has.idle_disk
+            return distinct_blocks(memory_factor * has.memory / copies, disk_factor * disk)
+
+        return _Curves(
+            memory=_curve(traffic, FACTORS, lambda has, factor: size(has, factor, 1)),
+            disk=_curve(traffic, DISK_FACTORS, lambda has, factor: size(has, 1, factor)),
         )
 
-    def rates_at(*factors: float, copies: float = 1) -> dict[float, float]:
-        total = sum(hits(each.tallies, np.array(factors) * each.capacity / copies) for each in traffic)
-        return dict(zip(factors, np.round(total / asked, 4).tolist(), strict=True))
-
-    rates = _Rates(
-        single=rates_at(*FACTORS),
-        as_is=rates_at(*FACTORS, copies=1 if policy == Keeper.name else max(1, redundancy)),
-        ceiling=rates_at(np.inf)[np.inf],
+    tallies = [tally for each in traffic for tally in each.tallies]
+    asked, single = sum(tally.asked for tally in tallies), curves(copies=1, uses_all_disks=True)
+    return _Rates(
+        single=single,
+        as_is=single if pool.policy == Keeper.name else curves(copies=max(1, pool.redundancy), uses_all_disks=False),
+        ceiling=_curve(traffic, [np.inf], lambda _, factor: factor)[np.inf],
         measured=round(sum(tally.found for tally in tallies) / asked, 4),
         unplaced=sum(tally.unplaced for tally in tallies) / asked,
-    )
-    measuring = f"The hit rate is {rates.measured:.0%}, and it is too early to say what more memory would do."
-    return Sizing(
-        points=[SizingPoint(memory_factor=factor, hit_rate=rate) for factor, rate in rates.single.items()],
-        ceiling=rates.ceiling,
-        measured_hit_rate=rates.measured,
-        keeper_hit_rate=rates.single[1] if rates.keeper_gains else None,
-        blocks=asked,
-        summary=_what_would_help(rates) or (_nothing_would_help(rates) if knows_history else measuring),
+        has_disk=any(each.capacity.disk for each in traffic),
     )
 
 
-def _what_would_help(rates: _Rates) -> str | None:
-    single, now, measured = rates.single, rates.as_is[1], rates.measured
-    factor = _best_buy(single)
-    if rates.keeper_gains:
-        more = f", and to {single[factor]:.0%} with {_MORE[factor].lower()} the memory" if factor else ""
-        return f"The policy keeper would raise the hit rate from {measured:.0%} to about {single[1]:.0%}{more}."
-    if now - measured >= (single[factor] - single[1] if factor else WORTH_SAYING):
+def _what_ails_the_disks(rates: _Rates, pool: Circumstances) -> str | None:
+    if not rates.disks_fall_short:
+        return None
+    gap = f"The hit rate is {rates.measured:.0%} where the disks allow {rates.as_is.disk[1]:.0%}"
+    if pool.was_held_back:
         return (
-            f"The hit rate is {measured:.0%} where this memory allows {now:.0%}: "
-            "the pool has just grown, or pods are slow, lost or unevenly used."
+            f"{gap}, because writeRate has kept blocks from being written: "
+            "raise spec.disk.writeRate, if the drives can take the wear."
         )
-    if factor:
-        policy = " and the policy keeper" if single[factor] - rates.as_is[factor] >= WORTH_SAYING else ""
-        gain = f"from {single[1]:.0%} to {single[factor]:.0%}"
-        return f"{_MORE[factor]} the memory{policy} would raise the hit rate {gain}."
-    if rates.ceiling - single[1] >= WORTH_SAYING:
-        gain = f"from {single[1]:.0%} towards {rates.ceiling:.0%}"
-        return f"It would take over eight times the memory to raise the hit rate {gain}."
+    if sick := next((member for member in pool.members if "disk" in member.notices), None):
+        return f"{gap}, and the disk of {sick.name} is in trouble: its status has the cause and the cure."
     return None
 
 
-def _nothing_would_help(rates: _Rates) -> str:
-    sentence = f"Neither more memory nor another policy would raise the hit rate of {rates.measured:.0%}"
+def _what_would_help(rates: _Rates) -> str | None:
+    if _disk_is_the_better_buy(rates):
+        what, single, as_is = "disk", rates.single.disk, rates.as_is.disk
+    else:
+        what, single, as_is = "memory", rates.single.memory, rates.as_is.memory
+    now, measured, factor = as_is[1], rates.measured, _best_buy(single)
+    if rates.keeper_gains:
+        more = f", and to {single[factor]:.0%} with {_MORE[factor].lower()} the {what}" if factor else ""
+        return f"The policy keeper would raise the hit rate from {measured:.0%} to about {single[1]:.0%}{more}."
+    if now - measured >= (single[factor] - single[1] if factor else WORTH_SAYING):
+        allows = "the memory and disks allow" if rates.has_disk else "this memory allows"
+        return (
+            f"The hit rate is {measured:.0%} where {allows} {now:.0%}: "
+            "the pool has just grown, or pods are slow, lost or unevenly used."
+        )
+    if factor:
+        policy = " and the policy keeper" if single[factor] - as_is[factor] >= WORTH_SAYING else ""
+        gain = f"from {single[1]:.0%} to {single[factor]:.0%}"
+        return f"{_MORE[factor]} the {what}{policy} would raise the hit rate {gain}."
+    if rates.ceiling - single[1] >= WORTH_SAYING:
+        gain = f"from {single[1]:.0%} towards {rates.ceiling:.0%}"
+        return f"It would take over {_MORE[max(single)].lower()} the {what} to raise the hit rate {gain}."
+    return None
+
+
+def _disk_is_the_better_buy(rates: _Rates) -> bool:
+    """It is far cheaper, so it is unless the disks are small beside the memory."""
+    memory, disk = rates.single
+    if not rates.has_disk:
+        return False
+    if factor := _best_buy(memory):
+        return disk[max(disk)] > memory[factor] - WORTH_SAYING and bool(_best_buy(disk))
+    return True
+
+
+def _nothing_would_help(rates: _Rates, *, knows_history: bool) -> str:
+    what, as_is = ("disk", rates.as_is.disk) if rates.has_disk else ("memory", rates.as_is.memory)
+    more = "more memory or disk" if rates.has_disk else "more memory"
+    if not knows_history:
+        return f"The hit rate is {rates.measured:.0%}, and it is too early to say what {more} would do."
+    sentence = f"Neither {more} nor another policy would raise the hit rate of {rates.measured:.0%}"
     if rates.measured < WORTH_SAYING:
         return f"{sentence}, since the prompts do not repeat."
-    if rates.measured - (rates.as_is[0.5] - rates.unplaced) < WORTH_SAYING:
-        return f"{sentence}, and half the memory would do."
+    if rates.measured - (as_is[0.5] - rates.unplaced) < WORTH_SAYING:
+        return f"{sentence}, and half the {what} would do."
     return f"{sentence}."
 
 
-def _best_buy(by_factor: dict[float, float]) -> int | None:
-    """Return the factor that gains the most for the memory that it adds."""
-    gains = {factor: by_factor[factor] - by_factor[1] for factor in _MORE}
+def _best_buy(curve: _Curve) -> float | None:
+    """Return the factor that gains the most for what it adds."""
+    gains = {factor: curve[factor] - curve[1] for factor in _MORE if factor in curve}
     worthwhile = [factor for factor, gain in gains.items() if gain >= WORTH_SAYING]
     return max(worthwhile, key=lambda factor: gains[factor] / (factor - 1), default=None)

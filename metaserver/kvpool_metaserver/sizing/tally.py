@@ -16,14 +16,14 @@ from kvpool_metaserver.sizing import stack
 
 Floats = NDArray[np.float64]
 
-# Sizes, as multiples of the pool's. The curve's own are among them. The others serve once the pool has changed.
-_STEPS = 2 ** (np.arange(-8 * 32, 8 * 32 + 1) / 32)
+# Sizes, as multiples of the pool's. The smallest serve for its memory without its disks, which may be far larger.
+_STEPS = 2 ** (np.arange(-12 * 32, 8 * 32 + 1) / 32)
 
 
 class Tally(NamedTuple):
     """In blocks. The first three are exact, and the others estimates from the sample."""
 
-    capacity: int
+    capacity: float
     asked: int
     found: int
     missed: int
@@ -32,7 +32,7 @@ class Tally(NamedTuple):
     missed_within: Floats
 
 
-def count(blocks: stack.Stack, uses: Uses, *, capacity: int) -> tuple[Tally, stack.Stack]:
+def count(blocks: stack.Stack, uses: Uses, *, capacity: float) -> tuple[Tally, stack.Stack]:
     calls, lengths = uses.calls, uses.calls["sampled"]
     # A pool uses a call's blocks tail first, so that a prompt loses its end before its beginning.
     starts = uses.starts().repeat(lengths)

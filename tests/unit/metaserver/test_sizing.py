@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from kvpool.protocol.keys import MAX_KEYS, KeyMaker
 from kvpool_common.api.proto import directory_pb2 as pb
+from kvpool_common.api.status import MemberStatus
 from kvpool_common.api.uses import CALL, MAX_LOGGED_KEYS, pack_uses
 from kvpool_metaserver import sizer
 from kvpool_metaserver.sizing import stack
-from kvpool_metaserver.sizing.advice import FACTORS
+from kvpool_metaserver.sizing.advice import DISK_FACTORS, FACTORS
 from kvpool_sidecar.directory.use_log import UseLog
 from tests.unit.metaserver.streams import Aborted, Stream, service_with
 
@@ -47,10 +48,16 @@ class Lru:
 class Pod:
     """Its clock is `ahead` of the metaserver's."""
 
-    def __init__(self, pool, port, capacity, *, fingerprint="f", ahead=0):
+    def __init__(self, pool, port, capacity, *, fingerprint="f", ahead=0, **status):
         self.pool, self.ahead, self.log, self.cache = pool, ahead, UseLog(), Lru(capacity)
-        self.stream = Stream(pool.service, port, fingerprint=fingerprint, capacity_blocks=capacity)
+        self.status = {"address": f"pod:{port}", "fingerprint": fingerprint, "capacity_blocks": capacity} | status
+        self.stream = Stream(pool.service, port, **self.status)
         self.level = self.stream.first.sampling_level
+
+    def tell(self, *, written=0, notices=None, **disk):
+        self.status["disk"] |= disk
+        status = MemberStatus(name="pod", stats={"disk_written": written}, notices=notices or {}, **self.status)
+        self.stream.ask(status=status.model_dump_json())
 
     def note(self, blocks, found=None):
         self.pool.now += 1e-6
@@ -96,7 +103,11 @@ def rates(sizing):
 
 
 def lru_rates(prompts, capacity):
-    caches = [Lru(factor * capacity) for factor in (*FACTORS, np.inf)]
+    return lru_rates_at(prompts, [factor * capacity for factor in (*FACTORS, np.inf)])
+
+
+def lru_rates_at(prompts, sizes):
+    caches = [Lru(size) for size in sizes]
     for cache, prompt in itertools.product(caches, prompts):
         cache.serve(prompt)
     return [cache.hits / cache.asked for cache in caches]
@@ -345,6 +356,143 @@ def test_members_that_do_not_share_do_not_lend_each_other_memory():
         pool.pods[0].serve(prompt)
 
     assert rates(pool.sizing())[1:3] == [0, 0.8]
+
+
+def pool_with_disk(memory, disk, *, holds=None, policy="two-class"):
+    """It really hits as an LRU cache of `holds` blocks does: by default, the disk and what is not written ahead."""
+    pool = Pool(policy=policy)
+    pool.pods = [Pod(pool, 1, memory, disk={"capacity_blocks": disk, "size": disk << 10, "write_rate": 100})]
+    pool.pods[0].cache.capacity = holds or max(memory, 0.75 * memory + disk)
+    return pool
+
+
+def test_each_point_counts_the_disks_less_what_is_written_ahead():
+    prompts = chats(1500, system=3, spread=200)
+
+    sizing = pool_with_disk(400, 1500).play(prompts)
+
+    assert rates(sizing)[:-1] == pytest.approx(lru_rates_at(prompts, [1650, 1800, 2100, 2700, 3900]), abs=0.002)
+    assert sizing.points[1].hit_rate == sizing.measured_hit_rate
+    by_disk = dict(zip(DISK_FACTORS, lru_rates_at(prompts, [400, 1050, 1800, 3300, 6300]), strict=True))
+    assert {point.disk_factor: point.hit_rate for point in sizing.disk_points} == pytest.approx(by_disk, abs=0.002)
+    assert sizing.new_disk_points == []
+
+
+def test_a_pool_without_a_disk_is_told_what_one_would_gain():
+    sizing = Pool(100).play(cycle(1000, times=5))
+
+    assert {point.memory_factor: point.hit_rate for point in sizing.new_disk_points} == {4: 0, 16: 0.8, 64: 0.8}
+    assert sizing.disk_points == []
+
+
+@pytest.mark.parametrize("memory", [1000, 100])
+def test_the_curve_spans_disks_of_a_hundred_or_a_thousand_times_the_memory(memory):
+    near, far = cycle(memory * 3 // 2, times=4), cycle(150_000, times=2, length=500, first=1000)
+    pool = pool_with_disk(memory, 100_000)
+
+    sizing = pool.play(near * (20_000 // memory) + far)
+
+    on_disk = (120_000 - memory * 3 // 2) / 420_000
+    expected = [0, on_disk, on_disk, on_disk + 150 / 420, on_disk + 150 / 420]
+    assert [point.hit_rate for point in sizing.disk_points] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("disk", "blocks", "sentence"),
+    [
+        (2000, 4000, "Twice the disk would raise the hit rate from 0% to 80%."),
+        (2000, 10_000, "It would take over four times the disk to raise the hit rate from 0% towards 80%."),
+        (100, 1500, "Twice the memory would raise the hit rate from 0% to 80%."),
+        (2000, 2500, "Neither more memory or disk nor another policy would raise the hit rate of 80%."),
+        (2000, 1500, "raise the hit rate of 80%, and half the disk would do."),
+    ],
+)
+def test_the_summary_advises_on_the_disk_before_the_memory(disk, blocks, sentence):
+    assert pool_with_disk(1000, disk).play(cycle(blocks, times=5)).summary.endswith(sentence)
+
+
+@pytest.mark.parametrize(("held_by_prefill", "keeper_hit_rate"), [(0, 0.8), (2000, None)])
+def test_keeper_gains_where_one_sides_disks_are_full_and_the_others_idle(held_by_prefill, keeper_hit_rate):
+    pool = Pool()
+    for port, (role, held) in enumerate({"decode": 2000, "prefill": held_by_prefill}.items(), 1):
+        pool.pods.append(Pod(pool, port, 100, role=role, disk={"capacity_blocks": 2000, "blocks": held}))
+
+    assert pool.play(cycle(3000, times=5)).keeper_hit_rate == keeper_hit_rate
+
+
+@pytest.mark.parametrize(
+    ("held_back", "blocks", "holds", "costs_hits"),
+    [(True, 2000, 1000, True), (False, 2000, 1000, False), (True, 2000, None, False), (True, 500, 100, False)],
+    ids=["held back and missed", "missed for another cause", "never asked for again", "missed in memory"],
+)
+def test_the_write_rate_is_named_only_when_it_costs_hits(held_back, blocks, holds, costs_hits):
+    pool = pool_with_disk(1000, 4000, holds=holds)
+    pool.pods[0].tell(held_back=held_back)
+
+    sizing = pool.play(cycle(blocks, times=5))
+
+    assert (sizing.write_rate_costs_hits, "writeRate" in sizing.summary) == (costs_hits, costs_hits)
+
+
+def test_what_the_write_rate_costs_is_not_put_down_to_the_policy_or_the_memory():
+    pool = pool_with_disk(1000, 1000, holds=500)
+    for pod in (pool.pods[0], Pod(pool, 2, 1000)):
+        pod.stream.save(1, 2, 3)
+    pool.pods[0].tell(held_back=True)
+
+    sizing = pool.play(cycle(1500, times=5) + cycle(2000, times=5, first=100))
+
+    assert sizing.keeper_hit_rate is None
+    assert sizing.summary == (
+        "The hit rate is 0% where the disks allow 34%, because writeRate has kept blocks from being written: "
+        "raise spec.disk.writeRate, if the drives can take the wear."
+    )
+
+
+@pytest.mark.parametrize(
+    ("since", "hours", "costs_hits"),
+    [({"written": 3000}, 1, True), ({"written": 4000}, 1, False), ({"write_rate": 200}, 1, False), ({}, 25, False)],
+    ids=["an hour later", "once the disk has turned over", "once the rate is raised", "a day later"],
+)
+def test_blocks_that_were_held_back_are_remembered_while_the_disk_would_have_them(since, hours, costs_hits):
+    pool = pool_with_disk(1000, 4000, holds=1000)
+    pool.pods[0].tell(held_back=True)
+    pool.sizing()
+    pool.pods[0].tell(held_back=False, **since)
+    pool.sizing()
+    pool.sizing(after=3600 * hours)
+
+    assert pool.play(cycle(2000, times=5)).write_rate_costs_hits == costs_hits
+
+
+def test_a_sick_disk_that_costs_hits_is_named():
+    pool = pool_with_disk(1000, 4000, holds=1000)
+    pool.pods[0].tell(notices={"disk": "It is full."})
+
+    assert "allow 80%, and the disk of pod is in trouble" in pool.play(cycle(2000, times=5)).summary
+
+
+def test_the_write_rate_is_given_for_all_disks_and_the_busiest_even_with_no_lookup():
+    pool = pool_with_disk(1000, 4000)
+    pool.pods += [Pod(pool, 2, 1000, disk={"size": 86_400}), Pod(pool, 3, 1000)]
+    pool.pods[0].tell(size=86_400, recent_write_rate=3, drive_writes_per_day=3)
+
+    sizing = pool.sizing()
+
+    assert (sizing.disk_write_rate, sizing.drive_writes_per_day, sizing.busiest_drive_writes_per_day) == (3, 1.5, 3)
+
+
+@pytest.mark.parametrize(("written", "is_too_early"), [(0, True), (500, False)])
+def test_blocks_that_a_member_adopts_have_no_known_history(written, is_too_early):
+    pool = pool_with_disk(1000, 4000)
+    pool.sizing()
+    pool.pods[0].tell(blocks=500, written=written)
+
+    early = pool.play(cycle(1100, times=1))
+    pool.sizing(after=300)
+    later = pool.play(cycle(1100, times=1, first=1000))
+
+    assert ("too early" in early.summary, "too early" in later.summary) == (is_too_early, False)
 
 
 def test_a_sidecars_log_and_the_metaservers_queue_are_bounded():
