@@ -19,6 +19,14 @@ def pool(name="chat", *, sidecar=None, **spec):
     }
 
 
+def disk(volume, size="64Mi", **fields):
+    return {"size": size, "volume": volume} | fields
+
+
+def claim_template(storage, **spec):
+    return {"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": storage}}} | spec}
+
+
 def engine(name="engine", *, port=8000, env=None, **fields):
     variables = {"PORT": str(port), "PROGRAM": PROGRAM} | (env or {})
     return {

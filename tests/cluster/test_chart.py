@@ -8,6 +8,21 @@ from harness.cluster.release import CHART, ROOT, SYSTEM, image_flags
 ACCOUNT = f"--as=system:serviceaccount:{SYSTEM}:kvpool-operator"
 ONE_GI = {"resources": {"limits": {"memory": "1Gi"}}}
 POD_NAME = {"fieldRef": {"fieldPath": "metadata.name"}}
+EMPTY_DIR = {"emptyDir": {}}
+BAD_VOLUMES = [
+    ({}, "exactly one source"),
+    (EMPTY_DIR | {"hostPath": {"path": "/mnt"}}, "exactly one source"),
+    ({"emptydir": {}}, "such as emptyDir"),
+    ({"configMap": {"name": "a"}}, "can write to"),
+    ({"persistentVolumeClaim": {"claimName": "a", "readOnly": True}}, "remove readOnly"),
+    ({"persistentVolumeClaim": {}}, "claimName"),
+    ({"hostPath": {"path": "mnt"}}, "starting with /"),
+    ({"emptyDir": {"medium": "Memory"}}, "remove medium"),
+    ({"emptyDir": {"sizeLimit": "63Mi"}}, "would evict the pod"),
+    ({"emptyDir": {"sizeLimit": "2TB"}}, "like 500Gi"),
+    ({"ephemeral": {"volumeClaimTemplate": light.claim_template("63Mi")}}, "raise its request"),
+    ({"ephemeral": {"volumeClaimTemplate": light.claim_template("1Gi", volumeMode="Block")}}, "needs a file system"),
+]
 
 
 def template(*flags, check=True):
@@ -83,7 +98,8 @@ def test_the_image_has_nixls_open_driver_for_mlx5_and_none_of_its_proprietary_on
 
 
 @pytest.mark.parametrize(
-    "example", [("-f", "chat.yaml"), ("-f", "rdma.yaml"), ("-f", "router.yaml"), ("-k", "prefill-decode")]
+    "example",
+    [("-f", "chat.yaml"), ("-f", "disk.yaml"), ("-f", "rdma.yaml"), ("-f", "router.yaml"), ("-k", "prefill-decode")],
 )
 def test_the_api_server_accepts_the_example(http, example):
     applied = run("kubectl", "apply", "-n", SYSTEM, "--dry-run=server", example[0], str(ROOT / "examples" / example[1]))
@@ -117,6 +133,14 @@ def test_the_api_server_accepts_the_data_parallel_examples_pool_and_pods(http, t
         ({"decodeCheckpoints": -1}, "spec.decodeCheckpoints", "write 2"),
         ({"handOverSeconds": -1}, "spec.handOverSeconds", "write 0 to turn it off"),
         ({"handOverSeconds": "20s"}, "spec.handOverSeconds", "must be of type integer"),
+        ({"disk": {"volume": EMPTY_DIR}}, "spec.disk.size", "such as 2Ti"),
+        *[({"disk": light.disk(EMPTY_DIR, size)}, "spec.disk.size", "like 500Gi") for size in ("2TB", "1Mi", 500)],
+        ({"disk": {"size": "1Ti"}}, "spec.disk.volume", "such as emptyDir: {}"),
+        *[({"disk": light.disk(volume)}, "spec.disk.volume", cure) for volume, cure in BAD_VOLUMES],
+        *[
+            ({"disk": light.disk(EMPTY_DIR, writeRate=rate)}, "spec.disk.writeRate", "like 200Mi")
+            for rate in ("200Mi/s", "200m", 0)
+        ],
         ({"salt": "a\n"}, "spec.salt", "remove line breaks"),
         ({"sidecar": {"port": 65530}}, "spec.sidecar.port", "leave it out"),
         ({"sidecar": {"image": "kvpool "}}, "spec.sidecar.image", "no spaces"),

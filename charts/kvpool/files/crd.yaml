@@ -116,6 +116,107 @@ spec:
                   x-kubernetes-validations:
                     - rule: self >= 0
                       message: must not be negative; write 0 to turn it off, or leave it out for what the pod's grace period allows
+                disk:
+                  description: A disk under each pod's memory, for the blocks that memory drops. Leave it out for memory alone.
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: has(self.size)
+                      fieldPath: .size
+                      reason: FieldValueRequired
+                      message: give what each pod may use of the volume, such as 2Ti
+                    - rule: has(self.volume)
+                      fieldPath: .volume
+                      reason: FieldValueRequired
+                      message: 'give a volume source as in a pod, such as emptyDir: {}'
+                    - rule: >-
+                        !has(self.size) || !self.?volume.?emptyDir.?sizeLimit.hasValue()
+                        || !isQuantity(string(self.size)) || !isQuantity(string(self.volume['emptyDir'].sizeLimit))
+                        || !quantity(string(self.volume['emptyDir'].sizeLimit)).isLessThan(quantity(string(self.size)))
+                      fieldPath: .volume
+                      message: the emptyDir's sizeLimit is below spec.disk.size, so the kubelet would evict the pod; leave it out
+                    - rule: >-
+                        !has(self.size) || !isQuantity(string(self.size))
+                        || !self.?volume.?ephemeral.?volumeClaimTemplate.?spec.?resources.?requests.?storage.hasValue()
+                        || !isQuantity(string(self.volume['ephemeral'].volumeClaimTemplate.spec.resources.requests.storage))
+                        || !quantity(string(self.volume['ephemeral'].volumeClaimTemplate.spec.resources.requests.storage))
+                        .isLessThan(quantity(string(self.size)))
+                      fieldPath: .volume
+                      message: the claim asks for less storage than spec.disk.size; raise its request, or lower that size
+                  properties:
+                    size:
+                      description: Required. What each pod may use of the volume. From 16Mi to 1Pi.
+                      x-kubernetes-int-or-string: true
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: >-
+                            isQuantity(string(self)) && !quantity(string(self)).isLessThan(quantity('16Mi'))
+                            && !quantity(string(self)).isGreaterThan(quantity('1Pi'))
+                          message: must be a quantity from 16Mi to 1Pi; write it like 500Gi or 2Ti, with no space and no B
+                    volume:
+                      description: Required. One volume source, as in a pod and with no name. It must be writable, and not in memory.
+                      # A map, so that a rule can count its sources. It has the fields that the rules read, of whichever
+                      # source. The webhook has the API server check the rest, and a mistake shows as DiskNotInjected.
+                      type: object
+                      maxProperties: 8
+                      additionalProperties:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          readOnly: {type: boolean}
+                          medium: {type: string}
+                          claimName: {type: string}
+                          path: {type: string}
+                          sizeLimit: &bytes
+                            x-kubernetes-int-or-string: true
+                            maxLength: 32
+                            x-kubernetes-validations:
+                              - rule: isQuantity(string(self))
+                                message: must be a quantity; write it like 500Gi or 2Ti, with no space and no B
+                          volumeClaimTemplate:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              spec:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                  - rule: self.?volumeMode.orValue('') != 'Block'
+                                    message: the disk needs a file system; leave volumeMode out
+                                properties:
+                                  volumeMode: {type: string}
+                                  resources:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      requests: {type: object, properties: {storage: *bytes}}
+                      x-kubernetes-validations:
+                        - rule: size(self) == 1
+                          message: 'must have exactly one source, such as emptyDir: {} or persistentVolumeClaim: {claimName: NAME}'
+                        - rule: >-
+                            self.all(source, source in ['emptyDir', 'hostPath', 'persistentVolumeClaim', 'ephemeral', 'csi',
+                            'nfs', 'iscsi', 'fc', 'awsElasticBlockStore', 'azureDisk', 'azureFile', 'cephfs', 'cinder',
+                            'flexVolume', 'flocker', 'gcePersistentDisk', 'glusterfs', 'photonPersistentDisk',
+                            'portworxVolume', 'quobyte', 'rbd', 'scaleIO', 'storageos', 'vsphereVolume'])
+                          message: >-
+                            is not a source that a pod can write to; use one such as emptyDir, persistentVolumeClaim,
+                            ephemeral, hostPath, nfs or csi
+                        - rule: self.all(source, !self[source].?readOnly.orValue(false))
+                          message: the sidecar must write to it; remove readOnly
+                        - rule: self.?emptyDir.?medium.orValue('') == ''
+                          message: an emptyDir with a medium is memory, not a disk; remove medium, or raise spec.size instead
+                        - rule: "!has(self.persistentVolumeClaim) || self.persistentVolumeClaim.?claimName.orValue('') != ''"
+                          message: give the persistentVolumeClaim's claimName
+                        - rule: "!has(self.hostPath) || self.hostPath.?path.orValue('').startsWith('/')"
+                          message: give the hostPath's path, starting with /
+                    writeRate:
+                      description: The bytes a second that each pod may write, as a day's mean, so that peaks go at full speed. By default three times its size a day.
+                      x-kubernetes-int-or-string: true
+                      maxLength: 32
+                      x-kubernetes-validations:
+                        - rule: >-
+                            isQuantity(string(self)) && !quantity(string(self)).isLessThan(quantity('1Ki'))
+                            && !quantity(string(self)).isGreaterThan(quantity('1Pi'))
+                          message: must be a quantity from 1Ki to 1Pi; write it like 200Mi, with no B and no /s
                 sidecar:
                   description: The container that each pod gains.
                   type: object
@@ -292,7 +393,7 @@ spec:
                   description: The sidecars that the metaserver hears from.
                   type: integer
                 blocks:
-                  description: The blocks that all members hold, copies included.
+                  description: The blocks that all members hold in memory, copies included.
                   type: object
                   properties:
                     retained:
@@ -301,6 +402,25 @@ spec:
                     reclaimable:
                       description: The spare copies, which are evicted first.
                       type: integer
+                disk:
+                  description: The members' disks. Absent if none has one.
+                  type: object
+                  properties:
+                    blocks:
+                      description: The blocks on all of them.
+                      type: integer
+                    bytes:
+                      description: The size of those blocks.
+                      type: integer
+                    capacityBlocks:
+                      description: The blocks that they can hold. A pod counts once an engine has attached.
+                      type: integer
+                    writeRate:
+                      description: The bytes a second that the busiest pod wrote in the last five minutes.
+                      type: integer
+                    driveWritesPerDay:
+                      description: How many times a day that rate would write a pod's whole disk.
+                      type: number
                 hitRate:
                   description: The share of the blocks asked for in the last five minutes that were found, from 0 to 1. Absent if none were asked for.
                   type: number

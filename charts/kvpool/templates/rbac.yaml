@@ -23,7 +23,8 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]} # for the ports that Linkerd skips there
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]} # for its Pod Security level, and the ports that Linkerd skips
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]} # for the one that spec.disk names
   - {apiGroups: [""], resources: [secrets, events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

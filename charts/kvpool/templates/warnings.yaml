@@ -30,7 +30,7 @@ spec:
       message: kvpool adds no sidecar. Move the label kvpool.io/pool to spec.template.metadata.labels.
     - expression: >-
         request.kind.kind == 'Pod' || variables.annotations.all(key, !key.matches('(?i)^kvpool[.]io/')
-        || key.matches('^kvpool[.]io/(containers|size|role|pool|injected|no-room)$'))
+        || key.matches('^kvpool[.]io/(containers|size|role|pool|injected|no-room|no-disk)$'))
       message: kvpool adds no sidecar. Its annotations are kvpool.io/containers, kvpool.io/size and kvpool.io/role; correct or remove any other.
 {{- $policies := list "kvpool-spelling" }}
 {{- with .Values.watchNamespaces }}

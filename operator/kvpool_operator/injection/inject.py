@@ -16,7 +16,7 @@ from kvpool_operator.kube import names
 from kvpool_operator.kube.models import NO_RULES, Image, Json, KVPool, NamespaceRules, Pod, exact
 from kvpool_operator.resources.containers import PYTHON_FOLDER, mount
 
-# Any other emptyDir keeps the cluster autoscaler from ever removing the pod's node.
+# Any other emptyDir or hostPath keeps the cluster autoscaler from ever removing the pod's node.
 _EVICTABLE_VOLUMES = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 
 
@@ -27,12 +27,18 @@ def injected(
     metaserver_ip: str | None = None,
     namespace_annotations: dict[str, str] | None = None,
     rules: NamespaceRules = NO_RULES,
+    no_disk: str = "",
 ) -> Json:
-    """Return the pod as it should run, or raise CannotJoin or NoRoom. One that has the sidecar is returned as it is."""
+    """Return the pod as it should run, or raise CannotJoin or NoRoom. One that has the sidecar is returned as it is.
+
+    `no_disk` says why the pod must do without its pool's disk, if it must.
+    """
     pod = msgspec.convert(manifest, Pod)
     if has_sidecar(pod):
         return manifest
     settings = pod_settings(pod, pool)
+    if no_disk:
+        settings = settings._replace(disk=None)
     resources = sidecar_resources.resources(pod, settings, rules)
     manifest = copy.deepcopy(manifest)
     spec = manifest["spec"]
@@ -51,7 +57,7 @@ def injected(
     spec["initContainers"].append(sidecar_spec.sidecar(pod, settings, image, resources.of_sidecar, metaserver_ip))
     volumes = sidecar_spec.volumes(settings)
     spec.setdefault("volumes", []).extend(volumes)
-    scratch = [volume["name"] for volume in volumes if "emptyDir" in volume]
+    scratch = [volume["name"] for volume in volumes if "emptyDir" in volume or "hostPath" in volume]
     for secret in pool.spec.sidecar.image_pull_secrets:
         if secret not in spec.setdefault("imagePullSecrets", []):
             spec["imagePullSecrets"].append(secret)
@@ -59,7 +65,10 @@ def injected(
     annotations = manifest["metadata"].setdefault("annotations", {})
     annotations |= mesh.exclusions(pool, annotations, namespace_annotations or {})
     annotations[names.INJECTED_ANNOTATION] = stamp(settings)
-    annotations.pop(names.NO_ROOM_ANNOTATION, None)  # a copy of a pod that was passed over
+    for name in (names.NO_ROOM_ANNOTATION, names.NO_DISK_ANNOTATION):  # in a copy of another pod
+        annotations.pop(name, None)
+    if no_disk:
+        annotations[names.NO_DISK_ANNOTATION] = no_disk  # for the status, which could not work it out later
     annotations[_EVICTABLE_VOLUMES] = ",".join(filter(None, [annotations.get(_EVICTABLE_VOLUMES), *scratch]))
     return manifest
 

@@ -10,11 +10,12 @@ from kvpool_common.api.hand_over import EXIT_SECONDS
 from kvpool_common.api.sidecar_memory import DAEMON_BYTES
 from kvpool_operator.injection.engines import likely_engines
 from kvpool_operator.kube import names
-from kvpool_operator.kube.models import Container, KVPool, ObjectMeta, Pod, amount
+from kvpool_operator.kube.models import Container, DiskSpec, KVPool, ObjectMeta, Pod, amount
 from kvpool_operator.resources.containers import MOUNT_ROOT
 
 _MIN_SIZE, _MAX_SIZE = "16Mi", "16Ti"  # as in the CRD
 _SETTINGS = (names.CONTAINERS_ANNOTATION, names.SIZE_ANNOTATION, names.ROLE_ANNOTATION)
+_SET_BY_KVPOOL = (names.INJECTED_ANNOTATION, names.NO_ROOM_ANNOTATION, names.NO_DISK_ANNOTATION)
 _ROLES = ("prefill", "decode", "mixed")
 _VOLUMES = {f"kvpool-{folder}" for folder in ("python", "run", "memory", "token", "tmp", "shell")}
 
@@ -29,6 +30,7 @@ class PodSettings(NamedTuple):
     size: int
     role: str  # empty where the engine is to work it out
     hand_over_seconds: int  # 0 is off
+    disk: DiskSpec | None  # the pool's, unless the pod must do without
 
 
 def has_sidecar(pod: Pod) -> bool:
@@ -51,6 +53,7 @@ def pod_settings(pod: Pod, pool: KVPool) -> PodSettings:
         size=size,
         role=_role(annotations.get(names.ROLE_ANNOTATION, "")),
         hand_over_seconds=_hand_over_seconds(pod, pool),
+        disk=pool.spec.disk,
     )
 
 
@@ -99,12 +102,7 @@ def _check_spelling(metadata: ObjectMeta) -> None:
     for key, value in metadata.annotations.items():
         if key == names.POOL_LABEL and value != metadata.labels.get(key):
             raise CannotJoin(f"The annotation {key} has no effect, and the label names another pool. Remove it.")
-        if _is_ours(key) and key not in (
-            *_SETTINGS,
-            names.POOL_LABEL,
-            names.INJECTED_ANNOTATION,
-            names.NO_ROOM_ANNOTATION,
-        ):
+        if _is_ours(key) and key not in (*_SETTINGS, *_SET_BY_KVPOOL, names.POOL_LABEL):
             [closest] = difflib.get_close_matches(key.lower(), _SETTINGS, n=1, cutoff=0)
             raise CannotJoin(f"kvpool has no annotation {key[:63]}. Write {closest}, or remove it.")
     for key in metadata.labels:
@@ -117,9 +115,14 @@ def _is_ours(key: str) -> bool:
     return key.lower().startswith("kvpool.io/")
 
 
+def least_memory(pool: KVPool, size: int) -> int:
+    """A sidecar with no disk needs more than this. The CRD has the same rule."""
+    return DAEMON_BYTES + (0 if pool.spec.huge_page_size else size)
+
+
 def _check_memory_limit(pool: KVPool, size: int) -> None:
     limit = pool.spec.sidecar.resources.limits.get("memory")
-    needed = DAEMON_BYTES + (0 if pool.spec.huge_page_size else size)  # as in the CRD
+    needed = least_memory(pool, size)
     if limit is not None and amount(limit) <= needed:
         raise CannotJoin(
             f"With a pool of {size >> 20}Mi the sidecar needs over {needed >> 20}Mi of memory, but "

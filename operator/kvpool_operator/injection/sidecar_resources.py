@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from kvpool_common.api.sidecar_memory import USUAL_PROCESS_BYTES, memory_beside_pool
+from kvpool_common.api.sidecar_memory import USUAL_PROCESS_BYTES, memory_beside_pool, memory_for_disk
+from kvpool_operator.injection import disk
 from kvpool_operator.injection.pod_settings import CannotJoin, PodSettings
 from kvpool_operator.kube.models import Json, NamespaceRules, Pod, ResourceRequirements, amount, exact
 from kvpool_operator.resources import containers
 from kvpool_operator.resources.bounds import Bounds, bounds_for, quota_that_only_we_would_bring, total, written
-from kvpool_operator.resources.fitting import CPU_LIMIT, fitted
+from kvpool_operator.resources.fitting import CPU_LIMIT, SCRATCH_SPACE, fitted
 
 _MIB = 1 << 20
 _LEAST_BYTES = 256 * _MIB  # for the processes, where a rule leaves less than the usual
@@ -30,7 +31,10 @@ def resources(pod: Pod, settings: PodSettings, rules: NamespaceRules) -> Resourc
     bounds = bounds_for(pod.spec, rules)
     cpu_limit = _share_of_cpu(pod) if bounds.get("cpu", Bounds()).quota.is_finite() else None
     wanted = _wanted(pod, settings, cpu_limit, limit_is_free=not bounds.get("memory", Bounds()).caps_limits)
-    sidecar = fitted(wanted, bounds, floors={"cpu": _LEAST_CPU, "memory": _memory(settings, _LEAST_BYTES)})
+    floors: Json = {"cpu": _LEAST_CPU, "memory": _memory(settings, _LEAST_BYTES)}
+    if scratch := disk.scratch_space(pod, settings.disk):
+        floors[SCRATCH_SPACE] = max(scratch.values())
+    sidecar = fitted(wanted, bounds, floors=floors)
     installer = {
         side: {name: value for name, value in amounts.items() if name == "cpu"} | {"memory": "128Mi"}
         for side, amounts in sidecar.items()
@@ -54,8 +58,11 @@ def _wanted(pod: Pod, settings: PodSettings, cpu_limit: str | None, *, limit_is_
         # Guaranteed or a rule goes by it. There the sidecar says what to set, should its node be one of those.
         if limit_is_free and not guaranteed:
             limits["memory"] = _mebibytes(_memory(settings, USUAL_PROCESS_BYTES) + settings.size)
+    ours = {"requests": needed | {"cpu": "100m"}, "limits": limits}
+    for side, count in disk.scratch_space(pod, settings.disk).items():
+        ours[side][SCRATCH_SPACE] = _mebibytes(count)
     theirs = settings.pool.spec.sidecar.resources
-    merged = containers.overridden(ResourceRequirements(requests=needed | {"cpu": "100m"}, limits=limits), theirs)
+    merged = containers.overridden(ResourceRequirements(**ours), theirs)
     if guaranteed:
         # A CPU limit throttles leases and fetches, so it is set only where the pod's class or a rule depends on it.
         cpu = (theirs.requests | theirs.limits).get("cpu", cpu_limit or CPU_LIMIT)
@@ -66,6 +73,8 @@ def _wanted(pod: Pod, settings: PodSettings, cpu_limit: str | None, *, limit_is_
 
 def _memory(settings: PodSettings, for_processes: int) -> int:
     beside_pool = memory_beside_pool(settings.size, for_processes)
+    if settings.disk:
+        beside_pool += memory_for_disk(disk.size(settings.disk))
     return beside_pool if settings.pool.spec.huge_page_size else beside_pool + settings.size
 
 

@@ -1,7 +1,7 @@
 """The containers of kvpool's own image, and the volumes, that a pod gains."""
 
 from kvpool_common.address import Address
-from kvpool_operator.injection import image_path
+from kvpool_operator.injection import disk, image_path
 from kvpool_operator.injection.pod_settings import PodSettings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import Image, Json, Pod
@@ -22,6 +22,7 @@ def volumes(settings: PodSettings) -> list[Json]:
         {"name": "kvpool-memory", "emptyDir": {"medium": f"HugePages-{page}" if page else "Memory"}},
         image_path.SHELL_VOLUME,
         containers.token_volume(settings.pool, optional=True),  # a pod must start even if its pool is gone
+        *([disk.volume(settings.disk)] if settings.disk else []),
     ]
 
 
@@ -41,8 +42,10 @@ def sidecar(pod: Pod, settings: PodSettings, image: Image, resources: Json, meta
         {"name": "KVPOOL_OPEN_SOCKET", "value": "true"},  # an engine may run as any user; only engines mount it
         {"name": "KVPOOL_HAND_OVER_SECONDS", "value": str(settings.hand_over_seconds)},
         {"name": "KVPOOL_LEAVE_FILE", "value": _LEAVE_FILE},
+        *(disk.variables(settings.disk) if settings.disk else []),
         *pool.spec.sidecar.env,
     ]
+    mounts = [mount("run"), mount("tmp"), mount("memory"), mount("token", read_only=True)]
     return {
         "name": names.SIDECAR,
         **_image(settings, image),
@@ -64,7 +67,7 @@ def sidecar(pod: Pod, settings: PodSettings, image: Image, resources: Json, meta
         "ports": [] if pod.spec.host_network else containers.daemon_ports(admin=admin, grpc=grpc),
         "resources": resources,
         "securityContext": _security_context(pod, pool.spec.sidecar.security_context),
-        "volumeMounts": [mount("run"), mount("tmp"), mount("memory"), mount("token", read_only=True)],
+        "volumeMounts": [*mounts, disk.MOUNT] if settings.disk else mounts,
     }
 
 

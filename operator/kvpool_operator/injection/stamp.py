@@ -8,7 +8,7 @@ import hashlib
 import msgspec
 
 from kvpool_operator.injection.pod_settings import PodSettings
-from kvpool_operator.kube.models import Json, SidecarSpec
+from kvpool_operator.kube.models import DiskSpec, Json, SidecarSpec, amount
 
 # The digest of `spec.sidecar` always covers these fields, and any other only once it is set. Never add to them.
 _ALWAYS: Json = {"port": 7470, "image": "", "imagePullSecrets": [], "env": [], "securityContext": {}}
@@ -16,7 +16,10 @@ _ALWAYS_IN_RESOURCES: Json = {"requests": {}, "limits": {}}
 
 
 def stamp(settings: PodSettings) -> str:
-    return ",".join(f"{name}={digest}" for name, digest in _digests(settings).items())
+    digests = _digests(settings)
+    if settings.pool.spec.disk is None:  # what a stamp leaves out counts as unset
+        del digests["disk"]
+    return ",".join(f"{name}={digest}" for name, digest in digests.items())
 
 
 def changed_since(settings: PodSettings, stamped: str) -> list[str]:
@@ -36,8 +39,13 @@ def _digests(settings: PodSettings) -> dict[str, str]:
         "sidecar": _sidecar(spec.sidecar),
         "role": settings.role,
         "handOverSeconds": spec.hand_over_seconds,
+        "disk": _disk(spec.disk) if spec.disk else None,  # the pool's, also for a pod that had to do without
     }
     return {name: _digest(value) for name, value in values.items()}
+
+
+def _disk(spec: DiskSpec) -> Json:
+    return {"size": int(amount(spec.size)), "volume": spec.volume, "writeRate": int(amount(spec.write_rate or 0))}
 
 
 def _sidecar(spec: SidecarSpec) -> Json:

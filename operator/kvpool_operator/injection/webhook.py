@@ -2,22 +2,25 @@
 
 import asyncio
 import logging
+import textwrap
 import time
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
+from http import HTTPStatus
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from kvpool_operator.injection import mesh, sidecar_resources
+from kvpool_operator.injection import disk, disk_checks, mesh, sidecar_resources
+from kvpool_operator.injection.disk_checks import NoDisk
 from kvpool_operator.injection.inject import injected
-from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_settings
+from kvpool_operator.injection.pod_settings import CannotJoin, PodSettings, has_sidecar, pod_settings
 from kvpool_operator.kube import names
 from kvpool_operator.kube.api import ApiError, KubeApi
-from kvpool_operator.kube.models import Image, Json, KVPool, NamespaceRules, Pod
+from kvpool_operator.kube.models import DiskSpec, Image, Json, KVPool, NamespaceRules, Pod
 from kvpool_operator.resources.bounds import without_usage
 from kvpool_operator.resources.fitting import NoRoom
-from kvpool_operator.resources.metaserver import metaserver_service
+from kvpool_operator.resources.metaserver import metaserver_deployment, metaserver_service
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -25,6 +28,8 @@ log = logging.getLogger(__name__)
 # A pool and its pods are often applied together, in any order. Two such waits fit in the webhook's timeout.
 _TRIES = 14
 _PAUSE_SECONDS = 0.25
+
+_MAX_REFUSAL = 350
 
 
 class Outcome(StrEnum):
@@ -41,7 +46,7 @@ class Admission(NamedTuple):
 
 async def admit(manifest: Json, api: KubeApi, image: Image) -> Admission:
     try:
-        return Admission(await _with_sidecar(manifest, api, image), Outcome.INJECTED)
+        return await _with_sidecar(manifest, api, image)
     except CannotJoin as error:
         outcome, cause = Outcome.SKIPPED, str(error)
     except NoRoom as error:
@@ -65,8 +70,9 @@ async def mesh_annotations(manifest: Json, api: KubeApi) -> dict[str, str]:
         if has_sidecar(pod):
             return {}
         pool = await _pool_of(pod, api)
-        await _rules_to_fit(pod, pool, api)  # raises if the pod cannot join
-        return mesh.exclusions(pool, pod.metadata.annotations, await api.namespace_annotations(pod.metadata.namespace))
+        await _rules_to_fit(pod, pod_settings(pod, pool)._replace(disk=None), api)  # raises if the pod cannot join
+        namespace = await api.namespace(pod.metadata.namespace)
+        return mesh.exclusions(pool, pod.metadata.annotations, namespace.annotations)
     except (CannotJoin, NoRoom):  # `admit` gives the warning
         return {}
     except Exception as error:  # kopf would turn it into a refusal
@@ -74,29 +80,77 @@ async def mesh_annotations(manifest: Json, api: KubeApi) -> dict[str, str]:
         return {}
 
 
-async def _with_sidecar(manifest: Json, api: KubeApi, image: Image) -> Json:
+async def _with_sidecar(manifest: Json, api: KubeApi, image: Image) -> Admission:
     pod = msgspec.convert(manifest, Pod)
     if has_sidecar(pod):
-        return manifest
+        return Admission(manifest, Outcome.INJECTED)
     pool = await _pool_of(pod, api)
-    service = None
-    if pod.spec.lacks_cluster_dns:
-        wanted = metaserver_service(pool)
-        service = await _read_with_retries(lambda: api.existing(wanted))
-    metaserver_ip = service["spec"]["clusterIP"] if service else None
-    annotations, rules = await asyncio.gather(
-        api.namespace_annotations(pod.metadata.namespace), _rules_to_fit(pod, pool, api)
+    settings = pod_settings(pod, pool)
+    metaserver_ip, namespace, (rules, no_disk) = await asyncio.gather(
+        _metaserver_ip(pod, pool, api), api.namespace(pod.metadata.namespace), _fit(pod, settings, api, image)
     )
-    return injected(manifest, pool, image, metaserver_ip, annotations, rules)
+    made = injected(manifest, pool, image, metaserver_ip, namespace.annotations, rules, no_disk)
+    return Admission(made, Outcome.INJECTED, f"kvpool added no disk. {no_disk}" if no_disk else None)
 
 
-async def _rules_to_fit(pod: Pod, pool: KVPool, api: KubeApi) -> NamespaceRules:
+async def _metaserver_ip(pod: Pod, pool: KVPool, api: KubeApi) -> str | None:
+    if not pod.spec.lacks_cluster_dns:
+        return None
+    service = await _read_with_retries(lambda: api.existing(metaserver_service(pool)))
+    return service["spec"]["clusterIP"] if service else None
+
+
+async def _fit(pod: Pod, settings: PodSettings, api: KubeApi, image: Image) -> tuple[NamespaceRules, str]:
+    """Return the rules to inject by, and why the pod must do without its pool's disk, if it must."""
+    no_disk = ""
+    if settings.disk:
+        try:
+            await _check_disk(pod, settings, settings.disk, api, image)
+            return await _rules_to_fit(pod, settings, api), ""
+        except NoDisk as error:
+            no_disk = str(error)
+        except NoRoom as error:
+            no_disk = f"{error} Raise it, or lower spec.disk.size."
+        except ApiError as error:
+            log.error("A pod was admitted with no disk: %s", error)
+            no_disk = "The operator could not check spec.disk.volume, and its log says why."
+    return await _rules_to_fit(pod, settings._replace(disk=None), api), no_disk
+
+
+async def _check_disk(pod: Pod, settings: PodSettings, spec: DiskSpec, api: KubeApi, image: Image) -> None:
+    """Raise NoDisk if the disk would harm the pod."""
+    namespace, rules = await asyncio.gather(api.namespace(pod.metadata.namespace), api.rules(pod.metadata.namespace))
+    disk_checks.check_pod(pod, settings, spec)
+    disk_checks.check_pod_security(spec, namespace)
+    await _try_volume(disk.volume(spec), metaserver_deployment(settings.pool, image, rules), api)
+    disk_checks.check_room_for_claim(spec, rules)
+    if name := spec.claim_name:
+        claim = await _read_with_retries(lambda: api.claim(pod.metadata.namespace, name))
+        disk_checks.check_claim(name, claim, now=time.time())
+
+
+async def _try_volume(volume: Json, deployment: Json, api: KubeApi) -> None:
+    """Only the API server knows each source's fields, and the cluster's admission policies.
+
+    The operator may create no pod, even as a dry run. So it tries the volume in a pod template that is known to pass.
+    """
+    deployment["spec"]["template"]["spec"]["volumes"].append(volume)
+    try:
+        await api.apply(deployment, dry_run=True)
+    except ApiError as error:
+        if error.status in (None, HTTPStatus.TOO_MANY_REQUESTS):
+            raise
+        refusal = textwrap.shorten(str(error), _MAX_REFUSAL)
+        raise NoDisk(f"Correct spec.disk.volume, which was refused in a dry run: {refusal}.") from error
+
+
+async def _rules_to_fit(pod: Pod, settings: PodSettings, api: KubeApi) -> NamespaceRules:
     """Raise CannotJoin or NoRoom unless the pod can have a sidecar under them."""
-    settings, rules = pod_settings(pod, pool), await api.rules(pod.metadata.namespace)
+    rules = await api.rules(pod.metadata.namespace)
     try:
         sidecar_resources.resources(pod, settings, rules)
     except NoRoom:
-        if not await _is_about_to_have_room(pod, pool, api):
+        if not await _is_about_to_have_room(pod, settings.pool, api):
             raise
         rules = without_usage(rules)
         sidecar_resources.resources(pod, settings, rules)

@@ -19,6 +19,7 @@ from kubernetes.aio.dynamic import DynamicClient, Resource
 
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import (
+    Claim,
     Json,
     KubeStruct,
     KVPool,
@@ -37,6 +38,9 @@ _NAMESPACES = Resource(prefix="api", api_version="v1", kind="Namespace", name="n
 _PODS = Resource(prefix="api", api_version="v1", kind="Pod", name="pods", namespaced=True)
 _LIMIT_RANGES = Resource(prefix="api", api_version="v1", kind="LimitRange", name="limitranges", namespaced=True)
 _QUOTAS = Resource(prefix="api", api_version="v1", kind="ResourceQuota", name="resourcequotas", namespaced=True)
+_CLAIMS = Resource(
+    prefix="api", api_version="v1", kind="PersistentVolumeClaim", name="persistentvolumeclaims", namespaced=True
+)
 _LEASES = Resource(
     prefix="apis", group="coordination.k8s.io", api_version="v1", kind="Lease", name="leases", namespaced=True
 )
@@ -86,9 +90,13 @@ class KubeApi:
         found = await self._get(_POOLS, name=name, namespace=namespace)
         return msgspec.convert(found, KVPool) if found else None
 
-    async def namespace_annotations(self, namespace: str) -> dict[str, str]:
-        found = await self._get(_NAMESPACES, name=namespace)
-        return msgspec.convert(found["metadata"], ObjectMeta).annotations if found else {}
+    async def namespace(self, name: str) -> ObjectMeta:
+        found = await self._get(_NAMESPACES, name=name)
+        return msgspec.convert(found["metadata"], ObjectMeta) if found else ObjectMeta(name)
+
+    async def claim(self, namespace: str, name: str) -> Claim | None:
+        found = await self._get(_CLAIMS, name=name, namespace=namespace)
+        return msgspec.convert(found, Claim) if found else None
 
     async def rules(self, namespace: str) -> NamespaceRules:
         return NamespaceRules(
@@ -132,13 +140,14 @@ class KubeApi:
         metadata = manifest["metadata"]
         return await self._get(_OWNED[manifest["kind"]], name=metadata["name"], namespace=metadata["namespace"])
 
-    async def apply(self, manifest: Json) -> Json:
+    async def apply(self, manifest: Json, *, dry_run: bool = False) -> Json:
         body = await _call(
             self._client.server_side_apply,
             _OWNED[manifest["kind"]],
             body=manifest,
             field_manager="kvpool",
             force_conflicts=True,
+            dry_run="All" if dry_run else None,
         )
         return msgspec.json.decode(body, type=Json)
 

@@ -111,6 +111,21 @@ class MetaserverSpec(KubeStruct, frozen=True):
     annotations: dict[str, str] = {}
 
 
+class DiskSpec(KubeStruct, frozen=True):
+    size: Quantity
+    volume: dict[str, Json]  # the CRD allows exactly one source
+    write_rate: Quantity | None = None
+
+    @property
+    def source(self) -> str:
+        """Such as emptyDir."""
+        return next(iter(self.volume))
+
+    @property
+    def claim_name(self) -> str | None:
+        return self.volume.get("persistentVolumeClaim", {}).get("claimName")
+
+
 class KVPoolSpec(KubeStruct, frozen=True):
     """The API server has filled in the CRD's defaults."""
 
@@ -122,6 +137,7 @@ class KVPoolSpec(KubeStruct, frozen=True):
     metaserver: MetaserverSpec
     huge_page_size: str = ""
     hand_over_seconds: int | None = None
+    disk: DiskSpec | None = None
 
 
 class KVPool(KubeStruct, frozen=True):
@@ -168,9 +184,14 @@ class EmptyDir(KubeStruct, frozen=True):
     medium: str = ""
 
 
+class ClaimSource(KubeStruct, frozen=True):
+    claim_name: str = ""
+
+
 class Volume(KubeStruct, frozen=True):
     name: str
     empty_dir: EmptyDir = EmptyDir()
+    persistent_volume_claim: ClaimSource = ClaimSource()
 
 
 class Probe(KubeStruct, frozen=True):
@@ -250,6 +271,25 @@ class Pod(KubeStruct, frozen=True):
 
     def condition(self, kind: str) -> PodCondition:
         return next((found for found in self.status.conditions if found.type == kind), PodCondition(kind, "Unknown"))
+
+
+class ClaimSpec(KubeStruct, frozen=True):
+    access_modes: list[str] = []
+    volume_mode: str = "Filesystem"
+    storage_class_name: str = ""
+    resources: ResourceRequirements = ResourceRequirements()
+
+
+class ClaimStatus(KubeStruct, frozen=True):
+    phase: str = "Pending"
+
+
+class Claim(KubeStruct, frozen=True):
+    """A PersistentVolumeClaim, or the template of one."""
+
+    metadata: ObjectMeta = ObjectMeta()
+    spec: ClaimSpec = ClaimSpec()
+    status: ClaimStatus = ClaimStatus()
 
 
 class LimitRangeItem(KubeStruct, frozen=True):

@@ -7,10 +7,12 @@ SIZE_ANNOTATION = "kvpool.io/size"
 ROLE_ANNOTATION = "kvpool.io/role"
 INJECTED_ANNOTATION = "kvpool.io/injected"
 NO_ROOM_ANNOTATION = "kvpool.io/no-room"
+NO_DISK_ANNOTATION = "kvpool.io/no-disk"
 
 SIDECAR = "kvpool"
 INSTALLER = "kvpool-install"
 PATH_RECORDER = "kvpool-path-"  # and a number
+DISK_VOLUME = "kvpool-disk"
 
 NAME_LABEL = "app.kubernetes.io/name"
 INSTANCE_LABEL = "app.kubernetes.io/instance"

@@ -13,7 +13,7 @@ from kvpool_operator.resources.bounds import ZERO, Bounds, written
 # Not a whole CPU: a static CPU manager would pin that to one hyperthread, or reject the pod for half a core.
 CPU_LIMIT = "999m"
 
-_SCRATCH_SPACE, _SCRATCH_BYTES = "ephemeral-storage", "256Mi"
+SCRATCH_SPACE, SCRATCH_BYTES = "ephemeral-storage", "256Mi"
 
 
 class NoRoom(Exception):
@@ -34,8 +34,8 @@ def fitted(wanted: Json, bounds: Mapping[str, Bounds], *, floors: Mapping[str, Q
             floor = exact(floors[name]) if name in floors else start.limit or ZERO
         elif within.default_request is not None or within.default_limit is not None:
             start, floor = _in_place_of_default(name, within), ZERO
-        elif name == _SCRATCH_SPACE and within.ratio.is_finite():  # which refuses a container that states none
-            start, floor = _Amounts(exact(_SCRATCH_BYTES), exact(_SCRATCH_BYTES)), ZERO
+        elif name == SCRATCH_SPACE and within.ratio.is_finite():  # which refuses a container that states none
+            start, floor = _Amounts(exact(SCRATCH_BYTES), exact(SCRATCH_BYTES)), ZERO
         else:
             continue
         for amounts, value in zip((requests, limits), _fit(name, start, floor, within), strict=True):
@@ -46,7 +46,7 @@ def fitted(wanted: Json, bounds: Mapping[str, Bounds], *, floors: Mapping[str, Q
 
 def _in_place_of_default(name: str, within: Bounds) -> _Amounts:
     """Left unnamed, the resource would be filled in with no regard for a quota. It might even be a GPU."""
-    if name == _SCRATCH_SPACE:
+    if name == SCRATCH_SPACE:
         return _Amounts(within.default_request or ZERO, within.default_limit)
     return _Amounts(ZERO, ZERO)
 
@@ -57,7 +57,8 @@ def _fit(name: str, start: _Amounts, floor: Decimal, within: Bounds) -> _Amounts
     ratio = Decimal(1) if request == limit else within.ratio
     if limit is None and (within.default_limit is not None or (within.caps_limits and name == "cpu")):
         limit = max(within.default_limit or exact(CPU_LIMIT), floor)
-    floor = min(floor, limit or ZERO)
+    if limit is not None:
+        floor = min(floor, limit)
     least_limit = max(within.least_limit, floor)
     # CPU can be borrowed from idle neighbours. Memory cannot.
     least_request = max(within.least_request, ZERO if name == "cpu" else min(request, floor))

@@ -14,7 +14,10 @@ class Reason(StrEnum):
 
     # Sharing, with nothing known to be wrong
     ALL_PODS_SHARING = "AllPodsSharing"
+    DISK_NOT_INJECTED = "DiskNotInjected"
+    DISK_UNHEALTHY = "DiskUnhealthy"
     SIDECAR_THROTTLED = "SidecarThrottled"
+    DISK_WRITES_LIMITED = "DiskWritesLimited"
     NO_PODS = "NoPods"
     PODS_STARTING = "PodsStarting"
     ROLLOUT_IN_PROGRESS = "RolloutInProgress"
@@ -25,6 +28,7 @@ class Reason(StrEnum):
     SIDECAR_NOT_INJECTED = "SidecarNotInjected"
     INSUFFICIENT_HUGEPAGES = "InsufficientHugepages"
     INSUFFICIENT_MEMORY = "InsufficientMemory"
+    INSUFFICIENT_DISK = "InsufficientDisk"
     SIDECAR_NOT_STARTING = "SidecarNotStarting"
     SIDECAR_OUT_OF_MEMORY = "SidecarOutOfMemory"
     RESTART_NEEDED = "RestartNeeded"

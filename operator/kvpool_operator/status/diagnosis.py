@@ -15,6 +15,7 @@ from kvpool_operator.injection.pod_settings import CannotJoin, has_sidecar, pod_
 from kvpool_operator.injection.stamp import changed_since
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
+from kvpool_operator.resources.fitting import SCRATCH_SPACE
 from kvpool_operator.status.conditions import Reason
 
 # A pod with no probe is Ready at once, however long its model takes to load.
@@ -101,7 +102,14 @@ def _check_start(pool: KVPool, pod: Pod) -> Diagnosis | None:
             f"there. Put the label in the pod template, and {RESTART}.",
         )
     if (scheduled := pod.condition("PodScheduled")).status == "False":
-        return _check_scheduling(scheduled.message)
+        return _check_scheduling(pod, scheduled.message)
+    # The kubelet mounts every volume before it makes the sandbox, and tells of a failure only in an Event.
+    if _has_disk(pod) and pod.condition("PodReadyToStartContainers").status == "False":
+        return Diagnosis(
+            Reason.PODS_STARTING,
+            f"not started yet. If that lasts, kubectl describe pod says whether {names.DISK_VOLUME}, which is "
+            "spec.disk.volume, fails to mount.",
+        )
     for container in pod.status.init_container_statuses:
         if container.name in (names.INSTALLER, names.SIDECAR) and container.state.waiting.reason.startswith(_STUCK):
             return Diagnosis(
@@ -119,7 +127,11 @@ def _check_start(pool: KVPool, pod: Pod) -> Diagnosis | None:
     return None
 
 
-def _check_scheduling(message: str) -> Diagnosis:
+def _has_disk(pod: Pod) -> bool:
+    return any(volume.name == names.DISK_VOLUME for volume in pod.spec.volumes)
+
+
+def _check_scheduling(pod: Pod, message: str) -> Diagnosis:
     """The scheduler counts the nodes that lack each resource. The pool is to blame only if none is scarcer than its."""
     lacking = {name: int(nodes) for nodes, name in re.findall(r"(\d+) Insufficient ([\w./-]*\w)", message)}
     scarcest = sorted(name for name, nodes in lacking.items() if nodes == max(lacking.values()))
@@ -136,6 +148,14 @@ def _check_scheduling(message: str) -> Diagnosis:
             Reason.INSUFFICIENT_MEMORY,
             f"Pending, for lack of memory for engine and pool on {lacking['memory']} node(s). Add a node; or lower "
             f"spec.size and {RESTART}.",
+            transient=True,
+        )
+    sidecar = next(each for each in pod.spec.init_containers if each.name == names.SIDECAR)
+    if SCRATCH_SPACE in scarcest and _has_disk(pod) and SCRATCH_SPACE in sidecar.resources.requests:
+        return Diagnosis(
+            Reason.INSUFFICIENT_DISK,
+            f"Pending, for lack of {SCRATCH_SPACE} for the disk's emptyDir on {lacking[SCRATCH_SPACE]} node(s). Lower "
+            f"spec.disk.size or choose another spec.disk.volume, and {RESTART}.",
             transient=True,
         )
     return Diagnosis(Reason.PODS_STARTING, f"Pending. The scheduler says: {message}")

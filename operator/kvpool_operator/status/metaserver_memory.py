@@ -28,7 +28,8 @@ def bytes_needed(*, members: int, blocks: int) -> int:
 
 def memory_warning(pool: KVPool, rules: NamespaceRules, members: list[MemberStatus]) -> Condition | None:
     limit = metaserver_resources(pool, rules)["limits"]["memory"]
-    needed = bytes_needed(members=len(members), blocks=sum(member.capacity_blocks for member in members))
+    blocks = sum(member.capacity_blocks + member.disk.capacity_blocks for member in members)
+    needed = bytes_needed(members=len(members), blocks=blocks)
     if needed <= amount(limit):
         return None
     message = (

@@ -5,13 +5,13 @@ The same facts give an equal status at any time, so the reconciler writes only w
 
 from collections import deque
 
-from kvpool_common.api.status import MemberStatus
+from kvpool_common.api.status import Disk, MemberStatus
 from kvpool_operator.kube.models import Json, KVPool, Pod, timestamp
 from kvpool_operator.status.conditions import Condition
 from kvpool_operator.status.metaserver_client import MetaserverStatus
 
 WINDOW_SECONDS = 300
-FIGURES = ("blocks", "hitRate", "redundancy", "sizing")  # the fields that change with the traffic
+FIGURES = ("blocks", "disk", "hitRate", "redundancy", "sizing")  # the fields that change with the traffic
 
 
 class HitRate:
@@ -67,12 +67,25 @@ def status_of(
             "retained": sum(member.classes.retained.blocks for member in metaserver.members),
             "reclaimable": sum(member.classes.reclaimable.blocks for member in metaserver.members),
         }
+        if disks := [member.disk for member in metaserver.members if member.disk.size]:
+            status["disk"] = _disk_json(disks)
         status["redundancy"] = round(metaserver.redundancy, 2)
         if metaserver.sizing:
             status["sizing"] = metaserver.sizing
     if hit_rate is not None:
         status["hitRate"] = hit_rate
     return status
+
+
+def _disk_json(disks: list[Disk]) -> Json:
+    """The rates are the busiest pod's: `writeRate` and a drive's wear both go by the pod, and a mean would hide it."""
+    return {
+        "blocks": sum(disk.blocks for disk in disks),
+        "bytes": sum(disk.bytes for disk in disks),
+        "capacityBlocks": sum(disk.capacity_blocks for disk in disks),
+        "writeRate": round(max(disk.recent_write_rate for disk in disks)),
+        "driveWritesPerDay": round(max(disk.drive_writes_per_day for disk in disks), 2),
+    }
 
 
 def _condition_json(pool: KVPool, kind: str, condition: Condition, now: float) -> Json:

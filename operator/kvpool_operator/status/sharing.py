@@ -12,7 +12,7 @@ from kvpool_common.api.status import MemberStatus
 from kvpool_operator.kube import names
 from kvpool_operator.kube.models import KVPool, Pod
 from kvpool_operator.status import rollouts
-from kvpool_operator.status.advisories import advisories
+from kvpool_operator.status.advisories import SHOWN_IN_CONDITION, advisories
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.diagnosis import OUTDATED, STARTING, Diagnosis, diagnose
 from kvpool_operator.status.vllm_upgrade import vllm_upgrade
@@ -41,7 +41,7 @@ class SharingMonitor:
         staying = [pod for pod in running if pod.metadata.name not in leaving]
         diagnoses = diagnose(pool, staying, members, now)
         if any(pod.metadata.deletion_timestamp for pod in pods):  # it is about to make room
-            waits = (Reason.INSUFFICIENT_HUGEPAGES, Reason.INSUFFICIENT_MEMORY)
+            waits = (Reason.INSUFFICIENT_HUGEPAGES, Reason.INSUFFICIENT_MEMORY, Reason.INSUFFICIENT_DISK)
             diagnoses |= {name: STARTING for name, diagnosis in diagnoses.items() if diagnosis.reason in waits}
         diagnoses = self._after_grace(pool, diagnoses, now)
 
@@ -64,9 +64,9 @@ class SharingMonitor:
         else:
             condition = _without_faults(pool, len(running), starting=starting, leaving=list(leaving))
         notices = [cause for of_one_kind in advisories(pool, staying, members or []) for cause in _causes(of_one_kind)]
-        throttled = [cause for cause in notices if cause[0] is Reason.SIDECAR_THROTTLED]
-        if throttled and condition.status == "True":
-            condition = Condition("True", Reason.SIDECAR_THROTTLED, _message(throttled))
+        shown = [cause for cause in notices if cause[0] in SHOWN_IN_CONDITION]
+        if shown and condition.status == "True":
+            condition = Condition("True", shown[0][0], _message(shown))
         warnings = dict(reversed(causes + notices))  # of one reason's messages, the first wins
         return SharingStatus(condition, warnings, upgrade.summary if upgrade else None)
 

@@ -9,6 +9,7 @@ import yaml
 from kvpool_common.api.status import MemberStatus
 from kvpool_operator.injection.inject import injected
 from kvpool_operator.kube.models import Image, KVPool, LimitRange, NamespaceRules, Pod, ResourceQuota
+from kvpool_operator.status.sharing import GRACE_SECONDS, SharingMonitor
 
 ROOT = Path(__file__).parents[3]
 CRD = yaml.safe_load((ROOT / "crds/kvpools.yaml").read_text())
@@ -63,6 +64,16 @@ def pod(name, of=None, *, base=None, sidecar=True, ready=True, age=3600, status=
 
 def member(name, **fields):
     return MemberStatus.model_validate({"name": name, "engines": 1, "fingerprint": "f"} | fields)
+
+
+def lasting(pods, members, of=None):
+    sharing = SharingMonitor()
+    sharing.evaluate(of or pool(), pods, members, NOW - GRACE_SECONDS)
+    return sharing.evaluate(of or pool(), pods, members, NOW)
+
+
+def unscheduled(why):
+    return {"conditions": [{"type": "PodScheduled", "status": "False", "message": f"0/3 nodes: 3 Insufficient {why}."}]}
 
 
 def limit_range(kind="Container", **item):

@@ -19,6 +19,13 @@ def test_a_whole_hand_over_is_normal_and_names_its_pod():
     assert event(handed_over=8) == ("Normal", "HandOverFinished", message)
 
 
+def test_a_pod_that_only_left_blocks_on_its_disk_has_an_event():
+    kind, reason, message = event(on_disk=8)
+
+    assert (kind, reason) == ("Normal", "HandOverFinished")
+    assert "left 8 blocks (8.0 MiB) on its disk" in message
+
+
 def test_a_pod_that_had_nothing_to_give_has_no_event():
     assert events_to_post(pool(), [HandOver(id="1", name="chat-0", finished=True)]) == {}
 

@@ -57,7 +57,8 @@ def test_each_fault_has_a_cure(reason):
 
 
 def test_the_reference_names_all_that_injection_adds():
-    spec = injected(manifest(annotations={"role": "mixed"}), pool(salt="s", decodeCheckpoints=2), IMAGE)["spec"]
+    its_pool = pool(salt="s", decodeCheckpoints=2, disk={"size": "1Ti", "volume": {"emptyDir": {}}})
+    spec = injected(manifest(annotations={"role": "mixed"}), its_pool, IMAGE)["spec"]
     added = (
         spec["initContainers"] + spec["volumes"] + spec["containers"][0]["env"] + spec["initContainers"][-1]["ports"]
     )

@@ -7,18 +7,20 @@ from kvpool_operator.kube.models import Pod
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.diagnosis import OOM_SHOWN_SECONDS, UNPROBED_START_SECONDS
 from kvpool_operator.status.events import events_for
-from kvpool_operator.status.sharing import GRACE_SECONDS, SharingMonitor
-from tests.unit.operator.builders import IMAGE, NOW, engine, limit_range, manifest, member, moment, pod, pool
-
-
-def lasting(pods, members, of=None):
-    sharing = SharingMonitor()
-    sharing.evaluate(of or pool(), pods, members, NOW - GRACE_SECONDS)
-    return sharing.evaluate(of or pool(), pods, members, NOW)
-
-
-def unscheduled(why):
-    return {"conditions": [{"type": "PodScheduled", "status": "False", "message": f"0/3 nodes: 3 Insufficient {why}."}]}
+from kvpool_operator.status.sharing import SharingMonitor
+from tests.unit.operator.builders import (
+    IMAGE,
+    NOW,
+    engine,
+    lasting,
+    limit_range,
+    manifest,
+    member,
+    moment,
+    pod,
+    pool,
+    unscheduled,
+)
 
 
 def of_revision(name, revision, **fields):

@@ -1,7 +1,9 @@
+from kvpool_operator.kube.models import NO_RULES
 from kvpool_operator.status.conditions import Condition, Reason
 from kvpool_operator.status.metaserver_client import MetaserverStatus
+from kvpool_operator.status.metaserver_memory import memory_warning
 from kvpool_operator.status.pool_status import HitRate, status_of
-from tests.unit.operator.builders import NOW, member, pod, pool
+from tests.unit.operator.builders import NOW, SCHEMA, member, pod, pool
 
 SERVING = {"Ready": Condition("True", Reason.SERVING, "")}
 
@@ -40,6 +42,29 @@ def test_status_adds_up_the_members():
         "redundancy": 1.23,
         "hitRate": 0.5,
     }
+
+
+def test_status_adds_up_the_disks_and_gives_the_rates_of_the_busiest():
+    held = {"size": 1000, "blocks": 3, "bytes": 300, "capacityBlocks": 9}
+    members = [
+        member("a", disk=held | {"recentWriteRate": 10.4, "driveWritesPerDay": 0.123}),
+        member("b", disk=held | {"recentWriteRate": 200.7, "driveWritesPerDay": 2.468}),
+        member("without"),
+    ]
+
+    status = status_of(pool(), SERVING, MetaserverStatus(members, 1, []), None, NOW)
+
+    expected = {"blocks": 6, "bytes": 600, "capacityBlocks": 18, "writeRate": 201, "driveWritesPerDay": 2.47}
+    assert status["disk"] == expected
+    assert expected.keys() == SCHEMA["properties"]["status"]["properties"]["disk"]["properties"].keys()
+
+
+def test_the_metaservers_memory_must_also_hold_the_blocks_on_disks():
+    def warning(**disk):
+        return memory_warning(pool(), NO_RULES, [member("a", capacityBlocks=1000, disk=disk)])
+
+    assert warning() is None
+    assert warning(capacityBlocks=50_000_000).reason == "MetaserverMemoryLow"
 
 
 def test_status_does_not_change_with_time_alone():

@@ -10,7 +10,7 @@ from kvpool_operator.injection import mesh
 from kvpool_operator.injection.webhook import admit, mesh_annotations
 from kvpool_operator.install import install
 from kvpool_operator.kube.api import ApiError
-from kvpool_operator.kube.models import NO_RULES
+from kvpool_operator.kube.models import NO_RULES, ObjectMeta
 from tests.unit.operator.builders import IMAGE, engine, manifest, pod, pool, quota
 
 
@@ -31,8 +31,8 @@ class Answers:
             raise answer
         return answer
 
-    async def namespace_annotations(self, namespace):
-        return {"config.linkerd.io/skip-outbound-ports": "443"}
+    async def namespace(self, name):
+        return ObjectMeta(name, annotations={"config.linkerd.io/skip-outbound-ports": "443"})
 
 
 def test_a_pool_that_arrives_just_after_its_pod_is_waited_for(monkeypatch):
