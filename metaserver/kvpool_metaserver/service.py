@@ -16,13 +16,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import grpc
+import numpy as np
 from pydantic import ValidationError
 
 from kvpool.protocol import deadlines
-from kvpool.protocol.keys import NO_KEYS, Keys, unpack_keys
+from kvpool.protocol.keys import NO_KEYS, Keys, distinct, unpack_keys
 from kvpool_common.address import Address
 from kvpool_common.api.proto import directory_pb2 as pb
-from kvpool_common.api.reports import Report
+from kvpool_common.api.reports import DiskClaim, DiskReport, Report
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.api.uses import unpack_uses
 from kvpool_common.policy.base import Policy
@@ -86,6 +87,14 @@ class _Call:
     query: Keys
     staying_query: Keys
     answer: pb.Answer
+    disk_report: DiskReport | None = None
+    disk_claim: DiskClaim | None = None
+
+    @property
+    def changed_keys(self) -> int:
+        """Of a call that changes the directory, and so takes its turn among the reports."""
+        parts = [*self.report[1:], *(self.disk_report or ()), *(self.disk_claim or ())[:1]]
+        return sum(map(len, parts))
 
 
 class DirectoryService:
@@ -112,7 +121,9 @@ class DirectoryService:
             now = self._clock()
             calls = self._take_in(arrivals, now)
             if reporting := self._next_reports():
-                self._apply_reports(reporting)
+                self._apply_reports([call for call in reporting if call.report is not _NO_REPORT])
+                for call in reporting:
+                    self._apply_disk_changes(call)
             calls = [call for call in calls + reporting if not call.member.gone]
             if asking := [call for call in calls if len(call.query)]:
                 self._answer_queries(asking)
@@ -158,7 +169,7 @@ class DirectoryService:
             except (ValueError, DirectoryFull) as error:
                 self._refuse(stream, error)
                 continue
-            if call.report is _NO_REPORT:
+            if call.report is _NO_REPORT and not call.changed_keys:
                 calls.append(call)
             else:
                 self._reporting.append(call)
@@ -177,7 +188,12 @@ class DirectoryService:
             self.sizer.add(member.kind, uses)
         report = _read_report(request.report, group) if request.HasField("report") else _NO_REPORT
         query, staying_query = _read_keys(request.query, group), _read_keys(request.staying_query, group)
-        return _Call(membership, member, request, report, query, staying_query, pb.Answer())
+        call = _Call(membership, member, request, report, query, staying_query, pb.Answer())
+        if request.HasField("disk_report"):
+            call.disk_report = _read_disk_report(request.disk_report, group)
+        if request.HasField("disk_claim"):
+            call.disk_claim = _read_disk_claim(request.disk_claim, group)
+        return call
 
     def _admit(self, stream: Stream, hello: pb.Hello, status: MemberStatus, now: float) -> _Membership:
         address = Address.parse(hello.address)
@@ -210,11 +226,13 @@ class DirectoryService:
             call = self._reporting.popleft()
             if not call.member.gone:
                 calls.append(call)
-                room -= sum(map(len, call.report[1:]))
+                room -= call.changed_keys
         return calls
 
     def _apply_reports(self, calls: list[_Call]) -> None:
         """Together if they can be, and else each half in its turn."""
+        if not calls:
+            return
         members, reports = [call.member.number for call in calls], [call.report for call in calls]
         if len(calls) == 1:
             try:
@@ -228,6 +246,15 @@ class DirectoryService:
             for call, counts in zip(calls, results, strict=True):
                 call.answer.owner_counts = counts.tobytes()
 
+    def _apply_disk_changes(self, call: _Call) -> None:
+        try:
+            if call.disk_report and not call.member.gone:
+                self._directory.disks.apply(call.member.number, call.disk_report)
+            if call.disk_claim and not call.member.gone:
+                call.answer.disk_granted = self._directory.claim_for_disk(call.member.number, call.disk_claim).tobytes()
+        except DirectoryFull as error:
+            self._refuse(call.membership.stream, error)
+
     def _answer_queries(self, calls: list[_Call]) -> None:
         excess = sum(len(call.query) for call in calls) - QUERIED_KEYS
         while excess > 0:
@@ -235,7 +262,11 @@ class DirectoryService:
             shed.answer.owner_masks = bytes(8 * len(shed.query))
             excess -= len(shed.query)
             self.shed_queries += 1
-        results = self._directory.owners_together([c.member.number for c in calls], [c.query for c in calls])
+        askers, queries = [call.member.number for call in calls], [call.query for call in calls]
+        results = self._directory.owners_together(askers, queries)
+        if self._directory.disks.exist:
+            for call, masks in zip(calls, self._directory.owners_together(askers, queries, on_disk=True), strict=True):
+                call.answer.disk_masks = masks.tobytes() if masks.any() else b""
         roster = self._members.roster
         for call, masks in zip(calls, results, strict=True):
             call.answer.owner_masks = masks.tobytes()
@@ -265,6 +296,8 @@ class DirectoryService:
         member.hints.extend(self._directory.take_hints(member.number))
         if member.hints:
             _add_hints(member, answer)
+        for keys in self._directory.disks.take_refreshes(member.number):
+            answer.disk_refreshes.append(member.group.translate(keys).tobytes())
         membership.stream.answer(answer)
 
     def _keep_up(self, now: float) -> None:
@@ -294,6 +327,17 @@ def _read_keys(packed: bytes, group: Group) -> Keys:
 def _read_report(report: pb.Report, group: Group) -> Report:
     fields = report.removed, report.saved, report.spare, report.retained, report.taken_over
     return Report(report.number, *[_read_keys(packed, group) for packed in fields])
+
+
+def _read_disk_report(report: pb.DiskReport, group: Group) -> DiskReport:
+    return DiskReport(_read_keys(report.removed, group), _read_keys(report.added, group))
+
+
+def _read_disk_claim(claim: pb.DiskClaim, group: Group) -> DiskClaim:
+    keys, spare = _read_keys(claim.keys, group), np.frombuffer(claim.spare, np.uint8) != 0
+    if len(keys) != len(spare) or distinct(keys) is not keys:
+        raise ValueError("A claim names distinct blocks, and says of each whether it is a spare.")
+    return DiskClaim(keys, spare, claim.keeps_for)
 
 
 def _read_status(text: str) -> MemberStatus:

@@ -9,13 +9,17 @@ from pathlib import Path
 from kvpool.protocol import deadlines
 from kvpool.protocol.notices import read_notices
 from kvpool_common.api.roles import Role
-from kvpool_common.api.status import MemberStatus
+from kvpool_common.api.status import Disk, MemberStatus
 from kvpool_common.auth.token import Token
 from kvpool_common.process import start_vital_thread
 from kvpool_sidecar import metrics
 from kvpool_sidecar.counters import StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.directory.reporter import Reporter
+from kvpool_sidecar.disk.health import Health
+from kvpool_sidecar.disk.source import DiskSource
+from kvpool_sidecar.disk.store import DiskStore
+from kvpool_sidecar.disk.worker import DiskWorker
 from kvpool_sidecar.engines.calls import Services
 from kvpool_sidecar.engines.registry import EngineRegistry
 from kvpool_sidecar.engines.server import EngineServer
@@ -41,29 +45,54 @@ class Sidecar:
     def __init__(self, settings: Settings, token: Token) -> None:
         self.settings, self.token = settings, token
         file = PoolFile(Path(settings.pool_dir), settings.size, settings.memory_file)
-        pool, counters = LocalPool(), StatCounters()
+        pool, counters = LocalPool(has_disk=settings.disk is not None), StatCounters()
         self._pool, self._counters = pool, counters
         self._lifecycle = PoolLifecycle(file, pool, settings.socket)
         self._engines = EngineRegistry(self._lifecycle)
         self._transport = NixlTransport(settings, file, token)
         self._directory = DirectoryClient(token, counters)
+        disk_store, self._disk_health = DiskStore(pool), Health(settings.disk.folder if settings.disk else "")
         self._reporter = Reporter(
             pool,
             self._directory,
             counters,
+            disk=disk_store,
             status=self.status,
             group=lambda: self._transport.group,
             fingerprint=lambda: self._engines.fingerprint,
         )
         self._peers = PeerClient(token)
         source = PeerSource(self._directory, self._peers, self._transport, counters)
-        self._fetcher = fetcher = Fetcher(pool, source, counters)
+        disk_source, self._disk = None, None
+        if settings.disk:
+            disk_source = DiskSource(pool, file, disk_store, self._disk_health, source)
+            self._disk = DiskWorker(
+                settings.disk,
+                token,
+                pool=pool,
+                file=file,
+                store=disk_store,
+                health=self._disk_health,
+                source=disk_source,
+                engines=self._engines,
+                directory=self._directory,
+                reporter=self._reporter,
+            )
+        self._fetcher = fetcher = Fetcher(pool, disk_source or source, counters)
         taker = Taker(pool, self._engines, source, fetcher, self._reporter)
         self.peer_service = PeerService(
-            pool, self._transport, counters, token=token, address=settings.listen, take_over=taker.answer
+            pool,
+            self._transport,
+            counters,
+            token=token,
+            address=settings.listen,
+            take_over=taker.answer,
+            disk=disk_source,
         )
-        self.departure = Departure(settings, pool, self._engines, self._directory, self._peers, self._reporter)
-        services = Services(pool, fetcher, self._directory, self._reporter, counters)
+        self.departure = Departure(
+            settings, pool, self._engines, self._directory, self._peers, self._reporter, self._disk
+        )
+        services = Services(pool, fetcher, self._directory, self._reporter, counters, self._disk)
         self._engine_server = EngineServer(file, self._engines, services)
         self._has_served = False
         # Only as a container's first process does the supervisor have a cgroup to itself.
@@ -90,12 +119,16 @@ class Sidecar:
         self.peer_service.drain(deadlines.DRAIN - overtime)
 
     def close(self) -> None:
-        self._engines.close()
+        self._engines.close()  # first, so that no reset comes after the disk has closed
+        if self._disk:
+            self._disk.close()
 
     def reset(self) -> bool:
         """Return False if the sidecar is starting or stopping."""
         if not self._engines.reset_pool():
             return False
+        if self._disk:
+            self._disk.record_reset(deadlines.REMOTE_CALL)
         logging.info("Emptied the pool, as asked through the admin API.")
         return True
 
@@ -118,6 +151,8 @@ class Sidecar:
             joined=self._directory.joined,
             network=agent.network if agent else None,
             handed_over=hand_over.handed_over if hand_over else 0,
+            disk=self._disk.status() if self._disk else Disk(),
+            disk_health=self._disk_health,
         )
 
     def status(self) -> MemberStatus:
@@ -128,10 +163,12 @@ class Sidecar:
             "transport": self._transport.trouble,
             "rdmaUnused": rdma_notice(os.environ, readings.network),
             "engineRefused": self._engines.refusal,
+            "disk": self._disk_health.describe(),
+            "diskWriteRate": self._disk_health.describe_holding_back(),
         }
         engines_role = Role(identity.role) if identity and identity.role in list(Role) else Role.MIXED
         return MemberStatus(
-            **dict(metrics.occupancy(readings.usage)),
+            **dict(metrics.occupancy(readings)),
             stats=metrics.stats(readings),
             name=self.settings.name,
             address=str(self.settings.advertised),
@@ -155,5 +192,7 @@ class Sidecar:
             self.settings.admin,
         )
         self._pool.changed.set()  # so that the metaserver hears of it soon
+        if self._disk:
+            self._disk.start()
         if self.settings.metaservers:
             self._transport.run()

@@ -24,7 +24,7 @@ from kvpool_common.api.reports import Hint, OwnerCounts, Report
 from kvpool_common.policy import POLICIES
 from kvpool_common.policy.base import Policy
 from kvpool_common.process import steady_time_ns
-from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.cache.block_pool import BlockPool, Origin
 from kvpool_sidecar.cache.counts import BlockCounts
 from kvpool_sidecar.cache.inventory import Inventory
 from kvpool_sidecar.cache.leases import Holder, HolderKind, Leases
@@ -33,6 +33,7 @@ from kvpool_sidecar.cache.reports import ReportQueue
 from kvpool_sidecar.cache.reset_times import ResetTimes
 from kvpool_sidecar.cache.resets import EngineResets
 from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED
+from kvpool_sidecar.cache.write_behind import Blocks, Due, WriteBehind
 
 
 class StalePool(Exception):
@@ -69,7 +70,9 @@ class Usage(NamedTuple):
 class LocalPool:
     """`header` describes the carving in service. It, `policy` and `leaving` may be read at any time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_disk: bool = False) -> None:
+        self.has_disk = has_disk
+        self.disk_due = threading.Event()  # set when the disk has something to do
         self.header: Header | None = None
         self.policy = POLICIES[DEFAULT_POLICY]
         self.leaving = False
@@ -79,6 +82,7 @@ class LocalPool:
         self._counts = BlockCounts()
         self._leases: Leases | None = None
         self._reports: ReportQueue | None = None
+        self._write_behind: WriteBehind | None = None
         self._resets = EngineResets()  # the pool is not carved again while an engine is attached
         self._slow_for: set[str] = set()  # the engines for which peers are too slow
         self._reset_times = ResetTimes()
@@ -92,12 +96,12 @@ class LocalPool:
 
     def put_in_service(self, header: Header, blocks: BlockPool) -> None:
         """From now on, only this class may touch `blocks`."""
-        leases = Leases(blocks)
+        leases, write_behind = Leases(blocks), WriteBehind(blocks) if self.has_disk else None
         with self._lock:
             assert self._leases is None, "the earlier carving is out of service"
             blocks.counts, blocks.leaving = self._counts, self.leaving
             blocks.set_policy(self.policy, self._owner_threshold)
-            self.header, self._leases = header, leases
+            self.header, self._leases, self._write_behind = header, leases, write_behind
         self.changed.set()
 
     def take_out_of_service(self, *, even_if_writing: bool = False) -> bool:
@@ -106,7 +110,7 @@ class LocalPool:
             leases = self._leases  # outlives the lock, since freeing it unmaps the index
             if leases and leases.is_writing() and not even_if_writing:
                 return False
-            self.header = self._leases = self._reports = None
+            self.header = self._leases = self._reports = self._write_behind = None
         return True
 
     def set_policy(self, policy: Policy, owner_threshold: int) -> None:
@@ -246,11 +250,11 @@ class LocalPool:
             self._pass_changes_on(leases)
             return stored
 
-    def commit_and_read(self, holder: Holder, lease: int, keys: Keys, *, expires: float) -> None:
+    def commit_and_read(self, holder: Holder, lease: int, keys: Keys, *, expires: float, origin: Origin) -> None:
         """Commit, and turn the lease into a read lease on `keys` before anything can evict them."""
         with self._lock:
             leases = self._leases_on(holder.pool_id)
-            leases.commit(holder, lease)
+            leases.commit(holder, lease, origin)
             self._pass_changes_on(leases)
             leases.read(holder, lease, keys, expires=expires)
 
@@ -356,6 +360,34 @@ class LocalPool:
             self._pass_changes_on(leases)
             return wanted[: len(write.slots)], write.slots
 
+    # Writing to the disk. Nor does such a block reach that.
+
+    def scan_for_disk(self, pool_id: int) -> Due | None:
+        """Return None if nothing has changed. It reads the whole table, and so does that without the lock."""
+        with self._lock:
+            write_behind = self._write_behind_on(pool_id)
+        return write_behind.scan() if write_behind.changed else None
+
+    def examine_for_disk(self, pool_id: int, due: Due) -> Blocks:
+        with self._lock:
+            return self._write_behind_on(pool_id).examine(due, reset_at=self.reset_at)
+
+    def look_up_for_disk(self, pool_id: int, offer: Offer) -> Blocks:
+        with self._lock:
+            return self._write_behind_on(pool_id).look_up(offer.keys, offer.used_at)
+
+    def still_holds(self, pool_id: int, blocks: Blocks) -> Mask:
+        with self._lock:
+            return self._write_behind_on(pool_id).still_holds(blocks, reset_at=self.reset_at)
+
+    def take_missed(self, pool_id: int) -> int:
+        with self._lock:
+            return self._write_behind_on(pool_id).take_missed()
+
+    def take_withdrawn(self) -> list[Keys]:
+        with self._lock:
+            return self._write_behind.take_withdrawn() if self._write_behind else []
+
     # Reporting to the directory.
 
     def start_reports(self) -> int | None:
@@ -394,6 +426,11 @@ class LocalPool:
         self._leases.pool.slots.advance(self.now())
         return self._leases
 
+    def _write_behind_on(self, pool_id: int) -> WriteBehind:
+        self._leases_on(pool_id)
+        assert self._write_behind is not None, "only a disk asks"
+        return self._write_behind
+
     def _note_peers_slow(self, engine: Holder, slow: bool) -> None:
         self._slow_for = self._slow_for | {engine.name} if slow else self._slow_for - {engine.name}
         self._leases_on(engine.pool_id).pool.relies_on_peers = not self._slow_for
@@ -415,6 +452,7 @@ class LocalPool:
         leases = self._leases
         self._reset_times.note_reset(at)
         self.changed.set()  # the directory tells the pods that follow resets
+        self.disk_due.set()
         if leases and self.leaving:
             # Any block may have been offered already. Takers must not find it, nor keep what they are reading.
             leases.pool.reset()
@@ -430,6 +468,10 @@ class LocalPool:
 
     def _pass_changes_on(self, leases: Leases) -> None:
         changes = leases.pool.take_changes()
+        if changes and self._write_behind:
+            self._write_behind.follow(changes)
+            if self._write_behind.needs_scan and not self.disk_due.is_set():
+                self.disk_due.set()
         if changes and self._reports:
             self._reports.follow(changes)
             if not self.changed.is_set() and (self._reports.pending or self._reports.overflowed):

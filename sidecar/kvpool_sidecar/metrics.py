@@ -6,11 +6,12 @@ from typing import NamedTuple
 from prometheus_client import Metric
 
 from kvpool.protocol.bypass import Bypass
-from kvpool_common.api.status import ClassCounts, Classes, Occupancy, Stats
+from kvpool_common.api.status import ClassCounts, Classes, Disk, Occupancy, Stats, Unwritten
 from kvpool_common.serving.admin import counter, gauge, histogram
 from kvpool_sidecar.cache.changes import DemotionCause
 from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
 from kvpool_sidecar.counters import Stat, StatCounters
+from kvpool_sidecar.disk.health import Health
 from kvpool_sidecar.local_pool import Usage
 
 
@@ -22,9 +23,13 @@ class Readings(NamedTuple):
     joined: bool
     network: str | None  # that the NIXL agent uses, while it runs
     handed_over: int
+    disk: Disk
+    disk_health: Health
 
 
-def occupancy(usage: Usage) -> Occupancy:
+def occupancy(readings: Readings) -> Occupancy:
+    usage = readings.usage
+
     def class_counts(blocks: int, block_class: int) -> ClassCounts:
         return ClassCounts(blocks=blocks, bytes=blocks * usage.block_bytes, evicted=usage.counts.evicted[block_class])
 
@@ -36,11 +41,12 @@ def occupancy(usage: Usage) -> Occupancy:
         classes=Classes(
             retained=class_counts(usage.retained, RETAINED), reclaimable=class_counts(usage.reclaimable, RECLAIMABLE)
         ),
+        disk=readings.disk,
     )
 
 
 def stats(readings: Readings) -> Stats:
-    blocks, counters = readings.usage.counts, readings.counters
+    blocks, counters, disk = readings.usage.counts, readings.counters, readings.disk_health
     return Stats(
         local_hits=blocks.local_hits,
         peer_hits=blocks.peer_hits,
@@ -56,6 +62,10 @@ def stats(readings: Readings) -> Stats:
         handed_over=readings.handed_over,
         taken_over=blocks.taken_over,
         skipped_fetches=counters[Stat.SKIPPED_FETCHES],
+        disk_hits=blocks.disk_hits,
+        disk_written=disk.written,
+        disk_unwritten={cause.value: disk.unwritten[cause] for cause in Unwritten},
+        disk_damaged=disk.damaged,
         loaded_tokens=counters[Stat.LOADED_TOKENS],
         load_times=counters.loads.read(),
         fetch_times=counters.fetches.read(),
@@ -65,7 +75,7 @@ def stats(readings: Readings) -> Stats:
 
 def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
     usage, counters = readings.usage, readings.counters
-    totals, classes = stats(readings), dict(occupancy(usage).classes)
+    totals, classes = stats(readings), dict(occupancy(readings).classes)
     yield gauge("blocks", "Resident blocks.", {name: c.blocks for name, c in classes.items()}, by="class")
     yield gauge("capacity_blocks", "Slots in the pool; 0 until it is first used.", usage.capacity)
     yield gauge("block_bytes", "The size of a slot.", usage.block_bytes)
@@ -103,3 +113,17 @@ def prometheus_metrics(readings: Readings) -> Iterator[Metric]:
         "metaserver": counters[Stat.METASERVER_PROTOCOL_ERRORS],
     }
     yield counter("protocol_errors", "Malformed calls and answers, by their sender.", errors, by="from")
+    yield from _disk_metrics(readings.disk, readings.disk_health, totals)
+
+
+def _disk_metrics(disk: Disk, health: Health, totals: Stats) -> Iterator[Metric]:
+    yield gauge("disk_blocks", "Blocks on the disk.", disk.blocks)
+    yield gauge("disk_capacity_blocks", "What it can hold; 0 until an engine has attached.", disk.capacity_blocks)
+    yield gauge("disk_size_bytes", "The disk's size; 0 if there is none.", disk.size)
+    yield gauge("disk_write_rate_limit_bytes", "What may be written in a second, as a day's mean.", disk.write_rate)
+    yield gauge("disk_healthy", "0 while the status names a trouble with the disk.", health.describe() is None)
+    yield counter("disk_hits", "Those of the loaded blocks that came from a disk, here or at a peer.", totals.disk_hits)
+    yield counter("disk_written_blocks", "Blocks written to the disk.", totals.disk_written)
+    yield counter("disk_written_bytes", "The same, in bytes on the disk.", health.written_bytes)
+    yield counter("disk_unwritten_blocks", "Blocks that were due and not written.", totals.disk_unwritten, by="cause")
+    yield counter("disk_damaged_blocks", "Blocks that failed their check when read.", totals.disk_damaged)

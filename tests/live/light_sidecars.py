@@ -13,6 +13,7 @@ from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.counters import StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.directory.reporter import Reporter
+from kvpool_sidecar.disk.store import DiskStore
 from kvpool_sidecar.local_pool import LocalPool
 
 
@@ -27,7 +28,9 @@ class LightSidecar:
         pool.put_in_service(Header(1, 0, 1, blocks, b""), cache)
         status = MemberStatus(name=f"member-{number}", address=f"127.0.0.1:{number + 1}")  # never dialled
         self.directory = DirectoryClient(Token(None), counters)
-        self.reporter = Reporter(pool, self.directory, counters, status=lambda: status, group=str, fingerprint=str)
+        self.reporter = Reporter(
+            pool, self.directory, counters, disk=DiskStore(pool), status=lambda: status, group=str, fingerprint=str
+        )
         self.thread = threading.Thread(target=self.reporter.run, args=([metaserver],), daemon=True)
 
 

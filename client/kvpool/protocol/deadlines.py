@@ -32,6 +32,12 @@ AVOID_PEER = 3.0  # after it has failed
 PEER_LEASE = 10.0  # on the blocks that a peer is reading
 STUCK_READ = 15.0  # after which the NIXL agent is killed, since nothing else cancels a READ
 
+# A sidecar and a disk.
+DISK_ADOPTION = 0.5  # for which a new engine's lookups wait for the blocks that earlier pods have left
+PEER_DISK = 1.5  # for an owner to read a piece from its disk, before it answers Lease
+RECORD_RESET = 0.1  # for an engine's reset to be noted on the volume, before the engine goes on
+CLOSE_DISK = 1.0  # for the tables to be saved at the end
+
 # The gate in front of a NIXL agent.
 GATE_KNOCK = 1.0  # to check that a peer's gate answers
 GATE_CONNECT = 2.0  # for an outgoing connection and its handshake. The agent stands still meanwhile.

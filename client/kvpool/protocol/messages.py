@@ -186,6 +186,11 @@ class PoolInfo(Message):
     decode_share: float | None = None  # under `keeper`, the decode nodes' part of this fingerprint's capacity
     peers_are_slow: bool = False  # for any of the pod's engines
     engines: int = 1  # that use the pool
+    has_disk: bool = False
+
+    @property
+    def can_fetch(self) -> bool:
+        return self.sharing or self.has_disk
 
 
 Request = (

@@ -6,7 +6,6 @@ slot's generation, which rises before a slot is written.
 Invariant: if both are unchanged after a copy, the slots held the granted blocks throughout.
 """
 
-import ctypes
 import mmap
 import os
 import threading
@@ -19,9 +18,7 @@ from numpy.typing import NDArray
 from kvpool.protocol.index import KeyFinder, index_bytes
 from kvpool.protocol.keys import Indices
 from kvpool.protocol.layout import Bytes, Header, SlotIds, SlotTable, current_pool_id
-
-_MADV_POPULATE_WRITE = 23
-_PREFAULT_PIECE = 16 << 20
+from kvpool.protocol.prefault import prefault
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,10 +118,4 @@ class Mapping:
         return KeyFinder(header.table(self.memory).keys, cells, expected=header.slots)
 
     def prefault(self, stop: threading.Event) -> None:
-        """Fill this process's page table, since a first touch costs ten times a copy. Older kernels decline."""
-        madvise = ctypes.CDLL(None).madvise  # mmap.madvise would hold the interpreter lock throughout
-        madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-        for start in range(0, len(self.memory), _PREFAULT_PIECE):
-            piece = self.memory[start : start + _PREFAULT_PIECE]
-            if stop.is_set() or madvise(piece.ctypes.data, len(piece), _MADV_POPULATE_WRITE):
-                return
+        prefault(self.memory, stop)

@@ -35,7 +35,7 @@ class HandOver(Model):
     finished: bool = False
     block_bytes: int = 0
     handed_over: int = 0
-    on_disk: int = 0  # last copies that no pod took, and that its disk holds for a later pod
+    on_disk: int = 0  # last copies that no pod took, and that a disk holds
     lost: int = 0
     cause: str = ""  # a `Loss`, if any was lost. A later release may have others.
     seconds: float = 0.0  # spent moving blocks
@@ -44,7 +44,7 @@ class HandOver(Model):
     def describe(self) -> str:
         text = f"Handed over {self._amount(self.handed_over)} in {self.seconds:.1f} s"
         if self.on_disk:
-            text += f", left {self._amount(self.on_disk)} on its disk"
+            text += f", left {self._amount(self.on_disk)} on disk"
         if not self.lost:
             return f"{text}, and lost none."
         text += f", and lost {self._amount(self.lost)}: {_EXPLANATIONS.get(self.cause, self.cause)}."

@@ -18,8 +18,9 @@ from kvpool.protocol.index import Rows
 from kvpool.protocol.key_table import KeyTable
 from kvpool.protocol.keys import NO_KEYS, Indices, Keys, Mask, distinct
 from kvpool_common.api.limits import MAX_MEMBERS
-from kvpool_common.api.reports import Hint, OwnerCounts, OwnerMasks, Report
+from kvpool_common.api.reports import DiskClaim, Hint, OwnerCounts, OwnerMasks, Report
 from kvpool_common.policy.base import Policy
+from kvpool_metaserver.directory.disk_copies import DiskCopies
 from kvpool_metaserver.directory.ownership import MAX_BLOCKS, DirectoryFull, Ownership, without
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -62,6 +63,7 @@ class Directory:
     def __init__(self, policy: Policy, *, index_type: type[KeyTable] = KeyTable) -> None:
         self.policy = policy
         self._table = Ownership(index_type)
+        self.disks = DiskCopies(self._table, index_type)
         self._joined = self._visible = self._going = 0  # sets of members, as bits
         self._is_joined = np.zeros(MAX_MEMBERS + 1, bool)  # the last entry answers for -1, nobody
         self._last_reports: dict[int, int] = {}
@@ -78,6 +80,7 @@ class Directory:
         if member == MAX_MEMBERS:
             raise DirectoryFull(f"A pool has at most {MAX_MEMBERS} members. Split it.")
         self._table.make_room_for(member)
+        self.disks.table.make_room_for(member)
         self._last_reports[member], self._hints[member] = 0, []
         self._joined |= 1 << member
         self._is_joined[member] = True
@@ -100,6 +103,7 @@ class Directory:
         self._going &= ~(1 << member)
         self._is_joined[member] = False
         del self._last_reports[member], self._hints[member]
+        self.disks.leave(member)
         self._departed |= 1 << member
 
     def sweep(self) -> bool:
@@ -111,7 +115,9 @@ class Directory:
         start, self._swept_rows = self._swept_rows, self._swept_rows + _SWEEP_STEP
         for members, rows in self._table.records(start, self._swept_rows, among=self._being_swept):
             self._remove(members, rows)
-        if self._swept_rows >= self._table.rows_used:
+        for members, rows in self.disks.table.records(start, self._swept_rows, among=self._being_swept):
+            self.disks.table.remove(members, rows)
+        if self._swept_rows >= max(self._table.rows_used, self.disks.table.rows_used):
             self._departed &= ~self._being_swept
             self._being_swept = 0
         return bool(self._departed)
@@ -142,22 +148,28 @@ class Directory:
         self._last_reports.update(zip(members, numbers, strict=True))
         return _split(self._apply(*batches), [report.saved for report in reports])
 
-    def owners(self, keys: Keys, *, asker: int | None = None) -> OwnerMasks:
+    def owners(self, keys: Keys, *, asker: int | None = None, on_disk: bool = False) -> OwnerMasks:
         """Return the visible owners of each key, less the one who asks."""
         members = self._visible if asker is None else self._visible & ~(1 << asker)
-        return self._table.masks(self._table.find(keys), among=members)
+        table = self.disks.table if on_disk else self._table
+        return table.masks(table.find(keys), among=members)
 
-    def owners_together(self, askers: Sequence[int], queries: Sequence[Keys]) -> list[OwnerMasks]:
+    def owners_together(
+        self, askers: Sequence[int], queries: Sequence[Keys], *, on_disk: bool = False
+    ) -> list[OwnerMasks]:
         """As `owners`, for each asker's query."""
         if len(askers) == 1:
-            return [self.owners(queries[0], asker=askers[0])]
+            return [self.owners(queries[0], asker=askers[0], on_disk=on_disk)]
         batch = _Batch.of(askers, queries)
-        return _split(without(batch.members, self.owners(batch.keys)), queries)
+        return _split(without(batch.members, self.owners(batch.keys, on_disk=on_disk)), queries)
 
     def held_by_those_staying(self, keys: Keys) -> Mask:
         masks = self._table.masks(self._table.find(keys), among=self._staying)
         held: Mask = np.bitwise_or.reduce(masks, axis=1) != 0
         return held
+
+    def claim_for_disk(self, member: int, claim: DiskClaim) -> Mask:
+        return self.disks.claim(member, claim, staying=self._staying)
 
     def take_hints(self, member: int) -> list[Hint]:
         """Hints must be applied in this order."""

@@ -23,6 +23,7 @@ from kvpool_metaserver.directory.roster import Roster
 
 # A leaving sidecar calls each of its takers, so it is told of the best few alone.
 _TAKERS_WITH_ENGINE, _TAKERS_WITHOUT = 12, 4
+_MOST_KINDS = 1024
 
 Kind = tuple[str, str]  # a group and a fingerprint
 
@@ -60,6 +61,7 @@ class Members:
         # These two are worked out when they are needed, and kept until the members change.
         self._shares: dict[Kind, float | None] | None = None
         self._last_reset: dict[Kind, list[Member]] = {}  # the latest two, since one may be who asks
+        self._resets_of_departed: dict[Kind, float] = {}  # their disks' blocks may yet be adopted. Oldest first.
         self.hand_overs = HandOvers()
         self.roster = Roster()
 
@@ -82,6 +84,8 @@ class Members:
             if _side(status) != _side(member.status):
                 self._shares, self._last_reset = None, {}
             member.status = status
+            is_well = not status.disk.held_back and "disk" not in status.notices
+            self._directory.disks.note_can_write(member.number, status.disk.capacity_blocks > 0 and is_well)
             if status.hand_over:
                 self.note_going(member)
                 self.hand_overs.hear(status.hand_over, now=now)
@@ -123,7 +127,10 @@ class Members:
         kind = asker.group.name, fingerprint
         if kind not in self._last_reset:
             self._last_reset[kind] = _latest_two([m for m in self._by_address.values() if m.kind == kind])
-        return max((member.reset_at for member in self._last_reset[kind] if member is not asker), default=None)
+        times = [member.reset_at for member in self._last_reset[kind] if member is not asker]
+        if asker.status.disk.size and kind in self._resets_of_departed:
+            times.append(self._resets_of_departed[kind])
+        return max(times, default=None)
 
     def leave(self, member: Member, why: str) -> None:
         if not member.gone:
@@ -131,6 +138,7 @@ class Members:
             del self._by_address[member.address]
             self._directory.leave(member.number)
             self.roster.remove(member.number)
+            self._remember_reset(member)
             self._changed(member, why)
 
     def expire(self, now: float) -> None:
@@ -154,6 +162,13 @@ class Members:
                     nodes[other.kind].append((other.status.role, other.status.capacity_blocks))
             self._shares = {kind: self._directory.policy.decode_share(alike) for kind, alike in nodes.items()}
         return self._shares.get(member.kind)
+
+    def _remember_reset(self, member: Member) -> None:
+        resets = self._resets_of_departed
+        if member.reset_at > -math.inf:
+            resets[member.kind] = max(member.reset_at, resets.pop(member.kind, -math.inf))
+            if len(resets) > _MOST_KINDS:
+                del resets[next(iter(resets))]
 
     def _dismiss(self, member: Member, why: str) -> None:
         self.leave(member, why)

@@ -44,6 +44,7 @@ class Ownership:
         self._bits = reserve_zeros(_WORDS * MAX_BLOCKS, np.uint64)
         self._word_start_of = np.arange(MAX_MEMBERS) // 64 * MAX_BLOCKS
         self._words = self._bits.reshape(_WORDS, -1)[:0]  # those in use
+        self._passed: NDArray[np.uint64] | None = None  # like the bits: owners that leave it to others to write
         self._counts = reserve_zeros(MAX_BLOCKS, np.uint16)
         self._free = reserve_zeros(MAX_BLOCKS, np.int32)
         self._free_count = 0
@@ -60,10 +61,18 @@ class Ownership:
     def find(self, keys: Keys) -> Rows:
         return np.maximum(self._index.find(keys), 0)
 
-    def masks(self, rows: Rows, *, among: int) -> OwnerMasks:
+    def masks(self, rows: Rows, *, among: int, unless_passed: bool = False) -> OwnerMasks:
         words = self._words.take(rows, 1)
+        if unless_passed and self._passed is not None:
+            words &= ~self._passed.reshape(_WORDS, -1)[: len(words)].take(rows, 1)
         words &= self._as_words(among)[:, None]
         return np.ascontiguousarray(words.T)
+
+    def note_passed(self, member: int, rows: Rows) -> None:
+        """That lasts until the member's copy is removed."""
+        if self._passed is None:
+            self._passed = reserve_zeros(_WORDS * MAX_BLOCKS, np.uint64)
+        self._passed[self._word_start_of[member] + rows] |= _BIT_OF[member]
 
     def counts(self, rows: Rows) -> OwnerCounts:
         return self._counts.take(rows)
@@ -88,6 +97,8 @@ class Ownership:
         before = self._bits.take(places)
         held = (before & bits).nonzero()[0]
         self._bits[places.take(held)] = (before ^ bits).take(held)
+        if self._passed is not None:
+            self._passed[places.take(held)] &= ~bits.take(held)
         members, rows = members.take(held), rows.take(held)
         empty = rows[self._recount(rows, -1) == 0]
         self._index.remove(empty)

@@ -7,6 +7,7 @@ The keys of a call are distinct, head of the prefix first. Every pin and every w
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from kvpool_common.api.defaults import DEFAULT_OWNER_THRESHOLD, DEFAULT_POLICY
 from kvpool_common.policy import POLICIES
 from kvpool_common.policy.base import Policy
 from kvpool_sidecar.cache.admission import Admission
-from kvpool_sidecar.cache.changes import Change, DemotionCause, Moved, Removed, Stored, TakenOver
+from kvpool_sidecar.cache.changes import Change, DemotionCause, Moved, Recalled, Removed, SlotChange, Stored, TakenOver
 from kvpool_sidecar.cache.counts import BlockCounts
 from kvpool_sidecar.cache.inventory import Snapshot
 from kvpool_sidecar.cache.offers import Offer, Room
@@ -25,8 +26,15 @@ from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED, WRITING,
 
 _RESET_STEP = 1 << 16
 
-# Where a block came from, until an engine first loads it.
-_SAVED, _FETCHED, _TAKEN_OVER = range(3)
+
+class Origin(IntEnum):
+    """Where a block came from, until an engine first loads it."""
+
+    SAVED = 0
+    PEER = 1
+    TAKEN_OVER = 2
+    DISK = 3
+    PEER_DISK = 4
 
 
 @dataclass(slots=True)
@@ -41,6 +49,7 @@ class Reservation:
     commits_seen: int
     resets_seen: int
     offer: Offer | None = None  # a row for each of `keys`, if they are being taken over
+    origin: Origin = Origin.PEER  # if they are fetched
 
 
 class BlockPool:
@@ -61,10 +70,10 @@ class BlockPool:
         self.counts = BlockCounts()
         self._changes: list[Change] = []
         self._origins = origins = reserve_zeros(self.slots.capacity, np.uint8)
-        self._admission = Admission(self.slots, were_taken_over=lambda slots: origins.take(slots) == _TAKEN_OVER)
+        self._admission = Admission(self.slots, were_taken_over=lambda slots: origins.take(slots) == Origin.TAKEN_OVER)
         self._parents = reserve_zeros(self.slots.capacity, np.int32)  # as in `Snapshot`
-        self._written_at = reserve_zeros(self.slots.capacity, np.int64)
-        self._written_at[self.slots.ready()] = emptied_at + 1  # not known after a restart, so the earliest possible
+        self.written_at = reserve_zeros(self.slots.capacity, np.int64)
+        self.written_at[self.slots.ready()] = emptied_at + 1  # not known after a restart, so the earliest possible
         self._commits = self._resets = 0
         self.set_policy(policy, DEFAULT_OWNER_THRESHOLD)
 
@@ -96,11 +105,14 @@ class BlockPool:
         `hit` says that an engine has loaded them. A block's first hit after it was fetched counts as a peer hit.
         """
         if hit:
-            from_peers = self._origins.take(slots).tobytes().count(_FETCHED)
-            self._origins[slots] = _SAVED
+            origins = self._origins.take(slots).tobytes()
+            from_peers_disks = origins.count(Origin.PEER_DISK)
+            from_peers = origins.count(Origin.PEER) + from_peers_disks
+            self._origins[slots] = Origin.SAVED
             self._parents[slots[1:]] = slots[:-1] + 1
             self.counts.peer_hits += from_peers
             self.counts.local_hits += len(slots) - from_peers
+            self.counts.disk_hits += origins.count(Origin.DISK) + from_peers_disks
         self.slots.unpin(slots)
 
     def reserve(self, keys: Keys, *, fetched: bool = False, retried: bool = False) -> Reservation:
@@ -156,7 +168,7 @@ class BlockPool:
     def snapshot(self) -> Snapshot:
         """Of a pool that is leaving."""
         states, stamps, parents = self.slots.states.copy(), self.slots.stamps.copy(), self._parents.copy()
-        return Snapshot(self.slots.clock, self.slots.keys, states, stamps, self._written_at, parents)
+        return Snapshot(self.slots.clock, self.slots.keys, states, stamps, self.written_at, parents)
 
     def commit(self, write: Reservation) -> int:
         """Publish the written blocks, unpin the chain, and return how many leading keys are now here."""
@@ -170,7 +182,7 @@ class BlockPool:
         if len(write.slots):
             block_class = RECLAIMABLE if write.fetched and self.policy.has_spares else RETAINED
             self.slots.publish(write.slots, write.keys.take(write.new, 0), block_class)
-            self._origins[write.slots] = _FETCHED if write.fetched else _SAVED
+            self._origins[write.slots] = write.origin if write.fetched else Origin.SAVED
             self._commits += 1
         self._parents[write.chain[1:]] = write.chain[:-1] + 1
         here = self.slots.states.take(write.chain) >= RETAINED  # a resident block may have been withdrawn meanwhile
@@ -204,6 +216,9 @@ class BlockPool:
         self._record(Removed(slots, self.slots.keys.take(slots, 0), None))
         self.slots.unpublish(slots)
 
+    def recall(self, keys: Keys) -> None:
+        self._changes.append(Recalled(keys))
+
     def reset(self) -> None:
         """Withdraw every block, and void the open writes."""
         self._resets += 1
@@ -213,7 +228,7 @@ class BlockPool:
     def unfinished_writes(self) -> SlotIds:
         return np.flatnonzero(self.slots.states == WRITING)
 
-    def _record(self, change: Change) -> None:
+    def _record(self, change: SlotChange) -> None:
         if len(change.slots):
             self.counts.add(change)
             self._changes.append(change)
@@ -225,7 +240,7 @@ class BlockPool:
                 victims = self.slots.evict(block_class, lacking)
                 self._record(Removed(victims, self.slots.keys.take(victims, 0), block_class))
         slots = self.slots.begin_writes(count)
-        self._written_at[slots], self._parents[slots] = self.slots.clock, 0
+        self.written_at[slots], self._parents[slots] = self.slots.clock, 0
         return slots
 
     def _take_over(self, slots: SlotIds, offer: Offer) -> int:
@@ -237,7 +252,7 @@ class BlockPool:
             retained = offer.retained | (not self.policy.has_spares)
             self.slots.publish(slots[retained], offer.keys[retained], RETAINED)
             self.slots.publish(slots[~retained], offer.keys[~retained], RECLAIMABLE)
-            self._origins[slots], self._parents[slots], self._written_at[slots] = _TAKEN_OVER, 0, offer.written_at
+            self._origins[slots], self._parents[slots], self.written_at[slots] = Origin.TAKEN_OVER, 0, offer.written_at
             self._commits += 1
             self._record(TakenOver(slots, retained, len(slots)))
             self.slots.unpin_as_of(slots, offer.used_at)

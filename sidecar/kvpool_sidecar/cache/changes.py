@@ -46,4 +46,11 @@ class Moved(NamedTuple):
     demoted_by: DemotionCause | None  # None if they became retained
 
 
-Change = Stored | TakenOver | Removed | Moved
+class Recalled(NamedTuple):
+    """These checkpoints are withdrawn from the disk, whether or not memory still has them."""
+
+    keys: Keys
+
+
+SlotChange = Stored | TakenOver | Removed | Moved
+Change = SlotChange | Recalled

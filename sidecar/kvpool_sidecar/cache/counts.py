@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvpool_sidecar.cache.changes import Change, DemotionCause, Removed, Stored, TakenOver
+from kvpool_sidecar.cache.changes import DemotionCause, Removed, SlotChange, Stored, TakenOver
 
 
 @dataclass(slots=True)
@@ -14,6 +14,7 @@ class BlockCounts:
     taken_over: int = 0
     local_hits: int = 0
     peer_hits: int = 0
+    disk_hits: int = 0  # of both those kinds
     promoted: int = 0
     checkpoints_admitted: int = 0
     checkpoints_withdrawn: int = 0
@@ -21,7 +22,7 @@ class BlockCounts:
     evicted: Counter[int] = field(default_factory=Counter)  # by class
     demoted: Counter[DemotionCause] = field(default_factory=Counter)
 
-    def add(self, change: Change) -> None:
+    def add(self, change: SlotChange) -> None:
         if isinstance(change, Stored):
             if change.fetched:
                 self.fetched += change.written

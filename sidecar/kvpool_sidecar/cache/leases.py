@@ -13,7 +13,7 @@ import numpy as np
 from kvpool.protocol.keys import NO_KEYS, Keys
 from kvpool.protocol.layout import SlotIds
 from kvpool.protocol.messages import Checkpoint, OpenWrite
-from kvpool_sidecar.cache.block_pool import BlockPool, Reservation
+from kvpool_sidecar.cache.block_pool import BlockPool, Origin, Reservation
 from kvpool_sidecar.cache.checkpoints import Checkpoints, Claims
 from kvpool_sidecar.cache.offers import Offer
 
@@ -123,11 +123,12 @@ class Leases:
         self._writes.setdefault(holder, {})[lease] = _WriteLease(reservation, None)
         return reservation
 
-    def commit(self, holder: Holder, lease: int) -> int:
+    def commit(self, holder: Holder, lease: int, origin: Origin = Origin.PEER) -> int:
         """Return how many leading keys are now in the pool. An unknown lease stores nothing."""
         write = self._take_write(holder, lease)
         if write is None:
             return 0
+        write.reservation.origin = origin
         stored = self.pool.commit(write.reservation)
         if stored and write.checkpoint:
             self._checkpoints.note_checkpoint(write.reservation, write.checkpoint, self._claims.setdefault(holder, {}))
@@ -140,7 +141,7 @@ class Leases:
             self.pool.abort(write.reservation)
 
     def end_claims(self, holder: Holder, request: str) -> None:
-        self._claims.get(holder, {}).pop(request, None)
+        self._checkpoints.let_stand(self._claims.get(holder, {}).pop(request, {}))
 
     def writers(self) -> set[Holder]:
         """Return those who have a write lease, or a claim on a checkpoint."""
@@ -160,7 +161,8 @@ class Leases:
             slots, self._inherited = self._inherited[theirs], self._inherited[~theirs]
             void = Reservation(NO_KEYS, slots, np.arange(len(slots)), slots, False, commits_seen=0, resets_seen=-1)
             self._writes.setdefault(holder, {})[lease] = _WriteLease(void, None)
-        self._claims.pop(holder, None)  # it may have finished requests while it could not say so
+        for by_group in self._claims.pop(holder, {}).values():  # it may have finished them while it could not say so
+            self._checkpoints.let_stand(by_group)
 
     def free_inherited(self) -> None:
         """Every writer of the earlier daemon is dead, or has listed what it still writes."""

@@ -15,7 +15,7 @@ import numpy as np
 from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Keys, Mask, distinct, unpack_keys
 from kvpool_common.api.proto import directory_pb2 as pb
-from kvpool_common.api.reports import Hint, OwnerMasks, Report
+from kvpool_common.api.reports import DiskClaim, DiskReport, Hint, OwnerMasks, Report
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.api.uses import MAX_LEVEL, pack_uses
 from kvpool_common.auth.token import Token
@@ -34,6 +34,7 @@ class Peer(NamedTuple):
 class Owners(NamedTuple):
     masks: OwnerMasks
     roster: dict[int, Peer]  # by member number
+    disks: OwnerMasks | None = None  # if any disk has one of the keys
 
 
 class ReportAnswer(NamedTuple):
@@ -48,6 +49,8 @@ class DirectoryListener(Protocol):
     def on_policy(self, name: str, owner_threshold: int) -> None: ...
 
     def on_hint(self, hint: Hint) -> None: ...
+
+    def on_disk_refresh(self, keys: Keys) -> None: ...
 
     def on_stream_end(self) -> None: ...
 
@@ -105,11 +108,21 @@ class DirectoryClient:
             return None
         if (answer := self._query(pb.Request(query=keys.tobytes()))) is None:
             return None
-        packed = answer.owner_masks
-        if not packed or len(packed) % (8 * len(keys)):
+        packed, on_disks = answer.owner_masks, answer.disk_masks
+        if not packed or len(packed) % (8 * len(keys)) or len(on_disks) not in (0, len(packed)):
             self._counters.add(Stat.METASERVER_PROTOCOL_ERRORS)
             return None
-        return Owners(np.frombuffer(packed, np.uint64).reshape(len(keys), -1), self.roster)
+        masks = np.frombuffer(packed, np.uint64).reshape(len(keys), -1)
+        return Owners(masks, self.roster, np.frombuffer(on_disks, np.uint64).reshape(masks.shape) if on_disks else None)
+
+    def claim_for_disk(self, claim: DiskClaim) -> Mask | None:
+        """Say which of them this sidecar is to write, or return None if the metaserver does not say in time."""
+        stream = self._stream
+        if stream is None or stream.is_behind:
+            return None
+        packed = pb.DiskClaim(keys=claim.keys.tobytes(), spare=claim.spare.tobytes(), keeps_for=claim.keeps_for)
+        answer = self._query(pb.Request(disk_claim=packed))
+        return None if answer is None else _mask(answer.disk_granted, claim.keys)
 
     def takers(self, fingerprint: str) -> list[Peer] | None:
         """Say that this sidecar is leaving, and return some that could take its blocks."""
@@ -118,16 +131,14 @@ class DirectoryClient:
 
     def held_by_those_staying(self, keys: Keys) -> Mask | None:
         answer = self._query(pb.Request(staying_query=keys.tobytes()))
-        if answer is None or len(answer.held_by_staying) != len(keys):
-            return None
-        held: Mask = np.frombuffer(answer.held_by_staying, np.uint8) != 0
-        return held
+        return None if answer is None else _mask(answer.held_by_staying, keys)
 
     def report(
         self,
         changes: Report | None,
         status: MemberStatus | None,
         *,
+        disk: DiskReport | None,
         since_reset: int | None,
         follow_resets: str,
         on_late: Callable[[], None],
@@ -138,6 +149,7 @@ class DirectoryClient:
             raise StreamEnded("this sidecar has left")
         request = pb.Request(
             report=_packed(changes) if changes else None,
+            disk_report=pb.DiskReport(removed=disk.removed.tobytes(), added=disk.added.tobytes()) if disk else None,
             status=status.model_dump_json() if status else "",
             since_reset=since_reset,
             follow_resets=follow_resets,
@@ -175,6 +187,12 @@ class DirectoryClient:
             self._sampling_level = min(answer.sampling_level, MAX_LEVEL)
         for hint in answer.hints:
             listener.on_hint(Hint(hint.promote, distinct(unpack_keys(hint.keys)), hint.seen))
+        for packed in answer.disk_refreshes:
+            listener.on_disk_refresh(distinct(unpack_keys(packed)))
+
+
+def _mask(packed: bytes, keys: Keys) -> Mask | None:
+    return np.frombuffer(packed, np.uint8) != 0 if len(packed) == len(keys) else None
 
 
 def _peers(roster: pb.Roster) -> dict[int, Peer]:

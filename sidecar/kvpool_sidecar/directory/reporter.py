@@ -10,12 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 
 from kvpool.protocol import deadlines
+from kvpool.protocol.keys import Keys
 from kvpool_common.api.defaults import DEFAULT_POLICY
-from kvpool_common.api.reports import Hint, Report
+from kvpool_common.api.reports import DiskReport, Hint, Report
 from kvpool_common.api.status import MemberStatus
 from kvpool_common.policy import POLICIES
 from kvpool_common.process import StateLog
@@ -32,6 +34,18 @@ _STATUS_SECONDS = 0.25  # between two statuses, at the least
 _MAX_FLUSHES = 1024
 
 
+class ReportedDisk(Protocol):
+    earlier_reset_at: int
+
+    def start_reports(self) -> None: ...
+
+    def stop_reports(self) -> None: ...
+
+    def take_report(self) -> tuple[DiskReport | None, bool]: ...
+
+    def refresh(self, keys: Keys) -> object: ...
+
+
 class Reporter:
     """`group` names the sidecars that this one can exchange blocks with, and `fingerprint` its blocks' kind."""
 
@@ -41,11 +55,15 @@ class Reporter:
         directory: DirectoryClient,
         counters: StatCounters,
         *,
+        disk: ReportedDisk,
         status: Callable[[], MemberStatus],
         group: Callable[[], str],
         fingerprint: Callable[[], str],
     ) -> None:
         self.has_tried = False
+        self._disk = disk
+        self._others_reset: tuple[str, int] | None = None  # for which fingerprint, and when, as this membership heard
+        self._is_alone = False
         self._pool, self._directory, self._counters = pool, directory, counters
         self._status, self._group, self._fingerprint = status, group, fingerprint
         self._pool_id: int | None = None  # of the carving that this membership lists
@@ -57,7 +75,7 @@ class Reporter:
         self._log, self._counts_log = StateLog(), StateLog()
 
     def run(self, metaservers: Sequence[str]) -> None:
-        back_off = BackOff()
+        back_off, self._is_alone = BackOff(), not metaservers
         for address in itertools.cycle(metaservers):
             if self._leaving:
                 return
@@ -87,6 +105,18 @@ class Reporter:
         if self.flush(lambda _: flushed.set()):
             flushed.wait(seconds)
 
+    @property
+    def others_reset_at(self) -> int | None:
+        """When another pod of this fingerprint was last reset: 0 if none was, and None if that is not known."""
+        fingerprint, at = self._others_reset or (None, None)
+        if self._is_alone:
+            return 0
+        return at if fingerprint == self._fingerprint() and self._directory.joined else None
+
+    def ask_for_others_reset(self) -> int | None:
+        self.wait_for_flush(deadlines.DIRECTORY_QUERY)
+        return self.others_reset_at
+
     def leave(self) -> None:
         self._leaving = True
         self._directory.leave()
@@ -100,6 +130,9 @@ class Reporter:
         if pool_id is not None:
             with suppress(StalePool, ReportsLost):
                 self._pool.apply_hint(pool_id, hint)
+
+    def on_disk_refresh(self, keys: Keys) -> None:
+        self._disk.refresh(keys)
 
     def on_stream_end(self) -> None:
         self._wake()
@@ -117,17 +150,19 @@ class Reporter:
         group = self._group()
         self._directory.join(address, self, group=group, status=self._status())
         self.has_tried = True
+        self._disk.start_reports()
         try:
             with suppress(StalePool, ReportsLost):
                 self._report_changes(address, group)
         finally:
             self._directory.leave()
-            self._pool_id = None
+            self._pool_id = self._others_reset = None
             self._pool.stop_reports()
+            self._disk.stop_reports()
             self._end_flushes(None, done=False)
 
     def _report_changes(self, address: str, group: str) -> None:
-        status_sent = 0.0
+        status_sent, fingerprint_sent = 0.0, ""
         while not self._leaving:
             self._pool.changed.clear()
             self._hurry.clear()
@@ -135,33 +170,38 @@ class Reporter:
             if self._pool_id is None:
                 self._pool_id = self._pool.start_reports()
             report, behind = (None, False) if self._pool_id is None else self._pool.take_report(self._pool_id)
+            disk_report, disk_behind = self._disk.take_report()
             status = None
-            if self._status_wanted or time.monotonic() - status_sent >= _STATUS_SECONDS:
-                self._status_wanted = False
+            is_other_kind = self._fingerprint() != fingerprint_sent  # the directory files a reset under that
+            if self._status_wanted or is_other_kind or time.monotonic() - status_sent >= _STATUS_SECONDS:
+                self._status_wanted, fingerprint_sent = False, self._fingerprint()
                 if group != self._group() or not self._directory.has_current_token():
                     return
                 status, status_sent = self._status(), time.monotonic()
-            answer = self._send(report, status)
+            answer = self._send(report, disk_report, status)
             self._log.note(logging.INFO, f"Joined the metaserver at {address}.")  # once, and again after it was away
             if report:
                 self._apply_counts(report, answer.owner_counts)
-            if behind or answer.more_hints:
+            if behind or disk_behind or answer.more_hints:
                 continue
             self._end_flushes(self._flushes_sent, done=True)
-            if report and len(report.saved) + len(report.spare) + len(report.taken_over) < REPORT_KEYS:
+            inserted = len(report.saved) + len(report.spare) + len(report.taken_over) if report else 0
+            if (report or disk_report) and inserted < REPORT_KEYS:
                 self._hurry.wait(MERGE_SECONDS)
             self._pool.changed.wait(deadlines.MEMBER_HEARTBEAT if status else _STATUS_SECONDS)
 
-    def _send(self, report: Report | None, status: MemberStatus | None) -> ReportAnswer:
+    def _send(self, report: Report | None, disk: DiskReport | None, status: MemberStatus | None) -> ReportAnswer:
         """Resets are told as ages, since the machines' clocks need not agree."""
         pool = self._pool
-        followed = self._fingerprint() if pool.follows_resets else ""
-        since_reset = max(0, pool.now() - pool.reset_at) if pool.reset_at else None
+        follows, reset_at = pool.follows_resets, max(pool.reset_at, self._disk.earlier_reset_at)
+        followed = self._fingerprint() if follows or pool.has_disk else ""
+        since_reset = max(0, pool.now() - reset_at) if reset_at else None
         answer = self._directory.report(
-            report, status, since_reset=since_reset, follow_resets=followed, on_late=self._on_late
+            report, status, disk=disk, since_reset=since_reset, follow_resets=followed, on_late=self._on_late
         )
         age = answer.since_others_reset
-        if followed and pool.hear_of_reset(0 if age is None else pool.now() - age):
+        self._others_reset = _, others_reset_at = followed, 0 if age is None else pool.now() - age
+        if follows and followed and pool.hear_of_reset(others_reset_at):
             logging.info("Dropped the pool's blocks, since another pod was reset while no reset could reach this one.")
         return answer
 

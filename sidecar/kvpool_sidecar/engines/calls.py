@@ -17,6 +17,7 @@ from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.directory.reporter import Reporter
+from kvpool_sidecar.disk.worker import DiskWorker
 from kvpool_sidecar.fetch.chain import FetchProgress, FetchRequest
 from kvpool_sidecar.fetch.fetcher import Fetcher
 from kvpool_sidecar.local_pool import Leased, LocalPool
@@ -32,6 +33,7 @@ class Services(NamedTuple):
     directory: DirectoryClient
     reporter: Reporter
     counters: StatCounters
+    disk: DiskWorker | None
 
 
 class _Fetching(NamedTuple):
@@ -45,7 +47,7 @@ class EngineCalls:
     def __init__(self, holder: Holder, send: Send, services: Services) -> None:
         self.retired = False
         self._holder, self._send = holder, send
-        self._pool, self._fetcher, self._directory, self._reporter, self._counters = services
+        self._pool, self._fetcher, self._directory, self._reporter, self._counters, self._disk = services
         self._handling = threading.Lock()  # so that `close` can wait for a call that has begun. Never held to send.
         self._closed = False
         self._fetching: dict[int, _Fetching] = {}
@@ -93,11 +95,15 @@ class EngineCalls:
             case messages.GetPoolInfo():
                 pool, directory = self._pool, self._directory
                 return messages.PoolInfo(
-                    pool.policy.name, directory.joined, directory.decode_share, pool.peers_are_slow, pool.engines
+                    pool.policy.name,
+                    directory.joined,
+                    directory.decode_share,
+                    pool.peers_are_slow,
+                    pool.engines,
+                    pool.has_disk,
                 )
             case messages.Flush():
-                flushing = self._reporter.flush(lambda done: self._send(call, messages.Counted(int(done))))
-                return None if flushing else messages.Counted(0)
+                return self._flush(call)
         self._apply(request)
         return None
 
@@ -120,11 +126,28 @@ class EngineCalls:
             case messages.Reset():
                 self._cancel_probe()
                 self._pool.reset_for(self._holder)
+                if self._disk:
+                    self._disk.record_reset(deadlines.RECORD_RESET)
             case messages.Retire():
                 self.retired = True
                 self._pool.retire(self._holder)
             case messages.Withdraw():
                 self._pool.withdraw(self._holder, unpack_distinct_keys(request.keys))
+
+    @property
+    def _can_fetch(self) -> bool:
+        return self._directory.joined or self._disk is not None
+
+    def _flush(self, call: int) -> messages.Reply | None:
+        def flush_reports() -> bool:
+            return self._reporter.flush(lambda done: self._send(call, messages.Counted(int(done))))
+
+        def after_disk() -> None:
+            if not flush_reports():
+                self._send(call, messages.Counted(0))
+
+        is_flushing = self._disk.when_idle(after_disk) if self._disk else flush_reports()
+        return None if is_flushing else messages.Counted(0)
 
     def _release(self, request: messages.Release) -> None:
         if fetching := self._fetching.get(request.lease):
@@ -166,7 +189,7 @@ class EngineCalls:
         if load.fetch:
             self._counters.add(Stat.LOOKUPS)
         leased = self._read(call, keys)
-        if load.fetch and leased.count < len(keys) and self._directory.joined and call not in self._fetching:
+        if load.fetch and leased.count < len(keys) and self._can_fetch and call not in self._fetching:
             request = FetchRequest(self._holder.pool_id, keys, tell_progress)
             if self._fetcher.fetch(request, then=lambda: self._reply(call, lambda: self._finish_load(call))):
                 self._fetching[call] = _Fetching(load, request)
@@ -180,7 +203,7 @@ class EngineCalls:
     def _locate(self, call: int, keys: Keys) -> messages.Reply | None:
         self._counters.add(Stat.LOOKUPS)
         here = self._pool.has(self._holder.pool_id, keys)
-        if self._directory.joined and self._fetcher.locate(
+        if self._can_fetch and self._fetcher.locate(
             keys, here, then=lambda found, seconds: self._send(call, messages.Found(found.tobytes(), seconds.tobytes()))
         ):
             return None

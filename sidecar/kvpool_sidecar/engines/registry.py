@@ -19,6 +19,7 @@ from kvpool_sidecar.storage.shared_index import SharedIndex
 
 MAX_IDENTITY_CHARACTERS = 1 << 13
 
+_MOST_FINGERPRINTS = 16
 _REFUSAL_SHOWN_SECONDS = 5.0  # a refused engine asks again far more often
 
 
@@ -39,6 +40,7 @@ class EngineConnection(Protocol):
 class EngineRegistry:
     def __init__(self, lifecycle: PoolLifecycle) -> None:
         self.identity: Identity | None = None  # of the latest engine
+        self.fingerprints: list[str] = []  # of the last few that have attached to this carving, the latest last
         self._lifecycle = lifecycle
         self._turn = threading.Lock()
         self._attached: dict[str, EngineConnection] = {}
@@ -151,6 +153,8 @@ class EngineRegistry:
         assert index is not None, "the pool is carved"
         connection.admit(Holder(self._lifecycle.file.header.pool_id, HolderKind.ENGINE, request.engine), index)
         self._attached[request.engine], self.identity = connection, identity
+        earlier_ones = [each for each in self.fingerprints[1 - _MOST_FINGERPRINTS :] if each != identity.fingerprint]
+        self.fingerprints = [*earlier_ones, identity.fingerprint]
         logging.info("An engine attached, with fingerprint %r.", identity.fingerprint[:64])
         return None
 
@@ -165,6 +169,7 @@ class EngineRegistry:
             )
         if objection := self._lifecycle.objection_to(block_bytes):
             return self._refuse(objection)
+        self.fingerprints = []
         if not self._lifecycle.carve(block_bytes):
             return Refused("The pool cannot be carved while an earlier engine may be writing to it.", for_now=True)
         return None

@@ -119,6 +119,8 @@ class _SocketConnection:
             return
         self._engine = request.engine
         self._services.pool.changed.set()  # so that the metaserver hears of the engine soon
+        if self._services.disk and request.identity:
+            self._services.disk.expect_engine(request.identity.fingerprint)
         pool_fd = open_as_writer(self._file.fd, request.engine)
         try:
             fds = [pool_fd] if self._index is None else [pool_fd, self._index.fd]

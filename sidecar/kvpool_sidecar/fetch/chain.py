@@ -23,12 +23,13 @@ from kvpool.protocol import deadlines
 from kvpool.protocol.keys import Indices, Keys, leading
 from kvpool.protocol.layout import Header
 from kvpool_common.api.reports import OwnerMasks
+from kvpool_sidecar.cache.block_pool import Origin
 from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.cache.slots import NO_SLOTS
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.fetch.piece import PieceRead
 from kvpool_sidecar.fetch.queues import WINDOW_BYTES, WINDOW_PIECES, OwnerQueues
-from kvpool_sidecar.fetch.routes import exclude_owner, longest_runs
+from kvpool_sidecar.fetch.routes import exclude_owner, first_choices, longest_runs
 from kvpool_sidecar.fetch.source import Locations
 from kvpool_sidecar.fetch.speeds import OwnerSpeeds
 from kvpool_sidecar.local_pool import Leased, LocalPool
@@ -155,7 +156,7 @@ class Chain:
     def _ask_an_owner(self, keys: Keys) -> bool:
         owner_count = int(np.bitwise_count(self._owners[self._unasked[0]]).sum())
         most = min(len(keys), max(1, _LARGEST_PIECE_BYTES // self._header.block_bytes))
-        owners, length = longest_runs(self._owners[self._unasked[:most]])
+        owners, length = longest_runs(first_choices(self._owners[self._unasked[:most]], self.locations.peer_disks))
         identity = self.locations.identity
         if self._request.is_probe:
             owners = [each for each in owners if self._speeds.is_due_for_probe(identity(each), time.monotonic())]
@@ -201,7 +202,8 @@ class Chain:
             self._speeds.end(timing, size, time.monotonic())
             if not self.locations.is_usable(owner):
                 self._speeds.forget(identity)
-            self._counters.add(Stat.FETCHED_BYTES, size)
+            if self.locations.origin(owner) is not Origin.DISK:
+                self._counters.add(Stat.FETCHED_BYTES, size)
             del self._under_way[name]
             read.ended.set_result(None)
 

@@ -43,7 +43,8 @@ class PieceRead:
             outcome.add_done_callback(lambda _: self._abort())
             return 0
         with suppress(StalePool, TooManyLeases):
-            self.pool.commit_and_read(self.holder, self.lease, self.keys[: self._admitted], expires=math.inf)
+            keys = self.keys[: self._admitted]
+            self.pool.commit_and_read(self.holder, self.lease, keys, expires=math.inf, origin=locations.origin(owner))
         return self._written
 
     def _reserve(self, count: int) -> Destination:

@@ -1,6 +1,7 @@
 """Choose the owner to fetch from.
 
-Each piece costs several round trips, so the owners with the longest unbroken run win.
+Each piece costs several round trips, so the owners with the longest unbroken run win. A peer's disk is behind both a
+disk and a link, so it is asked only for blocks that have no other owner left.
 """
 
 from bisect import bisect_left
@@ -22,6 +23,13 @@ def members_in(mask: NDArray[np.uint64]) -> list[int]:
     """In rising order."""
     members: list[int] = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
     return members
+
+
+def first_choices(owners: OwnerMasks, peer_disks: NDArray[np.uint64]) -> OwnerMasks:
+    if not peer_disks.any():
+        return owners
+    quicker = owners & ~peer_disks
+    return np.where(quicker.any(1, keepdims=True), quicker, owners)
 
 
 def longest_runs(owners: OwnerMasks) -> tuple[list[int], int]:

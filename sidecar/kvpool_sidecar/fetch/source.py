@@ -4,9 +4,13 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvpool.protocol.keys import Indices, Keys
 from kvpool.protocol.layout import Header, SlotIds
 from kvpool_common.api.reports import OwnerMasks
+from kvpool_sidecar.cache.block_pool import Origin
 
 
 class Destination(NamedTuple):
@@ -33,6 +37,12 @@ class Locations(Protocol):
     @property
     def masks(self) -> OwnerMasks:
         """A row for each key."""
+
+    @property
+    def peer_disks(self) -> NDArray[np.uint64]:
+        """A row that has the owners which are peers' disks."""
+
+    def origin(self, owner: int) -> Origin: ...
 
     def identity(self, owner: int) -> Hashable:
         """Names the owner across batches."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from kvpool.protocol.speed import Mark, Speed
 from kvpool_common.api.limits import MAX_MEMBERS
 from kvpool_common.api.reports import OwnerMasks
-from kvpool_sidecar.fetch.routes import members_in
+from kvpool_sidecar.fetch.routes import first_choices, members_in
 from kvpool_sidecar.fetch.source import Locations
 
 PROBE_SECONDS = 5.0  # between two probes of one owner, at the least
@@ -92,6 +92,7 @@ class OwnerSpeeds:
         """Return how long each row's block would take to come from its owners."""
         if not len(owners):
             return np.zeros(0, np.float32)
+        owners = first_choices(owners, locations.peer_disks)
         # Neighbours in a chain mostly have the same owners.
         starts = np.flatnonzero(np.append(True, (owners[1:] != owners[:-1]).any(1)))
         rates = [self._joint_rate(map(locations.identity, members_in(owners[start]))) for start in starts]

@@ -3,6 +3,9 @@
 It begins at SIGTERM, or earlier, when the `--leave-file` appears: Kubernetes signals a native sidecar only after the
 engine has ended, but runs its `preStop` hook as soon as the pod is deleted. The work has a thread of its own, so that
 the daemon's heartbeats go on and nothing that it waits for can hold up the exit.
+
+A disk that outlives the pod gets the last copies that no pod has taken. Peers have the first half of the time to
+themselves, so that a slow link does not leave the disk none.
 """
 
 import logging
@@ -17,8 +20,9 @@ from kvpool_common.api.hand_over import EXIT_SECONDS, HandOver, Loss
 from kvpool_common.process import start_vital_thread
 from kvpool_sidecar.directory.client import DirectoryClient, Peer
 from kvpool_sidecar.directory.reporter import Reporter
+from kvpool_sidecar.disk.worker import DiskWorker
 from kvpool_sidecar.engines.registry import EngineRegistry
-from kvpool_sidecar.hand_over.giver import Giver
+from kvpool_sidecar.hand_over.giver import Giver, find_last_copies
 from kvpool_sidecar.hand_over.remote import OVERTIME_SECONDS, RemoteOthers
 from kvpool_sidecar.local_pool import LocalPool, StalePool
 from kvpool_sidecar.peers.client import PeerClient
@@ -41,8 +45,10 @@ class Departure:
         directory: DirectoryClient,
         peers: PeerClient,
         reporter: Reporter,
+        disk: DiskWorker | None,
     ) -> None:
-        self.deadline = math.inf
+        self.deadline = self._peers_deadline = math.inf
+        self._disk, self._on_disk = disk if disk and not disk.settings.ephemeral else None, 0
         self._settings, self._pool, self._engines = settings, pool, engines
         self._directory, self._peers, self._reporter = directory, peers, reporter
         self._id, self._began, self._block_bytes = uuid.uuid4().hex, 0.0, 0
@@ -78,7 +84,7 @@ class Departure:
         return True
 
     def _begin(self, *, seconds_ago: float) -> None:
-        if self._settings.hand_over_seconds and self._settings.metaservers:
+        if self._settings.hand_over_seconds and (self._settings.metaservers or self._disk):
             self._began = time.monotonic() - seconds_ago
             self.deadline = self._began + self._settings.hand_over_seconds
             self._pool.begin_leaving()
@@ -87,6 +93,9 @@ class Departure:
 
     def _seconds_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
+
+    def _seconds_for_peers(self) -> float:
+        return max(0.0, min(self.deadline, self._peers_deadline) - time.monotonic())
 
     def _run(self) -> None:
         if header := self._pool.header:
@@ -97,21 +106,23 @@ class Departure:
                 settings=self._settings,
                 header=header,
                 fingerprint=lambda: self._engines.fingerprint,  # after a restart, the engine attaches a moment later
-                seconds_left=self._seconds_left,
+                seconds_left=self._seconds_for_peers,
             )
             self._block_bytes = header.block_bytes
             self._giver = Giver(
                 lambda: self._pool.inventory(header.pool_id),
                 others,
                 block_bytes=header.block_bytes,
-                seconds_left=self._seconds_left,
+                seconds_left=self._seconds_for_peers,
                 clock=time.monotonic,
             )
             with suppress(StalePool):
-                self._give(self._giver, others)
+                if self._disk:
+                    self._peers_deadline = time.monotonic() + self._seconds_left() / 2
+                self._give(self._giver, others, header.pool_id)
         self._finish()
 
-    def _give(self, giver: Giver[Peer], others: RemoteOthers) -> None:
+    def _give(self, giver: Giver[Peer], others: RemoteOthers, pool_id: int) -> None:
         """Look again for as long as the pod is here anyway.
 
         A new pod may join, a save that was open may end, and another pod may evict a copy that seemed safe.
@@ -120,9 +131,14 @@ class Departure:
         while True:
             was_stopping = self._stopping.is_set()
             giver.run()
+            was_cut_short, self._peers_deadline = not self._seconds_for_peers(), math.inf
+            if self._disk:
+                self._leave_on_disk(self._disk, others, pool_id)
+            if was_cut_short and self._seconds_left():
+                continue
             if (giver.a_taker_failed or others.a_call_failed) and patient_until is None:
                 patient_until = time.monotonic() + _RESTART_SECONDS
-            may_recover = giver.left and time.monotonic() < (patient_until or 0)
+            may_recover = giver.left > self._on_disk and time.monotonic() < (patient_until or 0)
             spare_seconds = self._seconds_left() - _FIRST_PAUSE_SECONDS
             if spare_seconds <= 0 or (was_stopping and not may_recover):
                 return
@@ -132,11 +148,22 @@ class Departure:
                 self._stopping.wait(min(pause, spare_seconds))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
+    def _leave_on_disk(self, disk: DiskWorker, others: RemoteOthers, pool_id: int) -> None:
+        blocks = self._pool.inventory(pool_id)
+        last = find_last_copies(others, blocks.keys)
+        kept = 0
+        for count in disk.keep(blocks if last is None else blocks.part(last)):
+            kept += count
+            self._on_disk = max(self._on_disk, kept)
+            if not self._seconds_left():
+                return
+        self._on_disk = kept
+
     def _finish(self) -> None:
         with self._finishing:
             if self._final is None:
                 self._final = record = self._progress().model_copy(update={"finished": True})
-                if record.handed_over or record.lost:
+                if record.handed_over or record.on_disk or record.lost:
                     curable = record.cause in (Loss.NO_TIME, Loss.NO_DIRECTORY)
                     logging.log(logging.WARNING if curable else logging.INFO, "%s", record.describe())
                     self._reporter.wait_for_flush(_LAST_WORDS_SECONDS, with_status=True)
@@ -145,8 +172,11 @@ class Departure:
     def _progress(self) -> HandOver:
         record, giver = HandOver(id=self._id, name=self._settings.name, block_bytes=self._block_bytes), self._giver
         if giver is not None:
-            record.handed_over, record.lost, record.seconds = giver.handed_over, giver.left, round(giver.seconds, 3)
+            record.handed_over, record.seconds = giver.handed_over, round(giver.seconds, 3)
+            record.on_disk, record.lost = min(self._on_disk, giver.left), max(0, giver.left - self._on_disk)
             record.cause = giver.cause if record.lost else ""
+            if record.lost and self._disk and not self._seconds_left():
+                record.cause = Loss.NO_TIME
             if record.cause == Loss.NO_TIME and (more := giver.seconds_needed) is not None:
                 needed = time.monotonic() - self._began + more
                 record.grace_seconds_needed = math.ceil(needed * _MARGIN) + EXIT_SECONDS

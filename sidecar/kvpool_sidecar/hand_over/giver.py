@@ -48,6 +48,16 @@ class Others(Protocol[Taker]):
     def offer(self, taker: Taker, blocks: Offer) -> Taken | None: ...
 
 
+def find_last_copies(others: Others[Taker], keys: Keys) -> Mask | None:
+    last = np.empty(len(keys), bool)
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        batch = slice(start, start + _KEYS_PER_QUERY)
+        if (found := others.last_copies(keys[batch])) is None:
+            return None
+        last[batch] = found
+    return last
+
+
 class Giver(Generic[Taker]):
     """Any thread may read its attributes. `handed_over` and `left` are in blocks."""
 
@@ -89,14 +99,9 @@ class Giver(Generic[Taker]):
             self.left, self._has_surveyed = len(blocks.keys), True
         if not len(blocks.keys):
             return None
-        rooms, last = self._others.rooms(), np.empty(len(blocks.keys), bool)
-        for start in range(0, len(last), _KEYS_PER_QUERY):
-            batch = slice(start, start + _KEYS_PER_QUERY)
-            if rooms is None or (found := self._others.last_copies(blocks.keys[batch])) is None:
-                self.cause = Loss.NO_DIRECTORY
-                return None
-            last[batch] = found
-        assert rooms is not None
+        if (rooms := self._others.rooms()) is None or (last := find_last_copies(self._others, blocks.keys)) is None:
+            self.cause = Loss.NO_DIRECTORY
+            return None
         self.left = int(np.count_nonzero(last))
         if not self._has_passed_classes_on:
             self._has_passed_classes_on = True

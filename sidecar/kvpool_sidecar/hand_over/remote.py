@@ -51,6 +51,8 @@ class RemoteOthers:
         self._clocks_ahead: dict[Peer, int] = {}
 
     def rooms(self) -> dict[Peer, Room] | None:
+        if not self._settings.metaservers:
+            return {}
         give_up = time.monotonic() + min(_REJOIN_SECONDS, self._seconds_left())
         while (takers := self._directory.takers(self._fingerprint())) is None:
             if time.monotonic() >= give_up:
@@ -61,7 +63,8 @@ class RemoteOthers:
         return {taker: room for taker, room in rooms.items() if room}
 
     def last_copies(self, keys: Keys) -> Mask | None:
-        elsewhere = self._directory.held_by_those_staying(keys)
+        is_alone = not self._settings.metaservers
+        elsewhere = np.zeros(len(keys), bool) if is_alone else self._directory.held_by_those_staying(keys)
         return None if elsewhere is None else ~elsewhere & self._pool.has(self._header.pool_id, keys)
 
     def adopt(self, taker: Peer, blocks: Offer) -> Taken | None:

@@ -50,8 +50,10 @@ class PeerClient:
         self._stubs: dict[Peer, PeerStub] = {}  # a channel closes when its last call and stub are gone
         self._failures: dict[Peer, _Failures] = {}
 
-    def lease(self, peer: Peer, keys: Keys, block_bytes: int, reader: LocalAgent | None) -> pb.LeaseAnswer:
-        request = pb.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes)
+    def lease(
+        self, peer: Peer, keys: Keys, block_bytes: int, reader: LocalAgent | None, *, from_disk: bool
+    ) -> pb.LeaseAnswer:
+        request = pb.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes, from_disk=from_disk)
         if reader:
             request.agent = reader.name
             request.agent_ports.extend(map(str, reader.ports()))
@@ -60,8 +62,9 @@ class PeerClient:
             raise PeerFailed("its lease is malformed")
         return answer
 
-    def refresh(self, peer: Peer, keys: Keys, block_bytes: int) -> None:
-        self._call_lease(peer, pb.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes, refresh=True))
+    def refresh(self, peer: Peer, keys: Keys, block_bytes: int, *, from_disk: bool) -> None:
+        request = pb.LeaseRequest(keys=keys.tobytes(), block_bytes=block_bytes, refresh=True, from_disk=from_disk)
+        self._call_lease(peer, request)
 
     def release(self, peer: Peer, lease: str) -> bool:
         """Return whether the peer confirms that the lease held throughout."""
@@ -112,8 +115,9 @@ class PeerClient:
             self._failures = {peer: failures for peer, failures in self._failures.items() if peer in members}
 
     def _call_lease(self, peer: Peer, request: pb.LeaseRequest) -> pb.LeaseAnswer:
+        timeout = deadlines.PEER_CALL + (deadlines.PEER_DISK if request.from_disk else 0)
         try:
-            return auth.call(self._stub(peer).Lease, request, self._token.to_offer(), timeout=deadlines.PEER_CALL)
+            return auth.call(self._stub(peer).Lease, request, self._token.to_offer(), timeout=timeout)
         except (grpc.RpcError, OSError, ValueError) as error:
             raise PeerFailed(describe(error)) from error
 

@@ -7,7 +7,7 @@ reached whichever process took over the old one's port, so `Release` says that s
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import grpc
 
@@ -19,6 +19,7 @@ from kvpool_common.api.proto.peer_pb2_grpc import PeerServicer
 from kvpool_common.auth.token import Token
 from kvpool_sidecar.cache.leases import Holder, HolderKind, TooManyLeases
 from kvpool_sidecar.counters import Stat, StatCounters
+from kvpool_sidecar.disk.source import DiskSource
 from kvpool_sidecar.local_pool import LocalPool, StalePool
 from kvpool_sidecar.peers.auth import CheckedCall
 from kvpool_sidecar.transport.base import LocalAgent, Transport
@@ -38,7 +39,9 @@ class PeerService(PeerServicer):
         token: Token,
         address: Address,
         take_over: Callable[[pb.TakeOverRequest], pb.TakeOverAnswer],
+        disk: DiskSource | None,
     ) -> None:
+        self._disk = disk
         self._pool, self._transport, self._counters = pool, transport, counters
         self._token, self._address, self._take_over = token, address, take_over
         self._draining = False
@@ -75,9 +78,14 @@ class PeerService(PeerServicer):
         keys = unpack_distinct_keys(request.keys)
         if header is None or header.block_bytes != request.block_bytes:
             return pb.LeaseAnswer()
+        disk = self._disk if request.from_disk else None
+        if disk and request.refresh:
+            disk.refresh(keys)
+            return pb.LeaseAnswer()
         holder, lease = Holder(header.pool_id, HolderKind.PEERS, agent.name), f"{agent.name}/{uuid.uuid4().hex}"
         try:
-            leased = self._pool.read(holder, lease, keys, expires=time.monotonic() + deadlines.PEER_LEASE)
+            with disk.in_memory(keys, header) if disk else nullcontext():
+                leased = self._pool.read(holder, lease, keys, expires=time.monotonic() + deadlines.PEER_LEASE)
             if request.refresh:
                 self._pool.release(holder, lease)
                 return pb.LeaseAnswer()

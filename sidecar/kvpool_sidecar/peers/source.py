@@ -15,6 +15,7 @@ from kvpool.protocol.keys import Keys, runs
 from kvpool.protocol.layout import Header
 from kvpool_common.api.proto.peer_pb2 import LeaseAnswer
 from kvpool_common.api.reports import OwnerMasks
+from kvpool_sidecar.cache.block_pool import Origin
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient, Peer
 from kvpool_sidecar.fetch.routes import exclude_owner
@@ -40,20 +41,23 @@ class PeerSource:
         owners = self._directory.owners(keys) if self.can_read else None
         if owners is None:
             return None
-        masks = owners.masks.copy()
+        memories, disks = owners.masks.copy(), None if owners.disks is None else owners.disks.copy()
         if avoided := self._peers.avoided():
             for member, peer in owners.roster.items():
                 if peer in avoided:
-                    exclude_owner(masks, member)
-        return PeerLocations(self, masks, owners.roster)
+                    exclude_owner(memories, member)
+                    if disks is not None:
+                        exclude_owner(disks, member)
+        return PeerLocations(self, memories, disks, owners.roster)
 
     def is_usable(self, peer: Peer) -> bool:
         return not self._peers.is_avoided(peer)
 
-    def read(self, peer: Peer, piece: Piece) -> Future[bool]:
+    def read(self, peer: Peer, piece: Piece, *, from_disk: bool = False) -> Future[bool]:
         outcome: Future[bool] = Future()
         try:
-            lease = self._peers.lease(peer, piece.keys, piece.header.block_bytes, self._transport.agent)
+            block_bytes = piece.header.block_bytes
+            lease = self._peers.lease(peer, piece.keys, block_bytes, self._transport.agent, from_disk=from_disk)
             if lease.slots:
                 self._read_leased(peer, lease, piece, outcome)
             else:
@@ -64,11 +68,11 @@ class PeerSource:
             outcome.set_result(False)
         return outcome
 
-    def refresh(self, peer: Peer, keys: Keys, header: Header) -> None:
+    def refresh(self, peer: Peer, keys: Keys, header: Header, *, from_disk: bool) -> None:
         def call() -> None:
             with suppress(PeerFailed):
                 if self.is_usable(peer):
-                    self._peers.refresh(peer, keys, header.block_bytes)
+                    self._peers.refresh(peer, keys, header.block_bytes, from_disk=from_disk)
 
         self._later.submit(call)
 
@@ -107,20 +111,31 @@ class PeerSource:
 
 
 class PeerLocations:
-    def __init__(self, source: PeerSource, masks: OwnerMasks, roster: dict[int, Peer]) -> None:
-        self.masks, self._source, self._roster = masks, source, roster
+    """The members' memories are the first owners. Their disks follow, in as many words again, if any has a key."""
 
-    def identity(self, owner: int) -> Peer | None:
-        return self._roster.get(owner)
+    def __init__(
+        self, source: PeerSource, memories: OwnerMasks, disks: OwnerMasks | None, roster: dict[int, Peer]
+    ) -> None:
+        self._source, self._roster, self._members = source, roster, 64 * memories.shape[1]
+        self.masks = memories if disks is None else np.hstack([memories, disks])
+        self.peer_disks = np.zeros(self.masks.shape[1], np.uint64)
+        self.peer_disks[memories.shape[1] :] = ~np.uint64(0)
+
+    def identity(self, owner: int) -> tuple[Peer | None, bool]:
+        return self._roster.get(owner % self._members), owner >= self._members
+
+    def origin(self, owner: int) -> Origin:
+        return Origin.PEER_DISK if owner >= self._members else Origin.PEER
 
     def is_usable(self, owner: int) -> bool:
-        return owner in self._roster and self._source.is_usable(self._roster[owner])
+        peer = self._roster.get(owner % self._members)
+        return peer is not None and self._source.is_usable(peer)
 
     def read(self, owner: int, piece: Piece) -> Future[bool]:
-        return self._source.read(self._roster[owner], piece)
+        return self._source.read(self._roster[owner % self._members], piece, from_disk=owner >= self._members)
 
     def refresh(self, owner: int, keys: Keys, header: Header) -> None:
-        self._source.refresh(self._roster[owner], keys, header)
+        self._source.refresh(self._roster[owner % self._members], keys, header, from_disk=owner >= self._members)
 
 
 def _spans(piece: Piece, destination: Destination, lease: LeaseAnswer) -> Spans:

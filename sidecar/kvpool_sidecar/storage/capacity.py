@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import psutil
 
-from kvpool_common.api.sidecar_memory import DAEMON_BYTES, memory_beside_pool
+from kvpool_common.api.sidecar_memory import DAEMON_BYTES, DISK_INDEX_BYTES, memory_beside_pool
 from kvpool_sidecar.storage.cgroups import Cgroups
 from kvpool_sidecar.storage.memory_file import huge_page_of, kernel_folder_of
 
 INDEX_BYTES_PER_SLOT = 64
 
 _MIB = 1 << 20
+_HEADROOM_BYTES = 96 * _MIB  # that the processes take under load, beyond DAEMON_BYTES
 
 
 class NotEnoughMemory(Exception):
@@ -54,6 +55,12 @@ class MemoryLimits(NamedTuple):
         if self.memory_limit is None:
             return None
         return self.memory_limit - DAEMON_BYTES - (0 if self.huge_page and not self.hugepages_are_memory else size)
+
+    def disk_blocks(self, size: int, *, slots: int, buffers: int) -> int | None:
+        """Return for how many blocks on a disk the index has memory."""
+        if (spare := self.beside_pool(size)) is None:
+            return None
+        return max(0, spare - slots * INDEX_BYTES_PER_SLOT - buffers - _HEADROOM_BYTES) // DISK_INDEX_BYTES
 
     def require(self, size: int, *, allocated: int) -> None:
         """Raise unless a file of `size` bytes fits, of which `allocated` are there already."""

@@ -26,7 +26,10 @@ ORDERS = {
     "one lost heartbeat hides no member": (2 * d.MEMBER_HEARTBEAT, d.HIDE_MEMBER),
     "a member is hidden before it is forgotten": (d.HIDE_MEMBER, d.FORGET_MEMBER),
     "peers are sent elsewhere before a frozen daemon is replaced": (d.HIDE_MEMBER, d.FROZEN_DAEMON),
-    "a daemon that is stopping has time to drain": (d.DRAIN + d.LAST_ANSWERS, d.STOP_DAEMON),
+    "a daemon that is stopping has time to drain": (d.DRAIN + d.LAST_ANSWERS + d.CLOSE_DISK, d.STOP_DAEMON),
+    "a lookup that waits for the disk and the directory is in time": (d.DISK_ADOPTION + d.DIRECTORY_QUERY, d.LOCATE),
+    "a peer with a stuck disk leaves time to try another owner": (d.PEER_DISK + d.PEER_CALL, d.FETCH_PROGRESS),
+    "a reset is answered in time whatever the disk does": (2 * d.RECORD_RESET, d.SCHEDULER_CALL),
 }
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from kvpool.protocol.layout import Header, SlotTable
-from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.cache.block_pool import BlockPool, Origin
 from kvpool_sidecar.cache.leases import Holder, HolderKind
 from kvpool_sidecar.local_pool import LocalPool
 from tests.unit.nodes import keys, numbers
@@ -58,6 +58,10 @@ class ListedSource:
 class _Locations:
     def __init__(self, source, masks):
         self._source, self.masks = source, masks
+        self.peer_disks = np.zeros(1, np.uint64)
+
+    def origin(self, owner):
+        return Origin.PEER
 
     def identity(self, owner):
         return owner

@@ -14,6 +14,7 @@ from kvpool_sidecar.directory import back_off, client, reporter
 from kvpool_sidecar.directory.client import DirectoryClient, Peer
 from kvpool_sidecar.directory.reporter import Reporter
 from kvpool_sidecar.directory.stream import StreamEnded
+from kvpool_sidecar.disk.store import DiskStore
 from tests.unit.nodes import keys
 from tests.unit.sidecar.pools import PATIENCE, Inbox, SmallPool
 
@@ -27,7 +28,13 @@ class Member:
         self.seconds_waited, self.is_behind = 0, False
         self.directory = DirectoryClient(Token(None), self.counters)
         self.reporter = Reporter(
-            self.pool, self.directory, self.counters, status=MemberStatus, group=lambda: self.group, fingerprint=str
+            self.pool,
+            self.directory,
+            self.counters,
+            disk=DiskStore(self.pool),
+            status=MemberStatus,
+            group=lambda: self.group,
+            fingerprint=str,
         )
 
     def open_stream(self, address, token, *, on_answer, on_end):

@@ -5,6 +5,7 @@ import pytest
 from kvpool_common.api.reports import Hint
 from kvpool_common.policy import POLICIES
 from kvpool_sidecar.cache import reports
+from kvpool_sidecar.cache.block_pool import Origin
 from kvpool_sidecar.cache.changes import DemotionCause, Moved, Removed, Stored
 from kvpool_sidecar.cache.slots import RECLAIMABLE
 from kvpool_sidecar.local_pool import ReportsLost, StalePool
@@ -23,7 +24,7 @@ from tests.unit.sidecar.pools import SmallPool
         lambda pool, old: pool.release_all(old),
         lambda pool, old: pool.write(old, 2, keys(2)),
         lambda pool, old: pool.commit(old, 1),
-        lambda pool, old: pool.commit_and_read(old, 1, keys(1), expires=1),
+        lambda pool, old: pool.commit_and_read(old, 1, keys(1), expires=1, origin=Origin.PEER),
         lambda pool, old: pool.abort(old, 1),
         lambda pool, old: pool.finished_sending(old, keys(1)),
         lambda pool, old: pool.keep_only_writes(old, []),

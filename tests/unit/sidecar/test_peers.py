@@ -56,11 +56,13 @@ class Pair(PeerClient):
         super().__init__(Token(None))
         self.pool, self.theirs, self.ours, self.counters = SmallPool(), FakeTransport(), FakeTransport(), StatCounters()
         self.pool.save(1, 2)
-        self.service = PeerService(self.pool, self.theirs, StatCounters(), token=None, address=None, take_over=None)
+        self.service = PeerService(
+            self.pool, self.theirs, StatCounters(), token=None, address=None, take_over=None, disk=None
+        )
         self.directory = SimpleNamespace(owners=lambda wanted: Owners(np.ones((len(wanted), 1), np.uint64), {0: PEER}))
         self.source, self.header = PeerSource(self.directory, self, self.ours, self.counters), self.pool.header
 
-    def lease(self, peer, wanted, block_bytes, reader):
+    def lease(self, peer, wanted, block_bytes, reader, from_disk=False):
         return self.service.lease(pb.LeaseRequest(keys=wanted.tobytes(), block_bytes=block_bytes), TOKEN)
 
     def release(self, peer, lease):

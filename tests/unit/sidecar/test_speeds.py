@@ -8,7 +8,7 @@ import pytest
 from kvpool_sidecar.fetch.speeds import PROBE_SECONDS, OwnerSpeeds
 
 MB = 1_000_000
-BY_NUMBER = SimpleNamespace(identity=lambda number: number)
+BY_NUMBER = SimpleNamespace(identity=lambda number: number, peer_disks=np.zeros(1, np.uint64))
 
 
 def measured(*rates, at_once=True):

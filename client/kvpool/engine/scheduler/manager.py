@@ -168,7 +168,7 @@ class PoolManager:
 
     def queued(self) -> list[str]:
         """Call this once a step is scheduled. Return the requests that are due for a `prefetch`."""
-        if not (self._queued and self.pool and self.pool.session.pool_info.sharing):
+        if not (self._queued and self.pool and self.pool.session.pool_info.can_fetch):
             return []
         contents, due = self.pool.session.contents(), []
         room = _PREFETCHED_SHARE * contents.slots / max(1, self.pool.session.pool_info.engines) if contents else 0

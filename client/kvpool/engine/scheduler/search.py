@@ -137,7 +137,7 @@ class Search:
 
     def _ask_peers(self) -> bool:
         """Return False if there is no need to."""
-        may_ask = self._session.pool_info.sharing and self._asked_peers_at is None
+        may_ask = self._session.pool_info.can_fetch and self._asked_peers_at is None
         if not may_ask or self.present.issuperset(self._needed(self._start, self._furthest())):
             return False
         self._asked_peers_at, self._locating = self._clock(), self._session.locate(self._pool_keys)

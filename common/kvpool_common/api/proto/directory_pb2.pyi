@@ -35,6 +35,8 @@ class Request(_message.Message):
     SINCE_RESET_FIELD_NUMBER: _builtins.int
     FOLLOW_RESETS_FIELD_NUMBER: _builtins.int
     USES_FIELD_NUMBER: _builtins.int
+    DISK_REPORT_FIELD_NUMBER: _builtins.int
+    DISK_CLAIM_FIELD_NUMBER: _builtins.int
     query: _builtins.bytes
     status: _builtins.str
     """JSON, as shown by /v1/members"""
@@ -52,6 +54,10 @@ class Request(_message.Message):
     def leaving(self) -> Global___Leaving: ...
     @_builtins.property
     def uses(self) -> Global___Uses: ...
+    @_builtins.property
+    def disk_report(self) -> Global___DiskReport: ...
+    @_builtins.property
+    def disk_claim(self) -> Global___DiskClaim: ...
     def __init__(
         self,
         *,
@@ -64,16 +70,69 @@ class Request(_message.Message):
         since_reset: _builtins.int | None = ...,
         follow_resets: _builtins.str = ...,
         uses: Global___Uses | None = ...,
+        disk_report: Global___DiskReport | None = ...,
+        disk_claim: Global___DiskClaim | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "hello", b"hello", "leaving", b"leaving", "report", b"report", "since_reset", b"since_reset", "uses", b"uses"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "disk_claim", b"disk_claim", "disk_report", b"disk_report", "hello", b"hello", "leaving", b"leaving", "report", b"report", "since_reset", b"since_reset", "uses", b"uses"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "follow_resets", b"follow_resets", "hello", b"hello", "leaving", b"leaving", "query", b"query", "report", b"report", "since_reset", b"since_reset", "status", b"status", "staying_query", b"staying_query", "uses", b"uses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset", "disk_claim", b"disk_claim", "disk_report", b"disk_report", "follow_resets", b"follow_resets", "hello", b"hello", "leaving", b"leaving", "query", b"query", "report", b"report", "since_reset", b"since_reset", "status", b"status", "staying_query", b"staying_query", "uses", b"uses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__since_reset: _TypeAlias = _typing.Literal["since_reset"]  # noqa: Y015
     _WhichOneofArgType__since_reset: _TypeAlias = _typing.Literal["_since_reset", b"_since_reset"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__since_reset) -> _WhichOneofReturnType__since_reset | None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class DiskReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REMOVED_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    removed: _builtins.bytes
+    added: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        removed: _builtins.bytes = ...,
+        added: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiskReport: _TypeAlias = DiskReport  # noqa: Y015
+
+@_typing.final
+class DiskClaim(_message.Message):
+    """Blocks that the sender's memory is about to drop, the first to go first. Which is it to write to its disk?"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    SPARE_FIELD_NUMBER: _builtins.int
+    KEEPS_FOR_FIELD_NUMBER: _builtins.int
+    keys: _builtins.bytes
+    spare: _builtins.bytes
+    """a byte for each key"""
+    keeps_for: _builtins.float
+    """seconds for which an unused block lasts on its disk"""
+    def __init__(
+        self,
+        *,
+        keys: _builtins.bytes = ...,
+        spare: _builtins.bytes = ...,
+        keeps_for: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keeps_for", b"keeps_for", "keys", b"keys", "spare", b"spare"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiskClaim: _TypeAlias = DiskClaim  # noqa: Y015
 
 @_typing.final
 class Uses(_message.Message):
@@ -89,7 +148,7 @@ class Uses(_message.Message):
     hashes: _builtins.bytes
     level: _builtins.int
     sent_at: _builtins.float
-    """in seconds, by the same clock as the calls"""
+    """in seconds since 1970, by the same clock as the calls"""
     def __init__(
         self,
         *,
@@ -212,6 +271,9 @@ class Answer(_message.Message):
     TAKERS_FIELD_NUMBER: _builtins.int
     SINCE_RESET_FIELD_NUMBER: _builtins.int
     SAMPLING_LEVEL_FIELD_NUMBER: _builtins.int
+    DISK_MASKS_FIELD_NUMBER: _builtins.int
+    DISK_GRANTED_FIELD_NUMBER: _builtins.int
+    DISK_REFRESHES_FIELD_NUMBER: _builtins.int
     owner_counts: _builtins.bytes
     """a uint16 for each saved key"""
     owner_masks: _builtins.bytes
@@ -223,6 +285,10 @@ class Answer(_message.Message):
     """nanoseconds, for follow_resets"""
     sampling_level: _builtins.int
     """of `uses`, whenever it changes. None are sent before the first."""
+    disk_masks: _builtins.bytes
+    """as owner_masks, for the members' disks. Empty if none has any of the keys."""
+    disk_granted: _builtins.bytes
+    """a byte for each key of disk_claim. The sender is listed with those that it is granted."""
     @_builtins.property
     def hints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hint]: ...
     @_builtins.property
@@ -235,6 +301,10 @@ class Answer(_message.Message):
 
     @_builtins.property
     def takers(self) -> Global___Roster: ...
+    @_builtins.property
+    def disk_refreshes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """keys that others did not write, since this member's disk has them"""
+
     def __init__(
         self,
         *,
@@ -248,10 +318,13 @@ class Answer(_message.Message):
         takers: Global___Roster | None = ...,
         since_reset: _builtins.int | None = ...,
         sampling_level: _builtins.int | None = ...,
+        disk_masks: _builtins.bytes = ...,
+        disk_granted: _builtins.bytes = ...,
+        disk_refreshes: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_sampling_level", b"_sampling_level", "_since_reset", b"_since_reset", "pool_info", b"pool_info", "roster", b"roster", "sampling_level", b"sampling_level", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sampling_level", b"_sampling_level", "_since_reset", b"_since_reset", "held_by_staying", b"held_by_staying", "hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster", "sampling_level", b"sampling_level", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sampling_level", b"_sampling_level", "_since_reset", b"_since_reset", "disk_granted", b"disk_granted", "disk_masks", b"disk_masks", "disk_refreshes", b"disk_refreshes", "held_by_staying", b"held_by_staying", "hints", b"hints", "more_hints", b"more_hints", "owner_counts", b"owner_counts", "owner_masks", b"owner_masks", "pool_info", b"pool_info", "roster", b"roster", "sampling_level", b"sampling_level", "since_reset", b"since_reset", "takers", b"takers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sampling_level: _TypeAlias = _typing.Literal["sampling_level"]  # noqa: Y015
     _WhichOneofArgType__sampling_level: _TypeAlias = _typing.Literal["_sampling_level", b"_sampling_level"]  # noqa: Y015

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"kvpool_common/api/proto/peer.proto\x12\tkvpool.v1\"f\n\x0cLeaseRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x13\n\x0b\x61gent_ports\x18\x04 \x03(\t\x12\x0f\n\x07refresh\x18\x05 \x01(\x08\"z\n\x0bLeaseAnswer\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x01(\x0c\x12\x11\n\tslot_zero\x18\x03 \x01(\x04\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x05 \x01(\x0c\x12\x13\n\x0b\x61gent_ports\x18\x06 \x03(\t\"\x1f\n\x0eReleaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x1d\n\rReleaseAnswer\x12\x0c\n\x04held\x18\x01 \x01(\x08\"\x8a\x01\n\x0fTakeOverRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x1f\n\x05offer\x18\x05 \x01(\x0b\x32\x10.kvpool.v1.Offer\x12\r\n\x05\x61\x64opt\x18\x06 \x01(\x08\"L\n\x05Offer\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0f\n\x07used_at\x18\x02 \x01(\x0c\x12\x12\n\nwritten_at\x18\x03 \x01(\x0c\x12\x10\n\x08retained\x18\x04 \x01(\x0c\"\x7f\n\x0eTakeOverAnswer\x12\x1d\n\x04room\x18\x01 \x01(\x0b\x32\x0f.kvpool.v1.Room\x12\x0b\n\x03now\x18\x02 \x01(\x03\x12\x0c\n\x04held\x18\x03 \x01(\x0c\x12\r\n\x05moved\x18\x04 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x05 \x01(\x01\x12\x0c\n\x04\x62usy\x18\x06 \x01(\x08\"l\n\x04Room\x12\x10\n\x08\x63\x61pacity\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06spares\x18\x03 \x01(\r\x12\x0e\n\x06oldest\x18\x04 \x01(\x03\x12\x10\n\x08reset_at\x18\x05 \x01(\x03\x12\x12\n\nhas_engine\x18\x06 \x01(\x08\x32\xc3\x01\n\x04Peer\x12\x38\n\x05Lease\x12\x17.kvpool.v1.LeaseRequest\x1a\x16.kvpool.v1.LeaseAnswer\x12>\n\x07Release\x12\x19.kvpool.v1.ReleaseRequest\x1a\x18.kvpool.v1.ReleaseAnswer\x12\x41\n\x08TakeOver\x12\x1a.kvpool.v1.TakeOverRequest\x1a\x19.kvpool.v1.TakeOverAnswerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"kvpool_common/api/proto/peer.proto\x12\tkvpool.v1\"y\n\x0cLeaseRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x13\n\x0b\x61gent_ports\x18\x04 \x03(\t\x12\x0f\n\x07refresh\x18\x05 \x01(\x08\x12\x11\n\tfrom_disk\x18\x06 \x01(\x08\"z\n\x0bLeaseAnswer\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x01(\x0c\x12\x11\n\tslot_zero\x18\x03 \x01(\x04\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x05 \x01(\x0c\x12\x13\n\x0b\x61gent_ports\x18\x06 \x03(\t\"\x1f\n\x0eReleaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x1d\n\rReleaseAnswer\x12\x0c\n\x04held\x18\x01 \x01(\x08\"\x8a\x01\n\x0fTakeOverRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x1f\n\x05offer\x18\x05 \x01(\x0b\x32\x10.kvpool.v1.Offer\x12\r\n\x05\x61\x64opt\x18\x06 \x01(\x08\"L\n\x05Offer\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0f\n\x07used_at\x18\x02 \x01(\x0c\x12\x12\n\nwritten_at\x18\x03 \x01(\x0c\x12\x10\n\x08retained\x18\x04 \x01(\x0c\"\x7f\n\x0eTakeOverAnswer\x12\x1d\n\x04room\x18\x01 \x01(\x0b\x32\x0f.kvpool.v1.Room\x12\x0b\n\x03now\x18\x02 \x01(\x03\x12\x0c\n\x04held\x18\x03 \x01(\x0c\x12\r\n\x05moved\x18\x04 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x05 \x01(\x01\x12\x0c\n\x04\x62usy\x18\x06 \x01(\x08\"l\n\x04Room\x12\x10\n\x08\x63\x61pacity\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06spares\x18\x03 \x01(\r\x12\x0e\n\x06oldest\x18\x04 \x01(\x03\x12\x10\n\x08reset_at\x18\x05 \x01(\x03\x12\x12\n\nhas_engine\x18\x06 \x01(\x08\x32\xc3\x01\n\x04Peer\x12\x38\n\x05Lease\x12\x17.kvpool.v1.LeaseRequest\x1a\x16.kvpool.v1.LeaseAnswer\x12>\n\x07Release\x12\x19.kvpool.v1.ReleaseRequest\x1a\x18.kvpool.v1.ReleaseAnswer\x12\x41\n\x08TakeOver\x12\x1a.kvpool.v1.TakeOverRequest\x1a\x19.kvpool.v1.TakeOverAnswerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,21 +32,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvpool_common.api.proto.pee
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LEASEREQUEST']._serialized_start=49
-  _globals['_LEASEREQUEST']._serialized_end=151
-  _globals['_LEASEANSWER']._serialized_start=153
-  _globals['_LEASEANSWER']._serialized_end=275
-  _globals['_RELEASEREQUEST']._serialized_start=277
-  _globals['_RELEASEREQUEST']._serialized_end=308
-  _globals['_RELEASEANSWER']._serialized_start=310
-  _globals['_RELEASEANSWER']._serialized_end=339
-  _globals['_TAKEOVERREQUEST']._serialized_start=342
-  _globals['_TAKEOVERREQUEST']._serialized_end=480
-  _globals['_OFFER']._serialized_start=482
-  _globals['_OFFER']._serialized_end=558
-  _globals['_TAKEOVERANSWER']._serialized_start=560
-  _globals['_TAKEOVERANSWER']._serialized_end=687
-  _globals['_ROOM']._serialized_start=689
-  _globals['_ROOM']._serialized_end=797
-  _globals['_PEER']._serialized_start=800
-  _globals['_PEER']._serialized_end=995
+  _globals['_LEASEREQUEST']._serialized_end=170
+  _globals['_LEASEANSWER']._serialized_start=172
+  _globals['_LEASEANSWER']._serialized_end=294
+  _globals['_RELEASEREQUEST']._serialized_start=296
+  _globals['_RELEASEREQUEST']._serialized_end=327
+  _globals['_RELEASEANSWER']._serialized_start=329
+  _globals['_RELEASEANSWER']._serialized_end=358
+  _globals['_TAKEOVERREQUEST']._serialized_start=361
+  _globals['_TAKEOVERREQUEST']._serialized_end=499
+  _globals['_OFFER']._serialized_start=501
+  _globals['_OFFER']._serialized_end=577
+  _globals['_TAKEOVERANSWER']._serialized_start=579
+  _globals['_TAKEOVERANSWER']._serialized_end=706
+  _globals['_ROOM']._serialized_start=708
+  _globals['_ROOM']._serialized_end=816
+  _globals['_PEER']._serialized_start=819
+  _globals['_PEER']._serialized_end=1014
 # @@protoc_insertion_point(module_scope)

@@ -27,6 +27,7 @@ class LeaseRequest(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     AGENT_PORTS_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
+    FROM_DISK_FIELD_NUMBER: _builtins.int
     keys: _builtins.bytes
     """packed, 16 bytes each"""
     block_bytes: _builtins.int
@@ -34,6 +35,8 @@ class LeaseRequest(_message.Message):
     """The caller's agent, as in the answer. UCX may answer a READ on a connection of its own."""
     refresh: _builtins.bool
     """only count the blocks as just used, head last, and grant no lease"""
+    from_disk: _builtins.bool
+    """first read the keys from the callee's disk, or refresh them there"""
     @_builtins.property
     def agent_ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -44,10 +47,11 @@ class LeaseRequest(_message.Message):
         agent: _builtins.str = ...,
         agent_ports: _abc.Iterable[_builtins.str] | None = ...,
         refresh: _builtins.bool = ...,
+        from_disk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agent_ports", b"agent_ports", "block_bytes", b"block_bytes", "keys", b"keys", "refresh", b"refresh"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agent_ports", b"agent_ports", "block_bytes", b"block_bytes", "from_disk", b"from_disk", "keys", b"keys", "refresh", b"refresh"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
