@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kvpool_cli.commands.options import CommandFunction, option, quantity
-from kvpool_cli.replay import report
+from kvpool_cli.replay import disk_report, report
 from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.chart import chart
 from kvpool_cli.replay.rollout import Rollout
@@ -79,6 +79,13 @@ def study_options(known: list[str]) -> Callable[[CommandFunction], CommandFuncti
             metavar="LIST",
             help="Capacity over all nodes, as 4M or 2M,4M,8M.  [default: the workload's own; 4M for a trace]",
         ),
+        option(
+            "--disk-tokens",
+            "disk_sizes",
+            type=_disk_sizes,
+            metavar="LIST",
+            help="Capacity of the disks over all nodes, as 14M, or 0,6M,14M to compare.  [default: none]",
+        ),
         click.option(
             "--policy",
             "policies",
@@ -121,7 +128,7 @@ def study_options(known: list[str]) -> Callable[[CommandFunction], CommandFuncti
             type=click.Path(dir_okay=False, writable=True, path_type=Path),
             help="Draw redundancy over time, or with several sizes the hit rate by size.",
         ),
-        click.option("--json", "as_json", is_flag=True, help="Print a list with one object per policy and size."),
+        click.option("--json", "as_json", is_flag=True, help="Print a list with one object per policy, size and disk."),
     ]
 
     def decorate(command: CommandFunction) -> CommandFunction:
@@ -143,6 +150,11 @@ def _sizes(text: str) -> list[int]:
     return sorted({quantity(item) for item in _items(text)})
 
 
+def _disk_sizes(text: str) -> list[int]:
+    others = [item for item in _items(text) if item != "0"]
+    return [0] * ("0" in _items(text)) + (_sizes(",".join(others)) if others else [])
+
+
 def _milliseconds(text: str) -> int:
     time = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smh]?)", text.strip())
     if time is None:
@@ -157,6 +169,7 @@ def load_study(
     time_unit: TimeUnit | None,
     topology: Topology,
     sizes: list[int] | None,
+    disk_sizes: list[int] | None,
     policies: list[str],
     routing: str,
     rollout_at_ms: int | None,
@@ -166,12 +179,14 @@ def load_study(
     """Read the workload, and refuse a size that leaves a node no block, or a rollout that cannot be played."""
     rollout = _rollout(rollout_at_ms, rollout_every_ms, no_surge=no_surge)
     workload = _workload(source, block_tokens, time_unit)
-    study = Study(workload, topology, Routing(routing), sizes or list(workload.default_sizes), policies, rollout)
-    if not study.slots(study.sizes[0]):
-        raise click.ClickException(
-            f"{study.sizes[0]:,} tokens leave the {topology.nodes} nodes less than one block each. "
-            f"Give --tokens {topology.nodes * workload.block_tokens} or more; 4M is four million."
-        )
+    sizes, disk_sizes = sizes or list(workload.default_sizes), disk_sizes or [0]
+    study = Study(workload, topology, Routing(routing), sizes, policies, rollout, disk_sizes)
+    for flag, tokens in (("--tokens", sizes[0]), *(("--disk-tokens", each) for each in disk_sizes if each)):
+        if not study.slots(tokens):
+            raise click.ClickException(
+                f"{tokens:,} tokens leave the {topology.nodes} nodes less than one block each. "
+                f"Give {flag} {topology.nodes * workload.block_tokens} or more; 4M is four million."
+            )
     if rollout:
         _check_rollout(study, rollout)
     return study
@@ -222,6 +237,7 @@ def run_study(study: Study, runner: Runner, output: Output, *, method: str) -> N
         raise click.ClickException(f"Cannot write {str(output.svg)!r}: its folder is missing or read-only.")
     cases = _with_progress(study, runner)
     results = report.records(study, cases, bytes_per_token=output.bytes_per_token)
+    first = slice(len(study.sizes) * len(study.policies))  # the cases with the smallest disk, or none
     if output.as_json:
         click.echo(json.dumps(results, indent=2))
     else:
@@ -229,14 +245,17 @@ def run_study(study: Study, runner: Runner, output: Output, *, method: str) -> N
         if not console.is_terminal:
             console.width = _UNLIMITED_COLUMNS
         click.echo("\n".join([*report.heading(study, bytes_per_token=output.bytes_per_token), method]))
-        console.print(report.table(results))
-        click.echo("\n".join(report.advice(study, cases, bytes_per_token=output.bytes_per_token)))
+        console.print(report.table(results[first]))
+        click.echo("\n".join(report.advice(study, cases[first], bytes_per_token=output.bytes_per_token)))
         if study.rollout:
             click.echo(f"\n{report.rollout_heading(study)}")
-            console.print(report.rollout_table(results))
+            console.print(report.rollout_table(results[first]))
+        if study.disk_sizes[-1]:
+            console.print(report.disk_table(results))
+            click.echo("\n".join(disk_report.advice(study, cases, bytes_per_token=output.bytes_per_token)))
     if output.svg:
         try:
-            output.svg.write_text(chart(study, cases), encoding="utf-8")
+            output.svg.write_text(chart(study, cases[first]), encoding="utf-8")
         except OSError as error:
             raise click.ClickException(f"Cannot write {str(output.svg)!r}: {error.strerror}.") from error
 
@@ -244,12 +263,16 @@ def run_study(study: Study, runner: Runner, output: Output, *, method: str) -> N
 def _with_progress(study: Study, runner: Runner) -> list[Case]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    names = [f"{policy}, {report.format_tokens(tokens)} tokens" for tokens in study.sizes for policy in study.policies]
+    names = [
+        f"{policy}, {report.format_tokens(tokens)} tokens"
+        for tokens, _ in study.capacities
+        for policy in study.policies
+    ]
     cases = []
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
     ) as bar:
-        runs = len(study.sizes) * sum(study.runs(policy) for policy in study.policies)
+        runs = len(study.capacities) * sum(study.runs(policy) for policy in study.policies)
         task = bar.add_task("", total=runs * len(study.workload.requests))
         running = runner(study, lambda: bar.advance(task))
         bar.update(task, description=names[0])

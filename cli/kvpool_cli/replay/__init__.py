@@ -6,11 +6,11 @@ what a simulation predicts. No policy's rules are written here: a policy is a na
 
 Each line imports only from those below it:
 
-- `chart`, `report` and `sizing` turn the results into a picture, tables and a `spec.size`.
+- `chart`, `report` (with `disk_report`) and `sizing` turn the results into a picture, tables and a `spec.size`.
 - `live` runs a study on daemons, which `live_nodes` starts and stops.
 - `cases` defines a study, and runs it in simulation.
 - `rollout` says when nodes are replaced.
-- `simulated` (with `simulated_node` and `number_index`) and `belady` are the clusters that need no process.
+- `simulated` (with `simulated_node`, `simulated_disk` and `number_index`) and `belady` are clusters with no process.
 - `driver` plays one workload on one cluster.
 - `trace` reads a workload from a file, and `topology` assigns its requests to nodes.
 - `workload` defines the requests, and has the built-in ones.

@@ -1,6 +1,6 @@
 """A study: one workload on one topology, under each of several policies and sizes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -16,7 +16,7 @@ from kvpool_common.api.roles import Role
 
 
 class Bound(StrEnum):
-    """One cache with the memory of all nodes. Only a simulation can have that."""
+    """One cache with the memory and the disks of all nodes. Only a simulation can have that."""
 
     GLOBAL_LRU = "global-lru"
     BELADY = "belady"
@@ -27,6 +27,7 @@ class Case(NamedTuple):
     policy: str
     outcome: Outcome  # with no rollout
     rollout: RolloutOutcomes | None = None
+    disk_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class Study:
     sizes: list[int]  # in tokens, over all nodes
     policies: list[str]
     rollout: Rollout | None = None
+    disk_sizes: Sequence[int] = (0,)  # as `sizes`. Each is tried under each of those.
+
+    @property
+    def capacities(self) -> list[tuple[int, int]]:
+        """Of memory and of disk, in the order in which they are run."""
+        return [(tokens, disk_tokens) for disk_tokens in self.disk_sizes for tokens in self.sizes]
 
     @cached_property
     def routes(self) -> list[Route]:
@@ -53,33 +60,36 @@ class Study:
 
 
 def simulate_cases(study: Study, on_lookup: Callable[[], object]) -> Iterator[Case]:
-    for tokens in study.sizes:
+    for tokens, disk_tokens in study.capacities:
         for policy in study.policies:
             if isinstance(policy, Bound):
-                yield _simulate_bound(study, tokens, policy, on_lookup)
+                outcome = _simulate_bound(study, tokens + disk_tokens, policy, on_lookup)
+                yield Case(tokens, policy, outcome, disk_tokens=disk_tokens)
             else:
-                yield _simulate_policy(study, tokens, policy, on_lookup)
+                yield _simulate_policy(study, tokens, disk_tokens, policy, on_lookup)
 
 
-def _simulate_bound(study: Study, tokens: int, bound: Bound, on_lookup: Callable[[], object]) -> Case:
+def _simulate_bound(study: Study, tokens: int, bound: Bound, on_lookup: Callable[[], object]) -> Outcome:
     workload, slots = study.workload, study.slots(tokens, pooled=True)
     cluster: Cluster
     if bound is Bound.BELADY:
         cluster = BeladyCache(workload, slots=slots)
     else:
         cluster = SimulatedCluster(workload, [Role.MIXED], slots=slots, policy="lru")
-    return Case(tokens, bound, play(workload, [Route(0, None)] * len(workload.requests), cluster, on_lookup))
+    return play(workload, [Route(0, None)] * len(workload.requests), cluster, on_lookup)
 
 
-def _simulate_policy(study: Study, tokens: int, policy: str, on_lookup: Callable[[], object]) -> Case:
+def _simulate_policy(study: Study, tokens: int, disk_tokens: int, policy: str, on_lookup: Callable[[], object]) -> Case:
     def run(rollout: Rollout | None, *, hand_over: bool) -> Outcome:
-        roles, slots = study.topology.roles, study.slots(tokens)
-        cluster = SimulatedCluster(study.workload, roles, slots=slots, policy=policy, hand_over=hand_over)
+        roles, slots, rows = study.topology.roles, study.slots(tokens), study.slots(disk_tokens)
+        cluster = SimulatedCluster(
+            study.workload, roles, slots=slots, policy=policy, hand_over=hand_over, disk_rows=rows
+        )
         replacements = rollout.replacements(cluster, len(roles)) if rollout else []
         return play(study.workload, study.routes, cluster, on_lookup, replacements)
 
     outcome = run(None, hand_over=False)
-    if study.rollout is None:
-        return Case(tokens, policy, outcome)
-    outcomes = RolloutOutcomes(run(study.rollout, hand_over=False), run(study.rollout, hand_over=True))
-    return Case(tokens, policy, outcome, outcomes)
+    outcomes = study.rollout and RolloutOutcomes(
+        run(study.rollout, hand_over=False), run(study.rollout, hand_over=True)
+    )
+    return Case(tokens, policy, outcome, outcomes, disk_tokens)

@@ -31,6 +31,8 @@ class Counters(NamedTuple):
     missed: int
     fetched: int
     evicted: int
+    disk_hits: int = 0  # among the hits
+    disk_written: int = 0
 
 
 class Cluster(Protocol):

@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +22,12 @@ from kvpool_cli.local.fleet import Fleet
 from kvpool_cli.local.processes import SidecarProcess
 from kvpool_cli.replay.cases import Case, Study
 from kvpool_cli.replay.driver import Counters, Outcome, play
-from kvpool_cli.replay.live_nodes import PATIENCE_SECONDS, LiveNodes, ReplayFailed, insist, lost
+from kvpool_cli.replay.live_nodes import PATIENCE_SECONDS, Disks, LiveNodes, ReplayFailed, insist, lost
 from kvpool_cli.replay.rollout import Rollout, RolloutOutcomes
 from kvpool_cli.replay.workload import Workload
 from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory.directory import RedundancyCounts
+from kvpool_sidecar.disk.format import disk_size_for
 
 BLOCK_BYTES = 512
 MAX_SIDECARS = 64  # each is three processes, and about 200 MB
@@ -38,22 +41,23 @@ def replay_cases(study: Study, on_lookup: Callable[[], object]) -> Iterator[Case
     """Each size gets new sidecars. They are slow to start, so between runs they are only emptied."""
     if study.topology.nodes > MAX_SIDECARS:
         raise ReplayFailed(f"A replay starts at most {MAX_SIDECARS} sidecars. Use `kvpool simulate` for more.")
-    for tokens in study.sizes:
-        with Fleet() as fleet:
+    for tokens, disk_tokens in study.capacities:
+        with TemporaryDirectory(prefix="kvpool-disks-") as folder, Fleet() as fleet:
             size = size_for(study.slots(tokens), BLOCK_BYTES)
-            nodes = LiveNodes(fleet, study.topology.roles, size=size)
+            disks = Disks(Path(folder), disk_size_for(study.slots(disk_tokens), BLOCK_BYTES)) if disk_tokens else None
+            nodes = LiveNodes(fleet, study.topology.roles, size=size, disks=disks)
             for policy in study.policies:
                 run = partial(_run, study, nodes, policy, on_lookup)
                 outcome = run(None)
                 if study.rollout is None:
-                    yield Case(tokens, policy, outcome)
+                    yield Case(tokens, policy, outcome, disk_tokens=disk_tokens)
                     continue
                 # A sidecar gets its flags as it starts, so each rollout brings those that the next one will stop.
                 nodes.new_ones_hand_over = True
                 without_hand_over = run(study.rollout)
                 nodes.new_ones_hand_over = False
                 with_hand_over = run(study.rollout)
-                yield Case(tokens, policy, outcome, RolloutOutcomes(without_hand_over, with_hand_over))
+                yield Case(tokens, policy, outcome, RolloutOutcomes(without_hand_over, with_hand_over), disk_tokens)
 
 
 def _run(
@@ -70,7 +74,7 @@ class LiveCluster:
         self._nodes, self._sidecars = nodes, nodes.sidecars
         self._sessions: dict[int, Session] = {}
         share = POLICIES[policy].decode_share((role, 1) for role in nodes.roles)
-        self._pool_info = PoolInfo(policy, sharing=True, decode_share=share)
+        self._pool_info = PoolInfo(policy, sharing=True, decode_share=share, has_disk=nodes.disks is not None)
         numbers = np.arange(workload.block_count, dtype="<u8")
         self._keys = KeyMaker(_IDENTITY.fingerprint, BLOCK_BYTES).derive(numbers.tobytes(), numbers.itemsize)
         self._unreported: dict[int, None] = {}  # a set, in the order of the changes
@@ -124,7 +128,7 @@ class LiveCluster:
     def settle(self) -> None:
         for node in self._unreported:
             self._flush(node)
-            if POLICIES[self._sessions[node].pool_info.policy].sends_hints:
+            if POLICIES[self._sessions[node].pool_info.policy].sends_hints or self._nodes.disks:
                 self._awaiting_hints.update(other for other in range(len(self._sessions)) if other != node)
         self._unreported.clear()
 
@@ -149,6 +153,7 @@ class LiveCluster:
         return RedundancyCounts(found["blocks"], found["ownerRecords"], found["byOwners"])
 
     def counters(self) -> Counters:
+        self._nodes.require_healthy_disks()
         counters = Counters(*(_count(self._sidecars) + self._counted_by_departed - self._counted_before).tolist())
         if counters.hits + counters.missed != self._asked:
             raise ReplayFailed(
@@ -158,7 +163,7 @@ class LiveCluster:
         return counters
 
     def _begin(self, node: int) -> Session:
-        """Hints only decide what a node evicts, so they can wait until its next step."""
+        """Hints only decide what a node and its disk evict, so they can wait until its next step."""
         if node in self._awaiting_hints:
             self._flush(node)
         self._unreported[node] = None
@@ -186,14 +191,16 @@ def _session_on(sidecar: SidecarProcess) -> Session:
 
 def _count(sidecars: list[SidecarProcess]) -> NDArray[np.int64]:
     """Return their totals, in the order of `Counters`."""
-    hits = missed = fetched = evicted = 0
+    hits = missed = fetched = evicted = disk_hits = disk_written = 0
     for sidecar in sidecars:
         status = sidecar.get("/v1/status")
         hits += status["stats"]["localHits"] + status["stats"]["peerHits"]
         missed += status["stats"]["misses"]
         fetched += status["stats"]["fetchedBytes"] // BLOCK_BYTES
         evicted += sum(block_class["evicted"] for block_class in status["classes"].values())
-    return np.array([hits, missed, fetched, evicted])
+        disk_hits += status["stats"]["diskHits"]
+        disk_written += status["stats"]["diskWritten"]
+    return np.array([hits, missed, fetched, evicted, disk_hits, disk_written])
 
 
 def _contents(keys: Keys) -> Bytes:

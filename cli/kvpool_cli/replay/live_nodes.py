@@ -3,11 +3,14 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 from kvpool_cli.local.fleet import Fleet
 from kvpool_cli.local.processes import SidecarProcess
 from kvpool_common.api.hand_over import EXIT_SECONDS, HandOver, Loss
 from kvpool_common.api.roles import Role
+from kvpool_common.api.status import Unwritten
 
 PATIENCE_SECONDS = 60.0  # a busy machine should slow a replay down, and change no result
 
@@ -16,11 +19,18 @@ class ReplayFailed(Exception):
     pass
 
 
+class Disks(NamedTuple):
+    """Each sidecar has one of its own, which ends with it and has no cap on writes."""
+
+    folder: Path
+    size: int
+
+
 class LiveNodes:
     """The first sidecars hand nothing over when they leave. They take what others hand over all the same."""
 
-    def __init__(self, fleet: Fleet, roles: list[Role], *, size: int) -> None:
-        self.roles, self.new_ones_hand_over = roles, False
+    def __init__(self, fleet: Fleet, roles: list[Role], *, size: int, disks: Disks | None = None) -> None:
+        self.roles, self.disks, self.new_ones_hand_over = roles, disks, False
         self._fleet, self._size = fleet, size
         self.metaserver = fleet.metaserver(start=False)
         self.sidecars = [self._start(role) for role in roles]
@@ -51,9 +61,19 @@ class LiveNodes:
             raise ReplayFailed(f"A hand-over was cut short. {record.describe()} Run it again with more free CPU.")
         return record.handed_over
 
+    def require_healthy_disks(self) -> None:
+        for status in (sidecar.get("/v1/status") for sidecar in self.sidecars if self.disks):
+            if status["stats"]["diskUnwritten"][Unwritten.FAILED]:
+                cause = status["notices"].get("disk", "")
+                raise ReplayFailed(f"A sidecar could not write to its disk. {cause} TMPDIR chooses the folder.")
+
     def _start(self, role: Role) -> SidecarProcess:
         seconds = PATIENCE_SECONDS if self.new_ones_hand_over else 0
-        return self._fleet.sidecar("--role", role, "--hand-over-seconds", str(seconds), size=self._size)
+        flags = ["--role", role, "--hand-over-seconds", str(seconds)]
+        if self.disks:
+            flags += ["--disk-dir", str(self.disks.folder / str(len(self._fleet.sidecars))), "--disk-ephemeral"]
+            flags += ["--disk-size", str(self.disks.size), "--disk-write-rate", "1Pi"]
+        return self._fleet.sidecar(*flags, size=self._size)
 
 
 def insist(sidecar: SidecarProcess, attempt: Callable[[], bool]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rich import box
 from rich.table import Table
 
+from kvpool_cli.replay import disk_report
 from kvpool_cli.replay.cases import Bound, Case, Study
 from kvpool_cli.replay.driver import Outcome
 from kvpool_cli.replay.sizing import HIT_RATE_TOLERANCE, cheapest_near_best, spec_size
@@ -65,6 +66,8 @@ def heading(study: Study, *, bytes_per_token: int | None) -> Iterator[str]:
     else:
         yield f"Blocks have {workload.block_tokens} tokens."
     yield from workload.notes
+    if study.disk_sizes[0]:
+        yield f"The nodes have {format_tokens(study.disk_sizes[0])} tokens of disk in all."
     per_token = bytes_per_token or workload.bytes_per_token
     if len(study.sizes) == 1 and per_token:
         yield f"Bytes fetched are those of a model with {per_token:,} bytes a token."
@@ -79,7 +82,8 @@ def rollout_heading(study: Study) -> str:
     assert study.rollout is not None
     at_ms, every_ms, surge = study.rollout
     order = "with a surge: each new one joins first" if surge else "with no surge: each old one leaves first"
-    return f"A rollout from {format_seconds(at_ms)} on replaces a sidecar every {format_seconds(every_ms)}, {order}."
+    text = f"A rollout from {format_seconds(at_ms)} on replaces a sidecar every {format_seconds(every_ms)}, {order}."
+    return f"{text} Its disk ends with it, as an emptyDir does." if study.disk_sizes[0] else text
 
 
 def rollout_table(results: list[Record]) -> Table:
@@ -98,6 +102,22 @@ def rollout_table(results: list[Record]) -> Table:
     return layout
 
 
+def disk_table(results: list[Record]) -> Table:
+    """Each case with a disk gets a line."""
+    rates = ["Writes a pod"] if any("diskWriteRate" in result for result in results) else []
+    layout = _empty_table("Tokens", "Disk", "Policy", "Hit rate", "Disk hits", "Written", *rates, "Drive writes a day")
+    for result in results:
+        if result["diskTokens"]:
+            cells = [format_tokens(result["tokens"]), format_tokens(result["diskTokens"]), result["policy"]]
+            cells.append(f"{result['hitRate']:.1%}")
+            if "driveWritesPerDay" in result:
+                cells += [f"{result['diskHits']:,}", f"{result['diskWritten']:,}"]
+                cells += [f"{result['diskWriteRate'] / 1e6:,.1f} MB/s" for _ in rates]
+                cells.append(f"{result['driveWritesPerDay']:,.1f}")
+            layout.add_row(*cells)
+    return layout
+
+
 def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> Iterator[str]:
     best = study.workload.best_hit_rate
     yield f"Unlimited memory would hit {best:.1%}."
@@ -111,15 +131,16 @@ def advice(study: Study, cases: list[Case], *, bytes_per_token: int | None) -> I
         yield f"Cheapest within a point of the best run: {pick.policy} with {size}."
         if max(case.outcome.hit_rate for case in cases if case.policy in POLICIES) < best - HIT_RATE_TOLERANCE:
             yield "More memory than you tried would hit more."
+    disks = " and the disks" if study.disk_sizes[0] else ""
     bounds = [str(policy) for policy in study.policies if isinstance(policy, Bound)]
     if bounds:
-        yield f"For comparison only, one cache with the memory of all nodes: {', '.join(bounds)}."
+        yield f"For comparison only, one cache with the memory{disks} of all nodes: {', '.join(bounds)}."
 
 
 def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
     workload, outcome = study.workload, case.outcome
     scale = workload.block_tokens // workload.counted_tokens
-    hits, missed, fetched, evicted = (count * scale for count in outcome.counters)
+    hits, missed, fetched, evicted, disk_hits, disk_written = (count * scale for count in outcome.counters)
     record: Record = {
         "policy": str(case.policy),
         "tokens": case.tokens,
@@ -129,6 +150,9 @@ def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
         "fetched": fetched,
         "evicted": evicted,
         "hitRate": outcome.hit_rate,
+        "diskTokens": case.disk_tokens,
+        "diskHits": disk_hits,
+        "diskWritten": disk_written,
         "redundancy": {
             "final": outcome.final.average,
             "tail": outcome.tail_redundancy,
@@ -141,6 +165,8 @@ def _record(study: Study, case: Case, bytes_per_token: int | None) -> Record:
     per_token = bytes_per_token or workload.bytes_per_token
     if per_token:
         record["fetchedBytes"] = fetched * workload.counted_tokens * per_token
+    if case.disk_tokens and case.policy in POLICIES:
+        record |= disk_report.wear(study, case, bytes_per_token=per_token)
     if bytes_per_token:
         record["specSize"] = spec_size(case.tokens, nodes=study.topology.nodes, bytes_per_token=bytes_per_token)
     if study.rollout and case.rollout:

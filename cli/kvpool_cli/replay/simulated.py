@@ -4,6 +4,8 @@ Eviction, the policy, the reports and the choice of a peer are the daemons' code
 sidecar: it takes one step, in which nothing fails and no deadline passes.
 """
 
+import numpy as np
+
 from kvpool.protocol.keys import Indices, Keys
 from kvpool_cli.replay.driver import Counters
 from kvpool_cli.replay.number_index import NumberIndex, numbered_keys
@@ -12,24 +14,32 @@ from kvpool_cli.replay.workload import Workload
 from kvpool_common.api.roles import Role
 from kvpool_common.policy import POLICIES
 from kvpool_metaserver.directory.directory import Directory, RedundancyCounts
-from kvpool_sidecar.fetch.routes import exclude_owner, longest_run
+from kvpool_sidecar.fetch.routes import exclude_owner, first_choices, longest_run
 
 _NANOSECONDS_PER_MS = 1_000_000
 
 
 class SimulatedCluster:
     def __init__(
-        self, workload: Workload, roles: list[Role], *, slots: int, policy: str, hand_over: bool = True
+        self,
+        workload: Workload,
+        roles: list[Role],
+        *,
+        slots: int,
+        policy: str,
+        hand_over: bool = True,
+        disk_rows: int = 0,
     ) -> None:
         self._keys = numbered_keys(workload.block_count)
         self._directory = Directory(POLICIES[policy], index_type=NumberIndex)
-        self._slots, self._hand_over = slots, hand_over
-        self._nodes = [SimulatedNode(self._directory, slots=slots) for _ in roles]
+        self._slots, self._disk_rows, self._hand_over = slots, disk_rows, hand_over
+        self._nodes = [SimulatedNode(self._directory, slots=slots, disk_rows=disk_rows) for _ in roles]
         self._by_member = {node.member: node for node in self._nodes}
-        self._counts = [node.pool.counts for node in self._nodes]  # also of those that have left
+        self._all_nodes = list(self._nodes)  # also those that have left
         self._share = POLICIES[policy].decode_share((role, slots) for role in roles)
         self._unreported = dict.fromkeys(self._nodes)  # a set, in the order of the changes
-        self._now = self._lookups = self._hits = self._missed = 0
+        self._now = self._lookups = self._hits = self._missed = self._fetched = self._disk_hits = 0
+        self._sources: list[tuple[bool, bool]] = []  # of each block of a load: from a peer? from a disk?
 
     def advance(self, now_ms: int) -> None:
         self._now = now_ms * _NANOSECONDS_PER_MS
@@ -42,7 +52,10 @@ class SimulatedCluster:
         served = self._serve(keys.take(absent, 0), to=reader) if len(absent) else 0
         prefix = keys[: absent[served]] if served < len(absent) else keys
         if served:
-            reader.pool.commit(reader.pool.reserve(prefix, fetched=True))
+            write = reader.pool.reserve(prefix, fetched=True)
+            reader.pool.commit(write)
+            from_peers, from_disks = np.array(self._sources)[: len(write.slots)].sum(0).tolist()
+            self._fetched, self._disk_hits, self._sources = self._fetched + from_peers, self._disk_hits + from_disks, []
             self._unreported[reader] = None
         hits = len(prefix) and reader.read(prefix, hit=True)
         self._lookups += 1
@@ -67,6 +80,9 @@ class SimulatedCluster:
             return
         for node in self._unreported:
             node.report()
+        for node in self._unreported:
+            if node.disk:
+                node.disk.write_due()
         self._unreported.clear()
         for node in self._nodes:
             node.apply_hints()
@@ -88,25 +104,44 @@ class SimulatedCluster:
         return self._directory.redundancy()
 
     def counters(self) -> Counters:
-        fetched, evicted = sum(c.fetched for c in self._counts), sum(c.evicted.total() for c in self._counts)
-        return Counters(self._hits, self._missed, fetched, evicted)
+        evicted = sum(node.pool.counts.evicted.total() for node in self._all_nodes)
+        written = sum(node.disk.written for node in self._all_nodes if node.disk)
+        return Counters(self._hits, self._missed, self._fetched, evicted, self._disk_hits, written)
 
     def _join(self, node: int) -> None:
-        new = SimulatedNode(self._directory, slots=self._slots)
+        new = SimulatedNode(self._directory, slots=self._slots, disk_rows=self._disk_rows)
         new.pool.slots.advance(self._now)
         self._nodes.insert(node, new)
         self._by_member[new.member] = new
-        self._counts.append(new.pool.counts)
+        self._all_nodes.append(new)
         self._unreported[new] = None
 
     def _serve(self, keys: Keys, *, to: SimulatedNode) -> int:
-        """Return how many leading keys the peers supply."""
+        """Return how many leading keys the peers and the disks supply."""
         owners = self._directory.owners(keys, asker=to.member)
+        members = 64 * owners.shape[1]
+        peer_disks = np.zeros(owners.shape[1], np.uint64)
+        if to.disk:  # the members' disks follow their memories, and its own counts as one more memory
+            owners[:, to.member // 64] |= (to.disk.index.find(keys) >= 0).astype(np.uint64) << np.uint64(to.member % 64)
+            owners = np.hstack([owners, self._directory.owners(keys, asker=to.member, on_disk=True)])
+            peer_disks = np.append(peer_disks, ~peer_disks)
         first = self._nodes[self._lookups % len(self._nodes)].member
         served = 0
-        while served < len(keys) and (run := longest_run(owners[served:], first=first)):
-            count = self._by_member[run.member].read(keys[served : served + run.length])
+        while served < len(keys) and (run := longest_run(first_choices(owners[served:], peer_disks), first=first)):
+            owner, piece = self._by_member[run.member % members], keys[served : served + run.length]
+            count = self._read(owner, piece, by=to, from_disk=owner is to or run.member >= members)
             served += count
             if count < run.length:  # evicted, and not reported yet
                 exclude_owner(owners, run.member, among=slice(served, served + 1))
         return served
+
+    def _read(self, owner: SimulatedNode, keys: Keys, *, by: SimulatedNode, from_disk: bool) -> int:
+        if owner is by and owner.disk:
+            count = owner.disk.use(keys)
+        elif from_disk:
+            count = owner.read_from_disk(keys)
+            self._unreported[owner] = None
+        else:
+            count = owner.read(keys)
+        self._sources += [(owner is not by, from_disk)] * count
+        return count

@@ -5,6 +5,7 @@ import numpy as np
 from kvpool.protocol.keys import Keys, Mask
 from kvpool.protocol.layout import SlotTable
 from kvpool_cli.replay.number_index import NumberIndex
+from kvpool_cli.replay.simulated_disk import SimulatedDisk
 from kvpool_metaserver.directory.directory import Directory
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.inventory import Inventory
@@ -16,10 +17,11 @@ _BLOCK_BYTES = 1  # no bytes move, so they put no limit on a piece
 
 
 class SimulatedNode:
-    def __init__(self, directory: Directory, *, slots: int) -> None:
+    def __init__(self, directory: Directory, *, slots: int, disk_rows: int = 0) -> None:
         self.member = directory.join()
         self.pool = BlockPool(SlotTable.in_memory(slots), policy=directory.policy, index_type=NumberIndex)
         self._directory, self._reports = directory, ReportQueue(self.pool)
+        self.disk = SimulatedDisk(self.pool, directory, self.member, rows=disk_rows) if disk_rows else None
 
     def read(self, keys: Keys, *, hit: bool = False) -> int:
         """Return how many leading keys are here. They count as used, and with `hit` as loaded by its own engine."""
@@ -27,8 +29,15 @@ class SimulatedNode:
         self.pool.unpin(slots, hit=hit)
         return len(slots)
 
+    def read_from_disk(self, keys: Keys) -> int:
+        """For a peer, which reads them from this node's memory."""
+        assert self.disk is not None, "the directory lists it"
+        return self.pool.commit(self.pool.reserve(keys[: self.disk.use(keys)], fetched=True))
+
     def report(self) -> None:
-        self._reports.follow(self.pool.take_changes())
+        self._reports.follow(changes := self.pool.take_changes())
+        if self.disk:
+            self.disk.write_behind.follow(changes)
         while self._reports.pending:
             report = self._reports.take()
             self._reports.apply_owner_counts(report, self._directory.apply(self.member, report))
@@ -36,6 +45,8 @@ class SimulatedNode:
     def apply_hints(self) -> None:
         for hint in self._directory.take_hints(self.member):
             self._reports.apply_hint(hint)
+        if self.disk:
+            self.disk.apply_hints()
 
     def hand_over(self, takers: list["SimulatedNode"]) -> int:
         """Return how many blocks have moved."""

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvpool_cli.replay.driver import play
+from kvpool_cli.replay.driver import Counters, play
 from kvpool_cli.replay.rollout import Rollout
 from kvpool_cli.replay.simulated import SimulatedCluster
 from kvpool_cli.replay.topology import Route, Topology
@@ -91,7 +91,7 @@ def test_what_departed_nodes_have_counted_is_kept():
 
     outcome = play(workload, routes, cluster, replacements=Rollout(2500, 0, surge=True).replacements(cluster, 2))
 
-    assert outcome.counters == (1, 3, 1, 1)
+    assert outcome.counters == Counters(1, 3, 1, 1)
     assert outcome.final.owner_records == 1
 
 

@@ -57,8 +57,8 @@ def test_with_any_amount_of_memory_only_first_uses_miss(policy):
 def test_belady_keeps_what_is_needed_soonest_where_lru_keeps_nothing_of_use():
     cycle = workload_of(*[[0], [1], [2]] * 3)
 
-    assert outcome_of(cycle, "1P1D", Bound.GLOBAL_LRU, blocks=2).counters == (0, 9, 0, 7)
-    assert outcome_of(cycle, "1P1D", Bound.BELADY, blocks=2).counters == (3, 6, 0, 4)
+    assert outcome_of(cycle, "1P1D", Bound.GLOBAL_LRU, blocks=2).counters == Counters(0, 9, 0, 7)
+    assert outcome_of(cycle, "1P1D", Bound.BELADY, blocks=2).counters == Counters(3, 6, 0, 4)
 
 
 def test_belady_evicts_the_same_from_a_shortlist_as_from_all_blocks(monkeypatch):
