@@ -20,6 +20,7 @@ $(VENV)/installed-dev: requirements-dev.txt $(VENV)/installed
 
 demo: $(VENV)/installed
 	$(BIN)/kvpool replay demo
+	$(BIN)/kvpool replay demo --tokens 512k --disk-tokens 3584k --policy two-class
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

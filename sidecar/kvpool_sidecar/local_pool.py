@@ -209,7 +209,9 @@ class LocalPool:
     def release(self, holder: Holder, lease: Hashable, *, used: bool = False) -> bool:
         """Return whether the lease had held until now. `used` says that the holder has copied the blocks."""
         with self._lock:
-            return self._leases_on(holder.pool_id).release(holder, lease, used=used)
+            held = self._leases_on(holder.pool_id).release(holder, lease, used=used)
+            self._wake_disk()
+            return held
 
     def release_all(self, holder: Holder) -> None:
         with self._lock:
@@ -466,12 +468,15 @@ class LocalPool:
             raise ReportsLost
         return self._reports
 
+    def _wake_disk(self) -> None:
+        if self._write_behind and self._write_behind.needs_scan and not self.disk_due.is_set():
+            self.disk_due.set()
+
     def _pass_changes_on(self, leases: Leases) -> None:
         changes = leases.pool.take_changes()
         if changes and self._write_behind:
             self._write_behind.follow(changes)
-            if self._write_behind.needs_scan and not self.disk_due.is_set():
-                self.disk_due.set()
+            self._wake_disk()
         if changes and self._reports:
             self._reports.follow(changes)
             if not self.changed.is_set() and (self._reports.pending or self._reports.overflowed):

@@ -151,7 +151,7 @@ def _sizes(text: str) -> list[int]:
 
 
 def _disk_sizes(text: str) -> list[int]:
-    others = [item for item in _items(text) if item != "0"]
+    others = [item for item in text.split(",") if item.strip() != "0"]
     return [0] * ("0" in _items(text)) + (_sizes(",".join(others)) if others else [])
 
 

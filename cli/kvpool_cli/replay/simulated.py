@@ -76,13 +76,16 @@ class SimulatedCluster:
         return self._share
 
     def settle(self) -> None:
+        self._deliver()
+        for node in self._nodes:
+            if node.disk:
+                node.disk.write_due()
+
+    def _deliver(self) -> None:
         if not self._unreported:
             return
         for node in self._unreported:
             node.report()
-        for node in self._unreported:
-            if node.disk:
-                node.disk.write_due()
         self._unreported.clear()
         for node in self._nodes:
             node.apply_hints()

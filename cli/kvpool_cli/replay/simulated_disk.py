@@ -26,6 +26,10 @@ class SimulatedDisk:
         return leading(self.index.use(keys, now=self._pool.slots.clock) >= 0)
 
     def write_due(self) -> None:
+        for keys in self._directory.disks.take_refreshes(self._member):
+            self.use(keys)
+        if not self.write_behind.changed:
+            return
         blocks = self.write_behind.examine(self.write_behind.scan(), reset_at=0)
         blocks = blocks.part(self.index.refresh(blocks.keys, blocks.used_at) < 0)
         if not len(blocks.keys):
@@ -39,7 +43,3 @@ class SimulatedDisk:
         self._reports.follow(self.index.take_changes())
         while self._reports.pending:
             self._directory.disks.apply(self._member, self._reports.take(self.index))
-
-    def apply_hints(self) -> None:
-        for keys in self._directory.disks.take_refreshes(self._member):
-            self.use(keys)

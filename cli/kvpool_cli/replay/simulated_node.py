@@ -45,8 +45,6 @@ class SimulatedNode:
     def apply_hints(self) -> None:
         for hint in self._directory.take_hints(self.member):
             self._reports.apply_hint(hint)
-        if self.disk:
-            self.disk.apply_hints()
 
     def hand_over(self, takers: list["SimulatedNode"]) -> int:
         """Return how many blocks have moved."""

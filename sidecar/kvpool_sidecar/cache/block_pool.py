@@ -191,7 +191,7 @@ class BlockPool:
             stored = self.policy.retained_by_save(chain=write.chain[here], new=write.slots)
             assert len(stored) >= len(write.slots), "a policy reports every new block"
             self.promote(stored)
-        self._record(Stored(stored, len(write.slots), write.fetched))
+        self._record(Stored(stored, len(write.slots), write.fetched, len(write.chain)))
         self.slots.unpin(write.chain)
         return leading(here)
 

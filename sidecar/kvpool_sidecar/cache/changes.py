@@ -23,6 +23,7 @@ class Stored(NamedTuple):
     slots: SlotIds
     written: int
     fetched: bool
+    chain: int  # how many blocks the write has named
 
 
 class TakenOver(NamedTuple):

@@ -42,6 +42,7 @@ class Slots:
         self._leases = reserve_zeros(self.capacity, np.uint32)
         self._free = reserve_zeros(self.capacity, np.int32)
         self.free_count = self.leased_count = 0
+        self.stamped = 0  # how often a block has got a new place in the order of eviction
         self._free_up((self.states == FREE).nonzero()[0][::-1])
         self.index = index_type(self.keys, expected=self.capacity)
         self._list_ready_rows()
@@ -183,7 +184,7 @@ class Slots:
             self._queues[block_class].append(slots, self._next_stamps(len(slots)), live=self.count(block_class))
 
     def _next_stamps(self, count: int) -> Stamps:
-        self.clock += count
+        self.clock, self.stamped = self.clock + count, self.stamped + count
         return np.arange(self.clock - count, self.clock)
 
     def _free_up(self, slots: SlotIds) -> None:

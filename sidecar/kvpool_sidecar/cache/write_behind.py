@@ -1,7 +1,7 @@
 """Find the blocks that memory is about to drop, so that the disk can have them first. No I/O and no clock.
 
 Eviction never waits for the disk. So the disk works on the slots that would be taken next: free ones, then spares, then
-the oldest retained blocks, a quarter of the pool in all. That is more while single saves are larger, and half after a
+the oldest retained blocks, a quarter of the pool in all. That is more while single chains are longer, and half after a
 block was missed. Each block is examined once in each place that it gets in the order of eviction.
 
 The disk holds no lease. It reads a slot as it is, and asks afterwards whether the slot still has that block.
@@ -56,9 +56,14 @@ class WriteBehind:
         self._pool, self._slots = pool, pool.slots
         self._examined_at = reserve_zeros(pool.slots.capacity, np.int64)  # the block's stamp then; 0 if it never was
         self._withdrawn: list[Keys] = []
-        self.changed = 1  # blocks, since the last scan
+        self._scanned_at = -1  # of `Slots.stamped`
         self._missed = 0  # retained blocks that were evicted unexamined
         self._lead = 0.0  # in slots, that the latest bursts have called for
+
+    @property
+    def changed(self) -> int:
+        """Blocks, since the last scan. A hit counts too: it moves other blocks up."""
+        return self._slots.stamped - self._scanned_at
 
     @property
     def needs_scan(self) -> bool:
@@ -68,11 +73,9 @@ class WriteBehind:
         for change in changes:
             if isinstance(change, Recalled):
                 self._withdrawn.append(change.keys)
-                continue
-            self.changed += len(change.slots)
-            if isinstance(change, Stored):
+            elif isinstance(change, Stored):
                 fading = 1 - change.written / (4 * self._slots.capacity)
-                self._lead = max(change.written, self._lead * fading)
+                self._lead = max(change.chain if change.written else 0, self._lead * fading)
             elif isinstance(change, Removed):
                 missed = len(change.slots) - int(np.count_nonzero(self._examined_at.take(change.slots)))
                 if missed and change.evicted_from == RETAINED:
@@ -89,7 +92,7 @@ class WriteBehind:
 
     def scan(self) -> Due:
         """The pool may change meanwhile, since `examine` checks each slot again."""
-        self.changed = 0
+        self._scanned_at = self._slots.stamped
         depth = max(self._slots.capacity // 4, round(self._lead), 1) - self._slots.free_count
         found = [Due(np.empty(0, np.intp), np.empty(0, np.int64))]
         for block_class in (RECLAIMABLE, RETAINED):
