@@ -234,7 +234,9 @@ class DiskWorker:
     def _open_tenancy(self, folder: Folder, header: Header, labels: list[str]) -> None:
         size, slot_bytes = self.settings.size, Geometry(header.block_bytes, 0).slot_bytes
         most = self._file.limits.disk_blocks(self._file.size, slots=header.slots, buffers=buffer_bytes(slot_bytes))
-        room = size if most is None else min(size, disk_size_for(most, header.block_bytes))
+        room = size
+        if most is not None and most < size // slot_bytes:
+            room = min(size, disk_size_for(most, header.block_bytes))
         tenancy = Tenancy(self._context, folder, header, labels, size=size, room=room)
         if room < size:
             self._health.note(Trouble.NO_MEMORY, tenancy.capacity, seconds=math.inf)
