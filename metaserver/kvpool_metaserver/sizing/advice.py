@@ -20,6 +20,7 @@ WORTH_SAYING = 0.02  # of hit rate. A smaller difference may be the sample's err
 _MORE: dict[float, str] = {2: "Twice", 4: "Four times", 8: "Eight times"}
 
 _Curve = dict[float, float]  # hit rates by factor
+_Sizes = tuple[float, float]  # of memory and of disk, in blocks
 
 
 class Traffic(NamedTuple):
@@ -83,7 +84,7 @@ def advise(traffic: Sequence[Traffic], pool: Circumstances) -> Sizing:
     if rates.has_disk:
         sizing.disk_points = [DiskPoint(disk_factor=f, hit_rate=rate) for f, rate in rates.single.disk.items()]
     else:
-        added = _curve(traffic, NEW_DISK_FACTORS, lambda has, factor: distinct_blocks(has.memory, factor * has.memory))
+        added = _curve(traffic, NEW_DISK_FACTORS, lambda has, factor: (has.memory, factor * has.memory))
         sizing.new_disk_points = _points(added)
     sizing.ceiling, sizing.measured_hit_rate = rates.ceiling, rates.measured
     sizing.write_rate_costs_hits = pool.was_held_back and rates.disks_fall_short
@@ -99,21 +100,24 @@ def _points(curve: _Curve) -> list[SizingPoint]:
     return [SizingPoint(memory_factor=factor, hit_rate=rate) for factor, rate in curve.items()]
 
 
-def _curve(traffic: Sequence[Traffic], factors: Sequence[float], size: Callable[[Capacity, float], float]) -> _Curve:
+def _curve(traffic: Sequence[Traffic], factors: Sequence[float], sizes: Callable[[Capacity, float], _Sizes]) -> _Curve:
+    total = np.zeros(len(factors))
+    for capacity, tallies in traffic:
+        memory, disk = np.array([sizes(capacity, factor) for factor in factors], float).T
+        total += hits(tallies, distinct_blocks(tallies, memory, disk))
     asked = sum(tally.asked for each in traffic for tally in each.tallies)
-    total = sum(hits(each.tallies, np.array([size(each.capacity, factor) for factor in factors])) for each in traffic)
     return dict(zip(factors, np.round(total / asked, 4).tolist(), strict=True))
 
 
 def _rates(traffic: Sequence[Traffic], pool: Circumstances) -> _Rates:
     def curves(*, copies: float, uses_all_disks: bool) -> _Curves:
-        def size(has: Capacity, memory_factor: float, disk_factor: float) -> float:
+        def sizes(has: Capacity, memory_factor: float, disk_factor: float) -> _Sizes:
             disk = has.disk if uses_all_disks else has.disk - has.idle_disk
-            return distinct_blocks(memory_factor * has.memory / copies, disk_factor * disk)
+            return memory_factor * has.memory / copies, disk_factor * disk
 
         return _Curves(
-            memory=_curve(traffic, FACTORS, lambda has, factor: size(has, factor, 1)),
-            disk=_curve(traffic, DISK_FACTORS, lambda has, factor: size(has, 1, factor)),
+            memory=_curve(traffic, FACTORS, lambda has, factor: sizes(has, factor, 1)),
+            disk=_curve(traffic, DISK_FACTORS, lambda has, factor: sizes(has, 1, factor)),
         )
 
     tallies = [tally for each in traffic for tally in each.tallies]
@@ -121,7 +125,7 @@ def _rates(traffic: Sequence[Traffic], pool: Circumstances) -> _Rates:
     return _Rates(
         single=single,
         as_is=single if pool.policy == Keeper.name else curves(copies=max(1, pool.redundancy), uses_all_disks=False),
-        ceiling=_curve(traffic, [np.inf], lambda _, factor: factor)[np.inf],
+        ceiling=_curve(traffic, [np.inf], lambda _, factor: (factor, 0))[np.inf],
         measured=round(sum(tally.found for tally in tallies) / asked, 4),
         unplaced=sum(tally.unplaced for tally in tallies) / asked,
         has_disk=any(each.capacity.disk for each in traffic),

@@ -45,6 +45,28 @@ class Lru:
         return found
 
 
+class Tiers:
+    """A disk in LRU order, which gets each block as it enters the last quarter of memory, and keeps it on a hit."""
+
+    def __init__(self, memory, disk):
+        self.sizes, self.young, self.disk = (0.75 * memory, disk), OrderedDict(), OrderedDict()
+        self.hits = self.asked = 0
+
+    def serve(self, blocks):
+        found = sum(1 for _ in itertools.takewhile(lambda block: block in self.young or block in self.disk, blocks))
+        self.hits, self.asked = self.hits + found, self.asked + len(blocks)
+        for block in reversed(blocks):
+            self.young[block] = self.young.pop(block, None)
+            if block in self.disk:
+                self.disk.move_to_end(block)
+        while len(self.young) > self.sizes[0]:
+            block, _ = self.young.popitem(last=False)
+            self.disk[block] = self.disk.pop(block, None)
+        while len(self.disk) > self.sizes[1]:
+            self.disk.popitem(last=False)
+        return found
+
+
 class Pod:
     """Its clock is `ahead` of the metaserver's."""
 
@@ -103,11 +125,10 @@ def rates(sizing):
 
 
 def lru_rates(prompts, capacity):
-    return lru_rates_at(prompts, [factor * capacity for factor in (*FACTORS, np.inf)])
+    return rates_of([Lru(factor * capacity) for factor in (*FACTORS, np.inf)], prompts)
 
 
-def lru_rates_at(prompts, sizes):
-    caches = [Lru(size) for size in sizes]
+def rates_of(caches, prompts):
     for cache, prompt in itertools.product(caches, prompts):
         cache.serve(prompt)
     return [cache.hits / cache.asked for cache in caches]
@@ -359,22 +380,22 @@ def test_members_that_do_not_share_do_not_lend_each_other_memory():
 
 
 def pool_with_disk(memory, disk, *, holds=None, policy="two-class"):
-    """It really hits as an LRU cache of `holds` blocks does: by default, the disk and what is not written ahead."""
+    """With `holds`, it really hits only as an LRU cache of that many blocks does."""
     pool = Pool(policy=policy)
     pool.pods = [Pod(pool, 1, memory, disk={"capacity_blocks": disk, "size": disk << 10, "write_rate": 100})]
-    pool.pods[0].cache.capacity = holds or max(memory, 0.75 * memory + disk)
+    pool.pods[0].cache = Lru(holds) if holds else Tiers(memory, disk)
     return pool
 
 
-def test_each_point_counts_the_disks_less_what_is_written_ahead():
+def test_each_point_is_that_of_a_memory_with_a_disk_under_it():
     prompts = chats(1500, system=3, spread=200)
 
     sizing = pool_with_disk(400, 1500).play(prompts)
 
-    assert rates(sizing)[:-1] == pytest.approx(lru_rates_at(prompts, [1650, 1800, 2100, 2700, 3900]), abs=0.002)
-    assert sizing.points[1].hit_rate == sizing.measured_hit_rate
-    by_disk = dict(zip(DISK_FACTORS, lru_rates_at(prompts, [400, 1050, 1800, 3300, 6300]), strict=True))
-    assert {point.disk_factor: point.hit_rate for point in sizing.disk_points} == pytest.approx(by_disk, abs=0.002)
+    by_memory = rates_of([Tiers(factor * 400, 1500) for factor in FACTORS], prompts)
+    by_disk = rates_of([Tiers(400, factor * 1500) if factor else Lru(400) for factor in DISK_FACTORS], prompts)
+    assert [point.hit_rate for point in sizing.points] == pytest.approx(by_memory, abs=0.01)
+    assert [point.hit_rate for point in sizing.disk_points] == pytest.approx(by_disk, abs=0.01)
     assert sizing.new_disk_points == []
 
 
@@ -403,8 +424,8 @@ def test_the_curve_spans_disks_of_a_hundred_or_a_thousand_times_the_memory(memor
         (2000, 4000, "Twice the disk would raise the hit rate from 0% to 80%."),
         (2000, 10_000, "It would take over four times the disk to raise the hit rate from 0% towards 80%."),
         (100, 1500, "Twice the memory would raise the hit rate from 0% to 80%."),
-        (2000, 2500, "Neither more memory or disk nor another policy would raise the hit rate of 80%."),
-        (2000, 1500, "raise the hit rate of 80%, and half the disk would do."),
+        (2000, 1900, "Neither more memory or disk nor another policy would raise the hit rate of 80%."),
+        (2000, 900, "raise the hit rate of 80%, and half the disk would do."),
     ],
 )
 def test_the_summary_advises_on_the_disk_before_the_memory(disk, blocks, sentence):
