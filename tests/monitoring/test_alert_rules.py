@@ -17,6 +17,8 @@ HEALTHY = {
     "kvpool_engines": 1,
     "kvpool_metaserver_connected": 1,
     "kvpool_transport_up": 1,
+    "kvpool_disk_healthy": 1,
+    "kvpool_write_rate_costs_hits": 0,
     "kvpool_fingerprints": 1,
     "kvpool_hand_over_grace_seconds_needed": 0,
     "kvpool_failed_fetches_total": 0,
@@ -26,7 +28,7 @@ HEALTHY = {
 }
 # Of the first of two replicas. The second stands by, and is down only where a fault says so.
 OPERATOR = {"up": 1, "kvpool_operator_leader": 1, "kvpool_operator_failing_pools": 0}
-OF_THE_METASERVER = {"kvpool_fingerprints", "kvpool_hand_over_grace_seconds_needed"}
+OF_THE_METASERVER = {"kvpool_fingerprints", "kvpool_hand_over_grace_seconds_needed", "kvpool_write_rate_costs_hits"}
 # Each fault, the minutes for which it may last unreported, and those after which its alert must fire.
 FAULTS = {
     "KVPoolSidecarDown": ({"up": 0}, 4, 6),
@@ -37,6 +39,8 @@ FAULTS = {
     "KVPoolPeerFetchesFailing": ({"kvpool_failed_fetches_total": 1}, 9, 16),
     "KVPoolFingerprintsDiffer": ({"kvpool_fingerprints": 2}, 59, 61),
     "KVPoolNoHits": ({"kvpool_hits_total": 0}, 60, 71),
+    "KVPoolDiskUnhealthy": ({"kvpool_disk_healthy": 0}, 9, 11),
+    "KVPoolWriteRateCostsHits": ({"kvpool_write_rate_costs_hits": 1}, 29, 31),
     "KVPoolHandOverCutShort": ({"kvpool_hand_over_grace_seconds_needed": 90}, 1, 2),
     "KVPoolPodsWithoutSidecar": ({"kvpool_pods_without_sidecar": 2}, 4, 6),
     "KVPoolOperatorDown": ({"first": {"up": 0}, "second": {"up": 0}}, 4, 6),

@@ -9,10 +9,11 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from harness.support import eventually
 from kvpool.protocol.notices import STOOD_DOWN, clear_notice, leave_notice
 from kvpool_cli.local.fleet import Fleet
 from tests.monitoring.browser import chromium
-from tests.monitoring.engines import attach, load, save, share
+from tests.monitoring.engines import attach, capped_sidecar, load, outrun_write_rate, save, share
 
 MARKUP = '<img src=x onerror="document.title=1"> &amp; <b>é</b>'
 
@@ -79,6 +80,15 @@ class TestPoolAtRest:
         whole, peer = (page.locator(part).bounding_box()["width"] for part in ("#hits .bar", "#hits .bar .peer"))
         assert peer == pytest.approx(whole / 2, abs=1)
         expect(page.locator("#troubles")).to_be_hidden()
+        expect(page.locator("main")).not_to_contain_text(re.compile("disk", re.IGNORECASE), use_inner_text=True)
+
+    def test_a_pool_that_would_gain_by_a_disk_is_told_the_smallest_that_does(self, page, pool):
+        gains = [{"memoryFactor": factor, "hitRate": rate} for factor, rate in {4: 0.9, 16: 0.97, 64: 0.98}.items()]
+        sizing = eventually(lambda: (found := pool.metaserver.get("/v1/sizing"))["blocks"] == 8 and found)
+        page.route("**/v1/sizing", lambda route: route.fulfill(json=sizing | {"newDiskPoints": gains}))
+        page.goto(f"http://{pool.metaserver.admin}/")
+
+        expect(page.locator("#sizing")).to_contain_text("disks of 16 times the memory, one cache would hit 97.0%.")
 
     def test_the_metaserver_draws_the_sizing_curve_and_times_loads_and_fetches(self, page, pool):
         page.goto(f"http://{pool.metaserver.admin}/")
@@ -184,6 +194,9 @@ class TestPoolAtRest:
         expect(page.locator("#rows th")).to_have_text(["a leaving: 1,200 blocks handed over, 30 to go", "b"])
         expect(page.locator("#troubles")).to_be_hidden()
 
+        members[0]["handOver"]["onDisk"] = 7
+        expect(page.locator("#rows th").first).to_contain_text("handed over, 7 on its disk, 30 to go")
+
     def test_slots_that_are_being_written_count_towards_the_size(self, page, pool):
         busy = pool.sidecar.get("/v1/status") | {"freeBlocks": 0}
         page.route("**/v1/status", lambda route: route.fulfill(json=busy))
@@ -197,6 +210,38 @@ class TestPoolAtRest:
 
         expect(page.locator("#rows tr")).to_have_count(2)
         assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_disk_shows_its_fill_its_hits_its_writes_and_what_its_write_rate_costs(page, fleet, tmp_path):
+    metaserver, sidecar = fleet.metaserver(), capped_sidecar(fleet, tmp_path)
+    fleet.sidecar("--name", "plain")
+    fleet.wait_ready()
+    page.set_viewport_size({"width": 360, "height": 700})
+    with attach(sidecar) as engine:
+        outrun_write_rate(engine)
+        disk = sidecar.get("/v1/classes")["disk"]
+        fill = f"{disk['blocks'] / disk['capacityBlocks']:.1%}"
+        for daemon in (sidecar, metaserver):
+            page.goto(f"http://{daemon.admin}/")
+
+            expect_table(
+                page.locator("#disk"), [("Blocks held", str(disk["blocks"]), fill), ("Disk hits", "10", "25.0%")]
+            )
+            expect(page.locator("#disk-writes .headline")).to_have_text(re.compile(r"^[1-9].*iB/s written$"))
+            expect(page.locator("#disk-writes tr")).to_have_text(
+                [
+                    "Limit (writeRate)50 B/s",
+                    re.compile("^Drive writes a day[1-9]"),
+                    f"Blocks written{disk['blocks']}",
+                    re.compile("^Held back"),
+                ]
+            )
+            expect(page.locator("#troubles li").first).to_contain_text(re.compile("^capped.*writeRate"))
+            assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+        expect(page.locator("#sizing .costly")).to_contain_text("50% where the disks allow 100%, because writeRate")
+        expect(page.get_by_label("Hit rate by disk").locator(".rate")).to_have_text(["25.0%"] + ["100.0%"] * 5)
+        expect(page.locator("#rows td:nth-last-child(2)")).to_have_text([fill, "\N{EN DASH}"])
 
 
 def test_it_follows_the_pool_and_says_when_the_daemon_is_silent(page, fleet):

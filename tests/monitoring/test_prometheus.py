@@ -11,12 +11,23 @@ import pytest
 
 from harness.support import eventually
 from kvpool_cli.local.fleet import Fleet
+from kvpool_common.api.defaults import DAY_SECONDS
 from tests.monitoring.chart import alert_rules, monitoring_objects
-from tests.monitoring.engines import BLOCK_BYTES, attach, load, save, share
+from tests.monitoring.engines import (
+    BLOCK_BYTES,
+    attach,
+    capped_sidecar,
+    disk_flags,
+    load,
+    outrun_write_rate,
+    save,
+    share,
+)
 from tests.monitoring.operator_port import operator_port
 from tests.monitoring.prometheus import NAMESPACE, POOL, engine_targets, metaserver_targets, operator_targets, scraping
 
 OPERATORS = {"KVPoolPodsWithoutSidecar", "KVPoolOperatorNotReconciling", "KVPoolOperatorReplicaDown"}
+DISKS = {("KVPoolDiskUnhealthy", "sick"), ("KVPoolWriteRateCostsHits", None)}
 VARIABLES = {"$namespace": NAMESPACE, "$pool": POOL, "$__rate_interval": "10m"}
 
 
@@ -29,7 +40,8 @@ def dashboard():
 @pytest.fixture(scope="class")
 def healthy(tmp_path_factory):
     with Fleet() as fleet, ExitStack() as stack:
-        metaserver, a, b, unstarted = fleet.metaserver(), fleet.sidecar(), fleet.sidecar(), fleet.sidecar(start=False)
+        metaserver, a = fleet.metaserver(), fleet.sidecar(*disk_flags(tmp_path_factory.mktemp("disk")))
+        b, unstarted = fleet.sidecar(), fleet.sidecar(start=False)
         operator = stack.enter_context(operator_port(fleet.free_port()))
         targets = [
             *operator_targets("operator", operator),
@@ -107,7 +119,12 @@ class TestHealthyPool:
             ("Hit rate by memory", dict.fromkeys(["0.5", "1", "2", "4", "8", "unlimited"], 7 / 8)),
             ("Hand-overs", {"handed_over": 0, "lost": 0}),
             ("Grace period needed", {"": 0}),
-            ("Sidecars in trouble", {"down": 0, "no memory": 0, "no engine": 0, "no metaserver": 0, "no transport": 0}),
+            ("Disk in use", {"a": 0}),
+            ("writeRate costs hits", {"": 0}),
+            (
+                "Sidecars in trouble",
+                dict.fromkeys(["down", "no memory", "no engine", "no metaserver", "no transport", "sick disk"], 0),
+            ),
         ],
     )
     def test_a_panel_shows_what_the_pool_did(self, healthy, dashboard, title, expected):
@@ -163,6 +180,41 @@ def test_a_hand_over_that_runs_out_of_time_is_drawn_and_its_alert_names_the_grac
         assert {outcome for outcome, rate in drawn(prometheus, rates).items() if rate} == {"handed_over", "lost"}
 
 
+def test_a_sick_disk_and_a_write_rate_that_costs_hits_are_drawn_and_raise_their_alerts(fleet, dashboard, tmp_path):
+    def panel(title):
+        return drawn(prometheus, panel_named(dashboard, title))
+
+    (tmp_path / "no-folder").touch()
+    metaserver, capped = fleet.metaserver(), capped_sidecar(fleet, tmp_path / "disk")
+    sick = fleet.sidecar(*disk_flags(tmp_path / "no-folder"))
+    targets = [
+        *metaserver_targets("metaserver", metaserver),
+        *engine_targets("capped", capped),
+        *engine_targets("sick", sick),
+    ]
+    with scraping(targets, folder=tmp_path, port=fleet.free_port()) as prometheus:
+        fleet.wait_ready()
+        with attach(capped) as engine, attach(sick, "another model"):
+            eventually(lambda: "capped" in panel("Drive writes a day"), 60)  # a rate needs a sample from before
+
+            outrun_write_rate(engine)
+
+            found = eventually(lambda: (now := alerts(prometheus)).keys() >= DISKS and now)
+            assert ("KVPoolDiskUnhealthy", "capped") not in found
+            for alert in DISKS:
+                check_wording(found[alert], POOL, "sick")
+            assert (panel("Sidecars in trouble")["sick disk"], panel("writeRate costs hits")) == (1, {"": 1})
+            eventually(lambda: panel("Hit rate by disk") == {"0": 0.25, "0.5": 1, "1": 1, "2": 1, "4": 1})
+            eventually(lambda: prometheus.query("sum(kvpool_misses_total) == 20"))  # so the last load is scraped
+            hits, writes, disk = panel("Disk hits"), panel("Disk writes"), capped.get("/v1/classes")["disk"]
+            wear = panel("Drive writes a day")["capped"]
+            assert hits["from a disk"] / hits["all hits"] == pytest.approx(0.5, rel=0.1)  # each rate has its own time
+            assert wear * disk["size"] / DAY_SECONDS / writes["written"] == pytest.approx(1, rel=0.1)
+            assert writes["writeRate"] == 50 + (1 << 30)
+            assert panel("Disk in use")["capped"] == pytest.approx(disk["blocks"] / disk["capacityBlocks"])
+            assert {cause for cause, rate in panel("Blocks lost to the disks").items() if rate} == {"write_rate"}
+
+
 def test_the_operators_alerts_name_its_own_namespace_or_the_pools(fleet, tmp_path):
     with operator_port(fleet.free_port(), leading=False, missing_sidecars={(NAMESPACE, POOL): 2}) as replica:
         dead = SimpleNamespace(admin=f"127.0.0.1:{fleet.free_port()}")
@@ -215,6 +267,7 @@ def test_real_faults_raise_every_other_alert_and_name_the_right_pod(fleet, tmp_p
     assert {name for name, _ in seen} == {rule["alert"] for rule in alert_rules()} - {
         "KVPoolHandOverCutShort",
         *OPERATORS,
+        *(name for name, _ in DISKS),
     }
     del seen["KVPoolOperatorDown", None]  # none was scraped here, and it has no pool to name
     for annotations in seen.values():

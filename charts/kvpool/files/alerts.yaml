@@ -82,6 +82,25 @@ groups:
             If kubectl describe kvpool -n {{ $labels.namespace }} {{ $labels.pool }} shows Sharing, then prompts do not
             repeat, or are evicted before they do. kvpool simulate finds the size that a trace needs.
 
+      - alert: KVPoolDiskUnhealthy
+        expr: kvpool_disk_healthy == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The disk of {{ $labels.namespace }}/{{ $labels.pod }} is in trouble, so it caches less.
+          description: >-
+            kubectl describe kvpool -n {{ $labels.namespace }} {{ $labels.pool }} gives the cause and the cure.
+
+      - alert: KVPoolWriteRateCostsHits
+        expr: max by (namespace, pool) (kvpool_write_rate_costs_hits) == 1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pool }} misses blocks that writeRate has kept from its disks."
+          description: >-
+            kubectl describe kvpool -n {{ $labels.namespace }} {{ $labels.pool }} says what that costs. Raise
+            spec.disk.writeRate, if the drives can take the wear.
+
       - alert: KVPoolHandOverCutShort
         expr: max by (namespace, pool) (kvpool_hand_over_grace_seconds_needed) > 0 # it stays up for an hour
         for: 1m
