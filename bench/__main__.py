@@ -30,6 +30,9 @@ GROUPS = {
     "peer": "copies:measure_remote",
     "owners": "owners:measure",
     "hand-over": "hand_over:measure",
+    "disk": "disk:measure",
+    "disk-busy": "disk_busy:measure",
+    "disk-adoption": "disk_adoption:measure",
     "lookup": "lookup:measure",
     "metaserver": "directory:measure_speed",
     "metaserver-capacity": "fleet:measure_capacity",
@@ -54,7 +57,13 @@ GROUPS = {
 @click.option("--peers/--no-peers", default=True, help="Whether Mooncake Store and LMCache take part.")
 @click.option("--json", "output", type=click.Path(dir_okay=False, path_type=Path), default=ROOT / "build/bench.json")
 @click.option("--update", is_flag=True, help="Keep the other rows that the JSON file has.")
-def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool) -> None:
+@click.option(
+    "--disk-dir",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=FULL.disk_dir,
+    help="A folder on the disk that the disk's rows measure. Default: build/.",
+)
+def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool, disk_dir: Path) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders are ended too
     names = [name.strip() for name in rows.split(",")]
     unknown = [name for name in names if name not in GROUPS]
@@ -64,7 +73,7 @@ def main(rows: str, tiny: bool, peers: bool, output: Path, update: bool) -> None
         raise click.ClickException("The peers are not installed. Run `make bench`, or pass --no-peers.")
     if peers and _ISOLATED not in os.environ:
         _start_again_without_network()
-    scale = dataclasses.replace(TINY if tiny else FULL, peers=peers)
+    scale = dataclasses.replace(TINY if tiny else FULL, peers=peers, disk_dir=disk_dir)
     run = BenchmarkRun(scale.name, _machine(), _versions(peers))
     if update and output.exists():
         earlier = msgspec.json.decode(output.read_bytes(), type=BenchmarkRun)

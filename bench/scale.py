@@ -1,6 +1,7 @@
 """How large a run is. The tiny one checks that every row works; its times mean nothing."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 KIB, MIB = 1 << 10, 1 << 20
 KEYS_PER_CALL = 512
@@ -29,10 +30,12 @@ class Scale:
     idle_seconds: float
     sizing_blocks: tuple[int, ...]  # a small pool samples every key, however fast they come
     sizing_seconds: float  # of each turn
+    adopted_blocks: int
     model: str
     cold_tokens: int
     warm_tokens: int
     peers: bool = True
+    disk_dir: Path = Path(__file__).parents[1] / "build"
 
 
 FULL = Scale(
@@ -56,6 +59,7 @@ FULL = Scale(
     idle_seconds=10,
     sizing_blocks=(8192, 1_000_000),
     sizing_seconds=1,
+    adopted_blocks=5_000_000,
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     cold_tokens=124,
     warm_tokens=2000,
@@ -81,6 +85,7 @@ TINY = Scale(
     idle_seconds=0.5,
     sizing_blocks=(8192,),
     sizing_seconds=0.05,
+    adopted_blocks=40_000,
     model="dense",
     cold_tokens=60,
     warm_tokens=200,

@@ -25,22 +25,43 @@ class SyntheticEngine:
 
     def save(self, prefixes: list[Prefix]) -> float | None:
         """Return the seconds that all calls took, or None if the store did not take every block."""
+        self.fill(prefixes)
+        return self.time_saves(prefixes)
+
+    def load(self, prefixes: list[Prefix]) -> float | None:
+        self.clear(prefixes)
+        if seconds := self.time_loads(prefixes):
+            self.check(prefixes)
+        return seconds
+
+    def restamp_and_save(self, prefix: Prefix) -> float | None:
+        """Like `save`, at little cost beside the store's. The memory must hold a prefix of that length already."""
+        _stamp(self._words(prefix), prefix)
+        return self.time_saves([prefix])
+
+    # The steps of a save and of a load, for a row that does something between them.
+
+    def fill(self, prefixes: list[Prefix]) -> None:
         for prefix in prefixes:
             self._words(prefix)[:] = self._expected(prefix)
         self._push_out_of_cache()
-        seconds = self._timed(self._store.save, prefixes)
-        return sum(seconds) if seconds else None
 
-    def load(self, prefixes: list[Prefix]) -> float | None:
+    def clear(self, prefixes: list[Prefix]) -> None:
         for prefix in prefixes:
             self._words(prefix)[:] = 0
         self._push_out_of_cache()
+
+    def time_saves(self, prefixes: list[Prefix]) -> float | None:
+        seconds = self._timed(self._store.save, prefixes)
+        return sum(seconds) if seconds else None
+
+    def time_loads(self, prefixes: list[Prefix]) -> float | None:
         seconds = self._timed(self._store.load, prefixes)
-        if not seconds:
-            return None
+        return sum(seconds) if seconds else None
+
+    def check(self, prefixes: list[Prefix]) -> None:
         for prefix in prefixes:
             require(np.array_equal(self._words(prefix), self._expected(prefix)), "A load gave wrong bytes.")
-        return sum(seconds)
 
     def lookup(self, prefixes: list[Prefix]) -> float | None:
         """Return the median call's seconds."""
@@ -84,8 +105,12 @@ class SyntheticEngine:
 
     def _expected(self, prefix: Prefix) -> Any:
         blocks = self._noise[: prefix.length]
-        blocks[:, ::_STAMP_EVERY] = (prefix.prompt << 16) + np.arange(prefix.length)[:, None]
+        _stamp(blocks, prefix)
         return blocks
 
     def _push_out_of_cache(self) -> None:
         self._noise.max()
+
+
+def _stamp(words: Any, prefix: Prefix) -> None:
+    words[:, ::_STAMP_EVERY] = (prefix.prompt << 16) + np.arange(prefix.length)[:, None]

@@ -1,12 +1,13 @@
 """Start the contenders of one row on loopback, each set up for speed, and end them all afterwards."""
 
 import functools
+import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -97,12 +98,16 @@ class Testbed:
         return Nodes(engines[0], engines[-1])
 
     def kvpool_nodes(
-        self, pools: list[int], start: Callable[[DaemonProcess], object] = DaemonProcess.start
+        self,
+        pools: list[int],
+        start: Callable[[DaemonProcess], object] = DaemonProcess.start,
+        *,
+        flags: Sequence[str] = (),
     ) -> list[tuple[SidecarProcess, ContenderProcess]]:
         """Start a metaserver, and a sidecar with its engine for each size of pool."""
         start(self.fleet.metaserver(start=False))
         sizes = [size_for(each // self.block_bytes, self.block_bytes) for each in pools]
-        sidecars = [self.fleet.sidecar(size=size, start=False) for size in sizes]
+        sidecars = [self.fleet.sidecar(*flags, size=size, start=False) for size in sizes]
         for sidecar in sidecars:
             start(sidecar)
         self.fleet.wait_ready()
@@ -147,18 +152,21 @@ class Testbed:
         ]
         return Nodes(processes[0], processes[-1])
 
-    def lmcache(self) -> Nodes:
-        port, mode = self.fleet.free_port(), _LMCACHE_MODE
-        self._spawn(
+    def lmcache(self, *, disk: tuple[Path, int] | None = None) -> Nodes:
+        """`disk` is a folder and a size."""
+        port, admin, mode = self.fleet.free_port(), self.fleet.free_port(), _LMCACHE_MODE
+        self.lmcache_server = self._spawn(
             *(PEERS_BIN / "python", "-m", "lmcache.v1.multiprocess.http_server"),
-            *("--host", "127.0.0.1", "--port", port, "--http-port", self.fleet.free_port()),
+            *("--host", "127.0.0.1", "--port", port, "--http-port", admin),
             *("--chunk-size", 16, "--disable-observability", "--supported-transfer-mode", mode),
             *("--l1-size-gb", self.pool_bytes / 2**30, "--no-l1-use-lazy"),
             *("--shm-name", f"{self.fleet.folder.name}-{port}"),
             # It evicts once a second, so it must free enough for a second's calls.
             *("--eviction-policy", "LRU", "--eviction-trigger-watermark", 0.7, "--eviction-ratio", 0.5),
+            *(_lmcache_disk_flags(*disk) if disk else ()),
         )
-        process = self._contender(LMCACHE, "lmcache_store:LMCache", server=f"tcp://127.0.0.1:{port}", mode=mode)
+        options = {"server": f"tcp://127.0.0.1:{port}", "mode": mode, "admin": f"127.0.0.1:{admin}" if disk else None}
+        process = self._contender(LMCACHE, "lmcache_store:LMCache", **options)
         return Nodes(process, process)
 
     def _contender(self, name: str, store: str, **options: object) -> ContenderProcess:
@@ -193,3 +201,10 @@ class Testbed:
                 return probe.connect_ex(("127.0.0.1", port)) == 0 or None
 
         retry(listens, f"Connecting to {server.args!r}")
+
+
+def _lmcache_disk_flags(folder: Path, size: int) -> list[str]:
+    """Its C++ back end for a local disk. It keeps no block in memory once that is written, so loads read the disk."""
+    eviction = {"eviction_policy": "LRU", "trigger_watermark": 1.0, "eviction_ratio": 0.2}
+    adapter = {"type": "fs_native", "base_path": str(folder), "use_odirect": True, "max_capacity_gb": size / 2**30}
+    return ["--l2-adapter", json.dumps(adapter | {"eviction": eviction}), "--l2-store-policy", "skip_l1"]

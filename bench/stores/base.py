@@ -52,4 +52,4 @@ class Store(ABC):
         """Clean up after a call, off the clock."""
 
     def settle(self) -> None:  # noqa: B027
-        """Wait until other nodes can find what was saved."""
+        """Wait until other nodes can find what was saved, and a disk has written what is due."""

@@ -4,9 +4,12 @@ The engine's memory is one layer in which a block is contiguous, as it is for th
 Copies are driven by the engine, which is LMCache's default on a CPU. Its server-driven path has not been compared.
 """
 
+import http.client
+import json
 import random
 import time
 import uuid
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +23,7 @@ from bench.stores.base import Prefix, Store
 _TOKENS = 16  # of a block, and the server's --chunk-size
 _HEAD_SIZE = 128
 _POLL_SECONDS = 0.00005
+_DISK_POLL_SECONDS = 0.002
 
 
 @dataclass
@@ -31,8 +35,10 @@ class LMCacheCall:
 
 
 class LMCache(Store):
-    def __init__(self, blocks: int, block_bytes: int, *, server: str, mode: str) -> None:
+    def __init__(self, blocks: int, block_bytes: int, *, server: str, mode: str, admin: str | None) -> None:
+        """`admin` is the HTTP address of a server that has a disk."""
         super().__init__(blocks, block_bytes)
+        self._admin = admin
         alone = adapters.ParallelStrategy(False, vllm_world_size=1, vllm_worker_id=0, tp_size=1, pp_size=1, n_servers=1)
         common: tuple[Any, ...] = zmq.Context.instance(), "bench", _TOKENS, alone
         options = {"lmcache.mp.mp_transfer_mode": mode, "lmcache.mp.nonblocking_lookup_status": False}
@@ -73,3 +79,14 @@ class LMCache(Store):
             self._scheduler.free_lookup_locks(call.operation.token_bytes, 0, found, call.request)
         self._scheduler.cleanup_lookup_result(call.request)
         self._scheduler.end_session(call.request)
+
+    def settle(self) -> None:
+        while self._admin and _is_writing(self._admin):
+            time.sleep(_DISK_POLL_SECONDS)
+
+
+def _is_writing(admin: str) -> bool:
+    with closing(http.client.HTTPConnection(admin)) as connection:
+        connection.request("GET", "/status")
+        stores = json.load(connection.getresponse())["storage_manager"]["store_controller"]
+    return bool(stores["pending_keys_count"] or stores["in_flight_task_count"])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from xml.etree import ElementTree
 
 import msgspec
@@ -19,6 +20,9 @@ ROWS = {
     "peer": 4,
     "owners": 2,
     "hand-over": 3,
+    "disk": 4,
+    "disk-busy": 7,
+    "disk-adoption": 4,
     "lookup": 2,
     "metaserver": 2,
     "metaserver-capacity": 2,
@@ -91,6 +95,14 @@ def test_an_unknown_row_is_refused_with_the_choices():
 
     assert done.returncode == 1
     assert done.stderr.startswith("Error: There are no rows named 'lokup'. Choose from local, peer, owners,")
+
+
+def test_a_disk_folder_in_memory_is_refused(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        done = command("bench", "--no-peers", "--rows", "disk", "--disk-dir", folder, "--json", tmp_path / "run.json")
+
+    assert done.returncode == 1
+    assert "is in memory (tmpfs). Pass a folder on a disk as --disk-dir." in done.stderr
 
 
 class FlipsTheLastBit(Memcpy):
