@@ -47,7 +47,7 @@ class _Curves(NamedTuple):
 
 class _Rates(NamedTuple):
     single: _Curves  # with one copy of each block
-    as_is: _Curves  # with as many copies as the policy keeps, and on the disks that it uses
+    as_is: _Curves  # with as many copies as the policy keeps in memory
     ceiling: float
     measured: float
     unplaced: float  # hits of which it is not known how much memory they need
@@ -110,10 +110,9 @@ def _curve(traffic: Sequence[Traffic], factors: Sequence[float], sizes: Callable
 
 
 def _rates(traffic: Sequence[Traffic], pool: Circumstances) -> _Rates:
-    def curves(*, copies: float, uses_all_disks: bool) -> _Curves:
+    def curves(*, copies: float) -> _Curves:
         def sizes(has: Capacity, memory_factor: float, disk_factor: float) -> _Sizes:
-            disk = has.disk if uses_all_disks else has.disk - has.idle_disk
-            return memory_factor * has.memory / copies, disk_factor * disk
+            return memory_factor * has.memory / copies, disk_factor * has.disk
 
         return _Curves(
             memory=_curve(traffic, FACTORS, lambda has, factor: sizes(has, factor, 1)),
@@ -121,10 +120,10 @@ def _rates(traffic: Sequence[Traffic], pool: Circumstances) -> _Rates:
         )
 
     tallies = [tally for each in traffic for tally in each.tallies]
-    asked, single = sum(tally.asked for tally in tallies), curves(copies=1, uses_all_disks=True)
+    asked, single = sum(tally.asked for tally in tallies), curves(copies=1)
     return _Rates(
         single=single,
-        as_is=single if pool.policy == Keeper.name else curves(copies=max(1, pool.redundancy), uses_all_disks=False),
+        as_is=single if pool.policy == Keeper.name else curves(copies=max(1, pool.redundancy)),
         ceiling=_curve(traffic, [np.inf], lambda _, factor: (factor, 0))[np.inf],
         measured=round(sum(tally.found for tally in tallies) / asked, 4),
         unplaced=sum(tally.unplaced for tally in tallies) / asked,

@@ -4,18 +4,15 @@ It is less than their sum, since some of the blocks in memory are on a disk too:
 eviction, and those that came from a disk. The share of the latter depends on the traffic, and on the size itself.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kvpool_common.api.roles import Role
-from kvpool_common.api.status import Disk, MemberStatus
+from kvpool_common.api.status import MemberStatus
 from kvpool_metaserver.sizing.tally import Floats, Tally, hits
 
 _WRITTEN_AHEAD = 0.25  # of memory
-_FULL = 0.9  # a disk makes room a segment at a time, so it is seldom quite full
 _SHARES = np.linspace(0, 1, 17)
 
 
@@ -24,7 +21,6 @@ class Capacity(NamedTuple):
 
     memory: int
     disk: int
-    idle_disk: int  # empty on one side of a prefill and decode split, while the other side's disks are full
 
     @property
     def total(self) -> int:
@@ -48,14 +44,7 @@ def distinct_blocks(tallies: Sequence[Tally], memory: Floats, disk: Floats) -> F
 
 
 def capacity_of(members: Sequence[MemberStatus]) -> Capacity:
-    disks: defaultdict[Role, list[Disk]] = defaultdict(list)
-    for member in members:
-        disks[member.role].append(member.disk)
-    sides = [(sum(disk.blocks for disk in side), sum(disk.capacity_blocks for disk in side)) for side in disks.values()]
-    empty = [room - held for held, room in sides if held < _FULL * room]
-    is_any_full = any(held >= _FULL * room > 0 for held, room in sides)
     return Capacity(
         memory=sum(member.capacity_blocks for member in members),
-        disk=sum(room for _, room in sides),
-        idle_disk=sum(empty) if is_any_full else 0,
+        disk=sum(member.disk.capacity_blocks for member in members),
     )

@@ -432,15 +432,6 @@ def test_the_summary_advises_on_the_disk_before_the_memory(disk, blocks, sentenc
     assert pool_with_disk(1000, disk).play(cycle(blocks, times=5)).summary.endswith(sentence)
 
 
-@pytest.mark.parametrize(("held_by_prefill", "keeper_hit_rate"), [(0, 0.8), (2000, None)])
-def test_keeper_gains_where_one_sides_disks_are_full_and_the_others_idle(held_by_prefill, keeper_hit_rate):
-    pool = Pool()
-    for port, (role, held) in enumerate({"decode": 2000, "prefill": held_by_prefill}.items(), 1):
-        pool.pods.append(Pod(pool, port, 100, role=role, disk={"capacity_blocks": 2000, "blocks": held}))
-
-    assert pool.play(cycle(3000, times=5)).keeper_hit_rate == keeper_hit_rate
-
-
 @pytest.mark.parametrize(
     ("held_back", "blocks", "holds", "costs_hits"),
     [(True, 2000, 1000, True), (False, 2000, 1000, False), (True, 2000, None, False), (True, 500, 100, False)],
