@@ -143,19 +143,20 @@ def _check_scheduling(pod: Pod, message: str) -> Diagnosis:
                 f"or remove spec.hugePageSize, and {RESTART}.",
                 transient=True,
             )
-    if "memory" in scarcest:
-        return Diagnosis(
-            Reason.INSUFFICIENT_MEMORY,
-            f"Pending, for lack of memory for engine and pool on {lacking['memory']} node(s). Add a node; or lower "
-            f"spec.size and {RESTART}.",
-            transient=True,
-        )
+    # Before memory, which the index of too large a disk makes scarce as well.
     sidecar = next(each for each in pod.spec.init_containers if each.name == names.SIDECAR)
     if SCRATCH_SPACE in scarcest and _has_disk(pod) and SCRATCH_SPACE in sidecar.resources.requests:
         return Diagnosis(
             Reason.INSUFFICIENT_DISK,
             f"Pending, for lack of {SCRATCH_SPACE} for the disk's emptyDir on {lacking[SCRATCH_SPACE]} node(s). Lower "
             f"spec.disk.size or choose another spec.disk.volume, and {RESTART}.",
+            transient=True,
+        )
+    if "memory" in scarcest:
+        return Diagnosis(
+            Reason.INSUFFICIENT_MEMORY,
+            f"Pending, for lack of memory for engine and pool on {lacking['memory']} node(s). Add a node; or lower "
+            f"spec.size and {RESTART}.",
             transient=True,
         )
     return Diagnosis(Reason.PODS_STARTING, f"Pending. The scheduler says: {message}")

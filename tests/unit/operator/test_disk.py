@@ -256,6 +256,7 @@ NOT_MOUNTED = {"conditions": [{"type": "PodReadyToStartContainers", "status": "F
     ("its_pool", "status", "reason", "words"),
     [
         (with_disk(), unscheduled(SCRATCH), "InsufficientDisk", "Lower spec.disk.size"),
+        (with_disk(), unscheduled(f"{SCRATCH}, 3 Insufficient memory"), "InsufficientDisk", "Lower spec.disk.size"),
         (with_disk(CLAIM), unscheduled(SCRATCH), "PodsStarting", "The scheduler says"),
         (with_disk(NFS), NOT_MOUNTED, "PodsStarting", "fails to mount"),
         (pool(), NOT_MOUNTED, "PodsStarting", "not sharing yet"),
