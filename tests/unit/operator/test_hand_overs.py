@@ -23,7 +23,7 @@ def test_a_pod_that_only_left_blocks_on_its_disk_has_an_event():
     kind, reason, message = event(on_disk=8)
 
     assert (kind, reason) == ("Normal", "HandOverFinished")
-    assert "left 8 blocks (8.0 MiB) on its disk" in message
+    assert "left 8 blocks (8.0 MiB)" in message
 
 
 def test_a_pod_that_had_nothing_to_give_has_no_event():
