@@ -173,6 +173,18 @@ def test_another_models_files_are_left_alone_until_they_are_a_week_old(pods):
     run("second", lambda *_: eventually(lambda: not pods.files()))
 
 
+def test_a_disk_that_ends_with_the_pod_keeps_to_its_size_when_the_model_changes(pods):
+    pod = pods.start("--disk-ephemeral", rows=128)
+    pod.save(prompts("old", 30))
+    pod.engine.close()
+    pod.engine = pods.attach(pod.sidecar, block_bytes=BLOCK // 2)
+
+    pod.save(prompts("new", 60))
+
+    assert pod.disk["blocks"] == pod.disk["capacityBlocks"] > 128
+    assert pods.bytes_used() <= pod.disk["size"]
+
+
 def test_with_no_token_a_folder_that_others_can_write_is_not_used(pods):
     pod = pods.start()
     pod.save(chains := prompts("old", 5))

@@ -28,6 +28,7 @@ from kvpool_sidecar.disk.health import Health, Trouble
 from kvpool_sidecar.disk.segment import LockedFile, Segment
 from kvpool_sidecar.disk.store import DiskStore
 from kvpool_sidecar.local_pool import LocalPool
+from kvpool_sidecar.settings import DiskSettings
 
 ORPHAN_DAYS = 7  # after which one that no pod has taken is removed
 
@@ -47,15 +48,16 @@ class Context(NamedTuple):
 
 
 class Tenancy:
-    """For one token and one carving. `size` is as it was set, and `room` what this pod can use of that."""
+    """For one token and one carving. `room` is what this pod can use of the size that was set."""
 
     def __init__(
-        self, context: Context, folder: Folder, header: Header, labels: list[str], *, size: int, room: int
+        self, context: Context, folder: Folder, header: Header, labels: list[str], *, settings: DiskSettings, room: int
     ) -> None:
         self.folder, self.header = folder, header
         self.labels = labels  # of the engines that have attached, the latest last
         self._pool, self._store, self._health, self._allowance, self._others_reset_at = context
-        self._size, self._usual = size, usual_segment(room, header.block_bytes)
+        self._size, self._is_ephemeral = settings.size, settings.ephemeral
+        self._usual = usual_segment(room, header.block_bytes)
         self._room = room if header.block_bytes <= MAX_BLOCK_BYTES else 0
         self._adopted_at: dict[Segment, int] = {}  # those that were other pods'
         self._unsynced: set[Segment] = set()
@@ -233,9 +235,8 @@ class Tenancy:
     def _make_room(self, size: int) -> int:
         """Return how much of it the volume has."""
         total, _, free = shutil.disk_usage(self.folder.path)
-        if not total:  # it does not say
-            return size
-        if free - size < total * _TIGHT_SHARE:
+        # The kubelet evicts a pod whose emptyDir outgrows its limit, however much room the node has.
+        if self._is_ephemeral or (total and free - size < total * _TIGHT_SHARE):
             with self.folder.turn():
                 freed = 0
                 for file in self._orphans(lambda label: label not in self.labels):
@@ -244,7 +245,7 @@ class Tenancy:
                         file.remove()
                         os.ftruncate(file.fd, 0)  # its room comes back now, and not when it is closed
             free = shutil.disk_usage(self.folder.path).free
-        return max(0, free - _KEPT_FREE_BYTES)
+        return max(0, free - _KEPT_FREE_BYTES) if total else size  # some volumes do not say
 
     def _give_up(self, segment: Segment) -> None:
         self._store.drop(segment)

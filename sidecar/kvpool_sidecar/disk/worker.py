@@ -237,7 +237,7 @@ class DiskWorker:
         room = size
         if most is not None and most < size // slot_bytes:
             room = min(size, disk_size_for(most, header.block_bytes))
-        tenancy = Tenancy(self._context, folder, header, labels, size=size, room=room)
+        tenancy = Tenancy(self._context, folder, header, labels, settings=self.settings, room=room)
         if room < size:
             self._health.note(Trouble.NO_MEMORY, tenancy.capacity, seconds=math.inf)
         elif not tenancy.capacity:
