@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from kvpool.protocol import deadlines
-from kvpool_common.process import set_up_logging, stop_requested
+from kvpool_common.process import StateLog, set_up_logging, stop_requested
 from kvpool_sidecar.crashes import STEADY_SECONDS, CrashLoop, records
 from kvpool_sidecar.settings import Settings
 from kvpool_sidecar.storage.memory_file import memory_file_in_place_of
@@ -100,9 +100,8 @@ def _run_daemon(settings: Settings, stop: threading.Event, signals: int, crash_l
     elif stop.is_set():
         daemon.terminate()
     with suppress(subprocess.TimeoutExpired):
-        daemon.wait(_wait_for_hand_over(heartbeats, settings.hand_over_seconds))
-    daemon.kill()
-    status = daemon.wait()
+        daemon.wait(_wait_for_hand_over(daemon.pid, heartbeats, settings.hand_over_seconds))
+    status = _kill_and_reap(daemon, stop)
     os.close(heartbeats)
     relay.join(HEARTBEAT_SECONDS)  # no longer: the daemon's NIXL agent has the pipe too, and may be slow to die
     return _DaemonRun(status, froze, served_seconds)
@@ -118,6 +117,8 @@ def _watch(
         if signals in readable:
             stop.wait(HEARTBEAT_SECONDS)  # its handler is about to set it
         elif not readable:
+            if _is_held(daemon):
+                break
             silent += 1
         elif os.read(heartbeats, 4096):
             first_beat = first_beat or time.monotonic()
@@ -132,15 +133,45 @@ def _watch(
     return False, served_seconds
 
 
-def _wait_for_hand_over(heartbeats: int, seconds: float) -> float:
+def _wait_for_hand_over(daemon: int, heartbeats: int, seconds: float) -> float:
     """A daemon that is told to stop beats for as long as it hands over. Return how long it still has to end."""
     last_beat = time.monotonic()
     deadline = last_beat + seconds
-    while time.monotonic() < deadline and select.select([heartbeats], [], [], deadlines.STOP_DAEMON)[0]:
-        if not os.read(heartbeats, 4096):
+    while time.monotonic() < last_beat + deadlines.STOP_DAEMON:
+        if not select.select([heartbeats], [], [], HEARTBEAT_SECONDS)[0]:
+            if _is_held(daemon):
+                return 0.0
+        elif not os.read(heartbeats, 4096):
             break
-        last_beat = time.monotonic()
+        elif last_beat < deadline:
+            last_beat = time.monotonic()
     return max(0.0, last_beat + deadlines.STOP_DAEMON - time.monotonic())
+
+
+def _kill_and_reap(daemon: subprocess.Popen[bytes], stop: threading.Event) -> int:
+    """Return its status. One that the kernel holds is not awaited once the sidecar is to stop."""
+    daemon.kill()
+    log = StateLog()
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return daemon.wait(HEARTBEAT_SECONDS)
+        if _is_held(daemon.pid):
+            log.note(
+                logging.ERROR,
+                "The daemon has ended, but the kernel holds it, with its ports and files, until a device answers. "
+                "No other can start until then. Check the disk, or the server behind it.",
+            )
+            if stop.is_set():
+                return -signal.SIGKILL
+
+
+def _is_held(daemon: int) -> bool:
+    """Whether all that is left of it is threads in uninterruptible sleep, as in a call to a disk that is stuck."""
+    states = set()
+    for thread in Path(f"/proc/{daemon}/task").glob("*"):
+        with suppress(OSError):  # it has just ended
+            states.add((thread / "stat").read_bytes().rpartition(b") ")[2][:1])
+    return states == {b"Z", b"D"}
 
 
 def _relay_log(output: IO[bytes], crash_loop: CrashLoop) -> None:
