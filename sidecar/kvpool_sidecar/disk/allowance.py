@@ -23,9 +23,12 @@ class Allowance:
         left = min(debt - self._rate * max(0.0, now - at), self._rate * DAY_SECONDS)
         self._debt, self._debt_at = max(left, self.debt(now)), now
 
+    def is_used_up(self, now: float) -> bool:
+        return now < self._shut_until
+
     def admit(self, blocks: int, slot_bytes: int, now: float) -> int:
         """Return how many of them may be written."""
-        if now < self._shut_until:
+        if self.is_used_up(now):
             return 0
         allowed = max(0, int((self._rate * DAY_SECONDS - self.debt(now)) // slot_bytes))
         if allowed < blocks:

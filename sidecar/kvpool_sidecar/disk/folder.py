@@ -37,17 +37,17 @@ class Folder:
         self.path = parent / self.secret.folder_name
 
     def make(self) -> None:
-        """Also shows whether it can be written."""
+        """Also shows whether it can be written, without writing."""
         make_folder(self.path)
         status = self.path.lstat()
         if not self.token and (status.st_uid != os.geteuid() or status.st_mode & 0o002):
             raise PermissionError(errno.EACCES, f"With no token, {self.path} must be this user's alone")
-        (self.path / _TURN).touch(0o600)
+        os.close(self._open_turn())
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """To look at an orphan is to lock it, which hides it from others. So pods take turns, unless one is frozen."""
-        fd = os.open(self.path / _TURN, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        fd = self._open_turn()
         try:
             for _ in range(_TURN_TRIES):
                 with suppress(BlockingIOError):
@@ -58,12 +58,18 @@ class Folder:
         finally:
             os.close(fd)
 
-    def orphans(self, wanted: Callable[[str], bool], *, besides: set[str]) -> Iterator[LockedFile]:
-        """Lock and yield those whose labels are wanted."""
+    def orphans(
+        self, wanted: Callable[[str], bool], *, besides: set[str], on_error: Callable[[OSError], None]
+    ) -> Iterator[LockedFile]:
+        """Lock and yield those whose labels are wanted. One that cannot be opened does not hide the others."""
         for name in set(os.listdir(self.path)) - besides:
             if (parts := _SEGMENT.fullmatch(name)) and wanted(parts[1]):
-                with suppress(BlockingIOError, FileNotFoundError, IsADirectoryError):
+                try:
                     yield LockedFile(self.path / name)
+                except (BlockingIOError, FileNotFoundError, IsADirectoryError):
+                    continue
+                except OSError as error:
+                    on_error(error)
 
     def open(self, file: LockedFile) -> Segment:
         """Raises Damaged."""
@@ -92,6 +98,9 @@ class Folder:
             self._sync()
             for earlier in times:
                 (self.path / f"{label}.{earlier}.reset").unlink(missing_ok=True)
+
+    def _open_turn(self) -> int:
+        return os.open(self.path / _TURN, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
     def _sync(self) -> None:
         fd = os.open(self.path, os.O_RDONLY)

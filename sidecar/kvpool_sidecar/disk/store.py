@@ -184,6 +184,11 @@ class DiskStore:
                 stamps = stamps[stamps > 0]
                 yield UnsavedTable(segment, pages, int(stamps.mean()) if len(stamps) else 0)
 
+    def note_unsaved(self, table: UnsavedTable) -> None:
+        """Its write has failed."""
+        with self._lock:
+            self._pages[self._span_of(table.segment).start // PAGE_ROWS + np.array(list(table.pages))] = _CHANGED
+
     # For the directory's reporter.
 
     def start_reports(self) -> None:

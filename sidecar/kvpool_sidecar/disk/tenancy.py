@@ -13,12 +13,13 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kvpool.protocol.layout import Header
+from kvpool.protocol.layout import PAGE_BYTES, Header
 from kvpool_common.api.defaults import DAY_SECONDS
 from kvpool_sidecar.disk import adoption
 from kvpool_sidecar.disk.allowance import Allowance
@@ -61,6 +62,7 @@ class Tenancy:
         self._room = room if header.block_bytes <= MAX_BLOCK_BYTES else 0
         self._adopted_at: dict[Segment, int] = {}  # those that were other pods'
         self._unsynced: set[Segment] = set()
+        self._unremoved: list[LockedFile] = []  # void, and kept locked so that no pod adopts them
         self._may_grow = self._failed_to_grow = self._has_read_resets = False
         self._store.open(header.pool_id, capacity=self.capacity)
 
@@ -72,13 +74,13 @@ class Tenancy:
     def slot_bytes(self) -> int:
         return self._usual.slot_bytes
 
-    def keep_up(self, *, others_reset_at: int | None) -> None:
+    def keep_up(self) -> None:
         """Call this about once a second. Raises OSError."""
         self._may_grow = False
         if not self._has_read_resets:  # once, or a time that each pod passes on a little late would creep on for ever
             with self._health.watching():
                 self._store.earlier_reset_at, self._has_read_resets = self._last_noted_reset(), True
-        self._hear_of_reset(others_reset_at or 0)
+        self._remove_void_files()
         self._check_files()
         if rows_in(self._unused_bytes, self._usual):
             with self._health.watching(), self.folder.turn():
@@ -86,12 +88,14 @@ class Tenancy:
             self._take(chosen)
         else:
             self._may_grow = True  # after a reset
-        if self._failed_to_grow:
+        # Only a file can tell the next sidecar of the debt, and a reset leaves none.
+        if self._failed_to_grow or (not self._store.rows and self._allowance.debt(self._seconds())):
             self.grow(1)
 
     def grow(self, rows: int) -> None:
         """Add segments until so many rows are free, as far as there is room."""
-        self._failed_to_grow = False
+        if self._may_grow:
+            self._failed_to_grow = False
         while self._may_grow and self._store.free_rows < rows:
             wanted = min(self._usual.rows, Geometry.within(self._unused_bytes, self.header.block_bytes).rows)
             if not wanted:
@@ -99,11 +103,12 @@ class Tenancy:
             try:
                 with self._health.watching():
                     self._create(self._usual._replace(rows=wanted))
+                self._health.clear(Trouble.FULL)
             except OSError as error:
                 self._health.note_write_error(error)
                 self._may_grow, self._failed_to_grow = False, True
 
-    def _hear_of_reset(self, at: int) -> None:
+    def hear_of_reset(self, at: int) -> None:
         """The directory may learn only now of a reset from before an adoption. Raises OSError."""
         missed = [each for each, adopted_at in self._adopted_at.items() if each.state.void_before < at <= adopted_at]
         for segment in missed:
@@ -125,14 +130,21 @@ class Tenancy:
                 self._give_up(segment)
 
     def save_tables(self, *, with_times: bool) -> None:
-        """Raises OSError."""
-        for segment, pages, used_at in self._store.unsaved_tables(with_times=with_times):
-            with self._health.watching():
-                self._allowance.spend(segment.write_table(pages), self._seconds())
-                segment.write_state(segment.state._replace(used_at=used_at, **self._debt()))
+        """What fails is tried again the next time. Times alone are not worth writes beyond the allowance."""
+        can_afford_times = not self._allowance.is_used_up(self._seconds())
+        for table in self._store.unsaved_tables(with_times=with_times and can_afford_times):
+            segment, pages, used_at = table
+            try:
+                with self._health.watching():
+                    self._allowance.spend(segment.write_table(pages) + PAGE_BYTES, self._seconds())
+                    segment.write_state(segment.state._replace(used_at=used_at, **self._debt()))
                 self._unsynced.add(segment)
+            except OSError as error:
+                self._health.note_write_error(error)
+                self._store.note_unsaved(table)
         while with_times and self._unsynced:  # a kill loses nothing without this, but the machine's crash would
-            self._unsynced.pop().file.sync()
+            with self._health.reporting_errors(), self._health.watching():
+                self._unsynced.pop().file.sync()
 
     def remove_old_orphans(self) -> None:
         """Raises OSError."""
@@ -142,16 +154,15 @@ class Tenancy:
                     file.remove()
 
     def give_up_all(self, *, remove: bool) -> None:
+        if remove:
+            self._unremoved += [self._drop(segment) for segment in self._store.segments]
         for segment in self._store.segments:
-            if remove:
-                with self._health.reporting_errors(), self._health.watching():
-                    segment.file.remove()
             self._give_up(segment)
+        self._remove_void_files()
 
     def end(self, *, remove: bool) -> None:
         if not remove:
-            with self._health.reporting_errors():
-                self.save_tables(with_times=True)
+            self.save_tables(with_times=True)
         self.give_up_all(remove=remove)
 
     @property
@@ -159,16 +170,38 @@ class Tenancy:
         return self._room - sum(segment.size for segment in self._store.segments)
 
     def _orphans(self, wanted: Callable[[str], bool]) -> Iterator[LockedFile]:
-        return self.folder.orphans(wanted, besides={segment.file.path.name for segment in self._store.segments})
+        own = {segment.file.path.name for segment in self._store.segments}
+        return self.folder.orphans(wanted, besides=own, on_error=self._health.note_write_error)
+
+    def _remove_void_files(self) -> None:
+        files, self._unremoved = self._unremoved, []
+        while files:
+            with self._health.watching():  # also over the closing of the file, which is what frees its room
+                try:
+                    files[-1].remove()
+                except OSError as error:
+                    self._health.note_write_error(error)
+                    self._unremoved.append(files[-1])
+                del files[-1]
+
+    @contextmanager
+    def _removing_if_unreadable(self, file: LockedFile) -> Iterator[None]:
+        """Or else one bad sector would end each adoption, and the disk would never be used."""
+        try:
+            yield
+            return
+        except Damaged:
+            self._health.note(Trouble.DAMAGED)
+        except OSError as error:
+            self._health.note(Trouble.UNREADABLE, error.strerror)
+        file.remove()
 
     def _open_orphans(self) -> Iterator[Segment]:
         for file in self._orphans(self.labels.__contains__):
-            size = os.fstat(file.fd).st_size
-            try:
+            size, segment = os.fstat(file.fd).st_size, None
+            with self._removing_if_unreadable(file):
                 segment = self.folder.open(file)
-            except Damaged:
-                self._health.note(Trouble.DAMAGED)
-                file.remove()
+            if segment is None:
                 continue
             if size < segment.size:
                 self._health.note(Trouble.CUT_SHORT)
@@ -204,6 +237,7 @@ class Tenancy:
                 if self._load(segment, void_before=max(noted, self._store.reset_at)):
                     self._adopted_at[segment] = self._pool.now()
         self._may_grow = True
+        self._health.clear(Trouble.NO_DIRECTORY)
         if self._store.blocks > before:
             logging.info("Adopted %d blocks from the disk.", self._store.blocks - before)
 
@@ -212,8 +246,12 @@ class Tenancy:
         self._allowance.inherit(state.debt, at=state.debt_at / 1e9, now=now / 1e9)
         # A file from a machine whose clock is ahead must not void what is written to it from now on.
         state = state._replace(owner=self.header.pool_id, void_before=min(max(void_before, state.void_before), now))
+        records = None
         with self._health.watching():
-            records, damaged_pages = segment.read_table()
+            with self._removing_if_unreadable(segment.file):
+                records, damaged_pages = segment.read_table()
+            if records is None:
+                return False
             segment.write_state(state)
         if damaged_pages:
             self._health.note(Trouble.DAMAGED)
@@ -248,10 +286,15 @@ class Tenancy:
         return max(0, free - _KEPT_FREE_BYTES) if total else size  # some volumes do not say
 
     def _give_up(self, segment: Segment) -> None:
+        file = self._drop(segment)
+        with self._health.watching():
+            file.release()
+
+    def _drop(self, segment: Segment) -> LockedFile:
         self._store.drop(segment)
         self._adopted_at.pop(segment, None)
         self._unsynced.discard(segment)
-        segment.file.release()
+        return segment.file
 
     def _last_noted_reset(self) -> int:
         return min(self.folder.last_reset(self.labels), self._pool.now())

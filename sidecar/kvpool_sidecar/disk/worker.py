@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -117,22 +118,22 @@ class DiskWorker:
 
     def keep(self, offer: Offer) -> Iterator[int]:
         """Write a leaving pool's last copies, and yield how many more are on a disk. Raises StalePool."""
-        done = 0
-        while not self._health.is_stuck and not self._closed:
-            with self._turn:
-                if self._open is None or done >= min(len(offer.keys), self._open[0].capacity):
+        batches = self._write_last_copies(offer)
+        thread = ThreadPoolExecutor(1, "disk-call")  # so that a disk that gets stuck does not hold up the caller
+        while not self._health.is_stuck:
+            batch = thread.submit(next, batches, None)
+            while not wait([batch], _IDLE_SECONDS).done:
+                if self._health.is_stuck:
                     return
-                tenancy, writer = self._open
-                batch = offer.part(slice(done, min(done + writer.batch_blocks, tenancy.capacity)))
-                done += len(batch.keys)
-                kept = writer.write_last_copies(batch)
-                self._try(lambda: tenancy.save_tables(with_times=False))  # noqa: B023 (it is called at once)
+            if (kept := batch.result()) is None:
+                return
             yield kept
 
     def close(self) -> None:
         def save_and_release() -> None:
             with self._turn:
                 self._follow_reset()
+                self._note_reset()  # in case the volume has refused it before
                 self._close_tenancy(remove=False)
 
         self._closed = True
@@ -150,6 +151,19 @@ class DiskWorker:
             drive_writes_per_day=round(rate * DAY_SECONDS / self.settings.size, 3),
             held_back=self._health.held_back > 0,
         )
+
+    def _write_last_copies(self, offer: Offer) -> Iterator[int]:
+        done = 0
+        while not self._closed:
+            with self._turn:
+                if self._open is None or done >= min(len(offer.keys), self._open[0].capacity):
+                    return
+                tenancy, writer = self._open
+                batch = offer.part(slice(done, min(done + writer.batch_blocks, tenancy.capacity)))
+                done += len(batch.keys)
+                kept = writer.write_last_copies(batch)
+                tenancy.save_tables(with_times=False)
+            yield kept
 
     def _run(self) -> None:
         waiting: list[Callable[[], None]] = []
@@ -177,8 +191,8 @@ class DiskWorker:
         if self._open:
             tenancy, writer = self._open
             writer.write_next()
-            self._try(lambda: self._tables.run_if_due(lambda: tenancy.save_tables(with_times=False)))
-            self._try(lambda: self._times.run_if_due(lambda: tenancy.save_tables(with_times=True)))
+            self._tables.run_if_due(lambda: tenancy.save_tables(with_times=False))
+            self._times.run_if_due(lambda: tenancy.save_tables(with_times=True))
             self._try(lambda: self._clean_up.run_if_due(tenancy.remove_old_orphans))
 
     def _follow_carving(self) -> None:
@@ -196,6 +210,7 @@ class DiskWorker:
             self._note_reset()
             if self._open:
                 self._open[0].give_up_all(remove=True)
+                self._upkeep.hurry()
             self._store.reset_at = reset_at
 
     def _note_reset(self) -> None:
@@ -216,11 +231,13 @@ class DiskWorker:
                 self._open_tenancy(folder, header, labels)
             elif self._open[0].header == header:
                 self._open[0].labels = labels
+        if self._open:  # first, since it must take effect also on a volume that cannot be written
+            self._open[0].hear_of_reset(self._reporter.others_reset_at or 0)
         with self._health.watching():
             folder.make()
         self._note_reset()
         if self._open:
-            self._open[0].keep_up(others_reset_at=self._reporter.others_reset_at)
+            self._open[0].keep_up()
 
     def _folder_of_token(self) -> Folder | None:
         """No later sidecar could read what was written under a token that has been replaced."""
