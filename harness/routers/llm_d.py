@@ -2,9 +2,9 @@
 
 - It indexes full attention and MLA only, by the chain of tokens, extra keys and adapter.
 - It drops a store whose parent it does not know. It knows a hash while some medium has it.
-- It counts stores, so a block that was stored twice stays after one removal.
+- It counts each medium's stores, so a block that was stored twice stays after one removal.
 - `AllBlocksCleared` clears all media, and an engine's restart clears nothing.
-- It scores a medium that it does not know as highly as the GPU.
+- It has no sensible weight for a medium that it does not know.
 
 An event about the pool that these rules would drop or misread is listed in `faults`.
 """
@@ -12,13 +12,14 @@ An event about the pool that these rules would drop or misread is listed in `fau
 from collections import Counter
 
 INDEXED_KINDS = ("full_attention", "mla_attention")
+MEDIA = ("GPU", "CPU", "STORAGE")
 
 
 class LlmD:
     def __init__(self):
         self.faults = []
-        self.described = {"GPU": {}, "CPU": {}}  # by hash and group: all that the latest store said about the block
-        self._stores = {"GPU": Counter(), "CPU": Counter()}  # by hash and group
+        self.described = {medium: {} for medium in MEDIA}  # by hash and group: all that the latest store said
+        self._stores = {medium: Counter() for medium in MEDIA}  # by hash and group
         self._keys = {}  # the router's own, by the engine's hash
 
     def apply(self, event):
@@ -38,8 +39,8 @@ class LlmD:
         return len(+self._stores[medium])
 
     def matched(self, tokens, block, *, medium="CPU", lora=None, salt=None):
-        """Return how many leading tokens of a text are in this medium."""
-        held = {self._keys[name] for name, _ in +self._stores[medium]}
+        """Return how many leading tokens of a text are in this medium, or in any of several such as "CPU STORAGE"."""
+        held = {self._keys[name] for each in medium.split() for name, _ in +self._stores[each]}
         key, start = None, 0
         while start + block <= len(tokens):
             extra = tuple(filter(None, [lora, None if start else salt]))
@@ -78,7 +79,7 @@ class LlmD:
         return any(each == name for stores in self._stores.values() for each, _ in +stores)
 
     def _fault(self, medium, what, event):
-        if medium == "CPU":
+        if medium != "GPU":
             self.faults.append((what, event))
 
 

@@ -33,9 +33,9 @@ class Indexer:
         self._post("/unregister", instance_id=pod)
 
     def matched(self, pod, tokens, **named):
-        """Return the leading tokens on the pod's GPU, and those on its GPU or in its host memory."""
-        found = self._post("/query", token_ids=tokens, **named)["instances"].get(str(pod), {"gpu": 0, "cpu": 0})
-        return found["gpu"], found["cpu"]
+        """Return the leading tokens on the pod's GPU, how far its host memory continues them, and how far its disk."""
+        found = self._post("/query", token_ids=tokens, **named)["instances"].get(str(pod))
+        return (found["gpu"], found["cpu"], found["disk"]) if found else (0, 0, 0)
 
     def _post(self, route, **body):
         data, headers = json.dumps(body | {"model_name": "m"}).encode(), {"Content-Type": "application/json"}

@@ -92,7 +92,7 @@ class Sidecar:
         self.departure = Departure(
             settings, pool, self._engines, self._directory, self._peers, self._reporter, self._disk
         )
-        services = Services(pool, fetcher, self._directory, self._reporter, counters, self._disk)
+        services = Services(pool, fetcher, self._directory, self._reporter, counters, self._disk, disk_store)
         self._engine_server = EngineServer(file, self._engines, services)
         self._has_served = False
         # Only as a container's first process does the supervisor have a cgroup to itself.

@@ -35,3 +35,7 @@ def held(tokens, salt=None):
     session, maker, _ = inside.connector()._manager.pool
     keys = maker.derive_each([block_key(each, 0) for each in request.block_hashes])
     return leading(session.lookup(keys)) * inside.core().scheduler.block_size
+
+
+def wait_for_disk():
+    inside.connector()._manager.pool.session.sync_directory()

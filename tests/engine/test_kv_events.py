@@ -12,6 +12,7 @@ from harness.engine.nursery import BLOCK, complete, nixl, prompt
 from harness.routers.subscriber import Subscriber, events_config
 from harness.support import eventually
 from kvpool.protocol.layout import size_for
+from kvpool_sidecar.disk.format import disk_size_for
 from tests.engine.test_data_parallel import IN_ONE_POD, two_ports  # noqa: F401 (a fixture)
 from tests.engine.test_multimodal import IMAGE, OTHER_IMAGE
 from tests.engine.test_multimodal import TEXT as WITH_IMAGE
@@ -19,8 +20,8 @@ from tests.engine.test_multimodal import TEXT as WITH_IMAGE
 pytestmark = pytest.mark.conformance
 
 TEXT = prompt(200, seed=1)
-SLOTS = 16
-SMALL_POOL = size_for(SLOTS, 128 << 10)  # in blocks of `dense`
+SLOTS, DISK_ROWS = 16, 32
+SMALL_POOL, SMALL_DISK = size_for(SLOTS, 128 << 10), disk_size_for(DISK_ROWS, 128 << 10)  # in blocks of `dense`
 
 _seeds = itertools.count(100)
 
@@ -41,8 +42,8 @@ def expect(events, tokens, text=TEXT, block=BLOCK, **named):
     eventually(lambda: events.router.matched(text, block, **named) == tokens)
 
 
-def assert_described_as_by_vllm(events):
-    ours, theirs = events.router.described["CPU"], events.router.described["GPU"]
+def assert_described_as_by_vllm(events, medium="CPU"):
+    ours, theirs = events.router.described[medium], events.router.described["GPU"]
     assert ours
     assert ours == {block: theirs.get(block) for block in ours}
 
@@ -96,6 +97,45 @@ def test_a_reset_of_the_engine_is_told_at_once_and_what_the_pool_keeps_is_announ
     engine.call("reload_weights", "model.norm.weight")
     engine.generate(TEXT, 2)
     eventually(lambda: events.router.blocks() == 0)
+
+
+def test_a_prompt_that_leaves_memory_stays_announced_for_as_long_as_the_disk_has_it(fleet, engines, events, tmp_path):
+    disk = "--disk-dir", str(tmp_path), "--disk-size", str(SMALL_DISK), "--disk-write-rate", "1Gi"
+    sidecar = fleet.sidecar(*disk, size=SMALL_POOL)
+    engine = announcing(engines, "dense", sidecar, events)
+
+    def use(blocks):
+        for _ in range(blocks // 2):
+            engine.generate(prompt(2 * BLOCK + 1, next(_seeds)), 1)
+            engine.call("tests.engine.event_probes:wait_for_disk")
+
+    def expect_in(*, memory, disk):
+        expect(events, memory)
+        expect(events, disk, medium="STORAGE")
+
+    engine.generate(TEXT, 1)
+    expect(events, 192)
+    use(SLOTS)
+    expect_in(memory=0, disk=192)
+    assert_described_as_by_vllm(events, "STORAGE")
+
+    assert engine.call("reset_prefix_cache")
+    expect(events, 0, medium="GPU")
+    expect_in(memory=0, disk=192)
+    assert engine.generate(TEXT, 1).cached == 192
+    expect_in(memory=192, disk=192)
+
+    sidecar.kill()
+    expect_in(memory=0, disk=0)
+    sidecar.start()
+    expect_in(memory=192, disk=192)
+
+    use(SLOTS + DISK_ROWS + 8)
+    expect_in(memory=0, disk=0)
+    eventually(lambda: events.router.blocks("STORAGE") == sidecar.get("/v1/classes")["disk"]["blocks"] > 0)
+
+    sidecar.post("/v1/reset")
+    eventually(lambda: events.router.blocks("STORAGE") == 0)
 
 
 def test_fetched_and_handed_over_blocks_are_announced(fleet, engines, events):

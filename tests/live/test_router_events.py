@@ -9,7 +9,7 @@ import pytest
 from harness.support import eventually, hashes_of
 from kvpool.engine.events import thread
 from kvpool.engine.events.announcer import Announcer
-from kvpool.engine.events.blocks import Removed, Run
+from kvpool.engine.events.blocks import Medium, Removed, Run
 from kvpool.engine.events.stream import Stream
 from kvpool.engine.events.thread import EventThread
 from kvpool.engine.scheduler.manager import PoolManager
@@ -24,7 +24,7 @@ class Announcing:
     """An engine's parts, and the router that hears them."""
 
     def __init__(self, sidecar):
-        self.known, self.clears = set(), 0
+        self.known, self.on_disk, self.clears = set(), set(), 0
         self.session = Engine(sidecar.socket)
         self.manager = PoolManager(SaveQueue(ranks=1, next_job=int, clock=float), float)
         self.thread = EventThread(self.manager, CacheGroup(0, block_tokens=1), Stream(self))
@@ -53,13 +53,20 @@ class Announcing:
 
     def publish_clear(self):
         self.known.clear()
+        self.on_disk.clear()
         self.clears += 1
 
     def prepare(self, events):
         def publish():
             for event in events:
-                assert all((each in self.known) == isinstance(event, Removed) for each in event.hashes)
-                self.known ^= set(event.hashes)
+                known = self.on_disk if event.medium == Medium.DISK else self.known
+                if isinstance(event, Removed):
+                    assert known.issuperset(event.hashes)
+                    known.difference_update(event.hashes)
+                else:
+                    assert known.isdisjoint(event.run.hashes)
+                    assert event.run.parent in {None} | self.known | self.on_disk
+                    known.update(event.run.hashes)
 
         return publish
 

@@ -16,8 +16,9 @@ from harness.routers.subscriber import Subscriber, events_config
 from harness.support import eventually
 from kvpool.engine.events.thread import ROUND_SECONDS
 from kvpool.protocol.layout import size_for
+from kvpool_sidecar.disk.format import disk_size_for
 
-SLOTS = 40
+SLOTS, DISK_ROWS, BLOCK_BYTES = 40, 64, 128 << 10
 ROUNDS = 3  # of each fault
 SALT = "tenant"
 FAULTS = ("nothing", "kill_daemon", "restart_engine", "reset_pool", "reset_engine", "reset_both")
@@ -28,9 +29,9 @@ _greetings = count(1 << 20)
 class Pod:
     """Its engine has no prefix cache of its own, since the indexer counts the GPU's blocks among the host's."""
 
-    def __init__(self, number, fleet, engines, indexer, events):
+    def __init__(self, number, fleet, engines, indexer, events, *flags):
         self.number, self.events, self._engines, self._indexer = number, events, engines, indexer
-        self.sidecar = fleet.sidecar(size=size_for(SLOTS, 128 << 10))
+        self.sidecar = fleet.sidecar(*flags, size=size_for(SLOTS, BLOCK_BYTES))
         self._start_engine()
 
     def ask(self, text, salt):
@@ -45,8 +46,14 @@ class Pod:
 
     def told(self, text, salt):
         """What Dynamo says, and what llm-d's rules give."""
-        _, dynamo = self._indexer.matched(self.number, text, cache_salt=salt)
+        _, dynamo, _ = self._indexer.matched(self.number, text, cache_salt=salt)
         return dynamo, self.events.router.matched(text, BLOCK, salt=_on_the_wire(salt))
+
+    def told_with_disk(self, text):
+        """The leading tokens in memory, and in memory or on the disk. Dynamo and llm-d's rules must agree."""
+        _, *dynamo = self._indexer.matched(self.number, text)
+        llm_d = [self.events.router.matched(text, BLOCK, medium=each) for each in ("CPU", "CPU STORAGE")]
+        return tuple(dynamo) if dynamo == llm_d else None
 
     def nothing(self):
         pass
@@ -98,15 +105,19 @@ def _on_the_wire(salt):
 
 
 @pytest.fixture
-def pods(fleet, engines):
+def indexer(fleet):
+    with running(port := fleet.free_port(), "dynamo.indexer"):
+        yield Indexer(port, BLOCK)
+
+
+@pytest.fixture
+def pods(fleet, engines, indexer):
     fleet.metaserver()
-    port = fleet.free_port()
     with (
-        running(port, "dynamo.indexer"),
         Subscriber(fleet.free_port(), connect=True) as first,
         Subscriber(fleet.free_port(), connect=True) as second,
     ):
-        yield [Pod(number, fleet, engines, Indexer(port, BLOCK), each) for number, each in enumerate((first, second))]
+        yield [Pod(number, fleet, engines, indexer, each) for number, each in enumerate((first, second))]
 
 
 def test_after_evictions_resets_and_restarts_it_gives_what_each_pool_holds_of_the_blocks_used(pods):
@@ -132,3 +143,38 @@ def test_after_evictions_resets_and_restarts_it_gives_what_each_pool_holds_of_th
     print(f"{seen.total()} answers agreed. Of their prompts, the pools held: {dict(seen)}")
     assert min(seen[each] for each in ("none", "a part", "all")) > 100
     assert sum(each["peerHits"] for each in stats)
+
+
+def test_it_follows_a_prompt_to_the_disk_behind_a_head_that_stays_in_memory(fleet, engines, indexer, tmp_path):
+    fleet.metaserver()
+    disk = "--disk-dir", str(tmp_path), "--disk-size", str(disk_size_for(DISK_ROWS, BLOCK_BYTES))
+    head, seeds = prompt(2 * BLOCK, seed=1), count(3)
+    text = head + prompt(4 * BLOCK + 1, seed=2)
+    with Subscriber(fleet.free_port(), connect=True) as events:
+        pod = Pod(0, fleet, engines, indexer, events, *disk, "--disk-write-rate", "1Gi")
+
+        def use(blocks):
+            for _ in range(blocks // 4):
+                pod.engine.generate(head + prompt(4 * BLOCK + 1, next(seeds)), 1)
+                pod.engine.call("tests.engine.event_probes:wait_for_disk")
+
+        def expect(*, memory, with_disk):
+            eventually(lambda: pod.told_with_disk(text) == (memory * BLOCK, with_disk * BLOCK))
+
+        pod.engine.generate(text, 1)
+        expect(memory=6, with_disk=6)
+        use(SLOTS)
+        expect(memory=2, with_disk=6)
+        pod.reset_engine()
+        use(4)
+        expect(memory=2, with_disk=6)
+        use(DISK_ROWS + 8)
+        expect(memory=2, with_disk=2)
+
+        pod.engine.generate(text, 1)
+        use(SLOTS)
+        expect(memory=2, with_disk=6)
+        pod.reset_pool()
+        expect(memory=0, with_disk=0)
+        use(4)
+        expect(memory=2, with_disk=2)

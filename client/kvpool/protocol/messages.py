@@ -12,6 +12,7 @@ import msgspec
 
 PROTOCOL = 3
 MAX_FRAME_BYTES = 8 << 20
+DISK_KEYS = 2048  # that `FollowDisk` may name, and as many changes in its reply, so neither fills the socket's buffer
 
 _PREFIX = struct.Struct("<IQ")
 _encode = msgspec.msgpack.Encoder().encode
@@ -131,6 +132,12 @@ class Retire(Message):
     """The engine loads and saves no more. It stays attached to end its leases, and to count its requests."""
 
 
+class FollowDisk(Message):
+    """Ask whether the pod's disk has these blocks, and which have come or gone since this connection last asked."""
+
+    keys: bytes
+
+
 class Flush(Message):
     pass
 
@@ -180,6 +187,13 @@ class Progress(Message):
     seconds_left: float = 0.0  # as in `Found`
 
 
+class DiskNews(Message):
+    keys: bytes  # those that were asked about, and those that may have changed
+    present: bytes
+    has_gap: bool  # other keys may have changed too
+    has_more: bool
+
+
 class PoolInfo(Message):
     policy: str = "two-class"
     sharing: bool = False  # whether the metaserver answers
@@ -187,6 +201,7 @@ class PoolInfo(Message):
     peers_are_slow: bool = False  # for any of the pod's engines
     engines: int = 1  # that use the pool
     has_disk: bool = False
+    disk_size: int = 0  # in bytes, as it was set
 
     @property
     def can_fetch(self) -> bool:
@@ -209,10 +224,11 @@ Request = (
     | Reset
     | Withdraw
     | Retire
+    | FollowDisk
     | Flush
     | GetPoolInfo
 )
-Reply = Attached | Refused | Found | Granted | Counted | Progress | PoolInfo
+Reply = Attached | Refused | Found | Granted | Counted | Progress | DiskNews | PoolInfo
 
 M = TypeVar("M")
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.protocol import deadlines, messages
-from kvpool.protocol.keys import MAX_KEYS, NO_KEYS, Keys, Mask
+from kvpool.protocol.keys import MAX_KEYS, NO_KEYS, Keys, Mask, unpack_keys
 from kvpool.session.attachment import Attachment
 from kvpool.session.bypass_counts import BypassCounts
 from kvpool.session.connection import Call, Connection
@@ -32,6 +32,15 @@ OnMapping = Callable[[Mapping, threading.Event], None] | None
 class Located(NamedTuple):
     found: Mask  # in the local pool, or listed at a peer
     seconds: NDArray[np.float32]  # as in `messages.Found`
+
+
+class OnDisk(NamedTuple):
+    """As in `messages.DiskNews`."""
+
+    keys: Keys
+    present: Mask
+    has_gap: bool
+    has_more: bool
 
 
 class Pending(Generic[T]):
@@ -147,6 +156,12 @@ class Session:
         connection = self._connection_for_reads()
         call = self._start_slow(connection, next(self._ids), messages.Locate(_pack(keys)))
         return Pending(connection, call, finish)
+
+    def follow_disk(self, keys: Keys) -> Pending[OnDisk | None]:
+        """For one thread, which need not be the scheduler's. An answer that never comes leaves the connection alone."""
+        connection = self._connection_for_reads()
+        call = self._start_slow(connection, next(self._ids), messages.FollowDisk(_pack(keys)))
+        return Pending(connection, call, _on_disk)
 
     def lease_for_read(self, keys: Keys) -> Grant | None:
         """Lease the leading keys that are in the local pool, to read them."""
@@ -386,6 +401,12 @@ def _located(reply: messages.Reply | None, count: int) -> Located:
         if reply.seconds:
             located.seconds[:MAX_KEYS] = np.frombuffer(reply.seconds, np.float32)
     return located
+
+
+def _on_disk(reply: messages.Reply | None) -> OnDisk | None:
+    if not isinstance(reply, messages.DiskNews):
+        return None
+    return OnDisk(unpack_keys(reply.keys), np.frombuffer(reply.present, bool), reply.has_gap, reply.has_more)
 
 
 def _grant(lease: int, reply: messages.Reply | None) -> Grant | None:

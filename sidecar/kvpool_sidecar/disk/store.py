@@ -19,6 +19,7 @@ from kvpool.protocol.index import Rows
 from kvpool.protocol.keys import Indices, Keys, Mask, leading
 from kvpool_common.api.reports import DiskReport
 from kvpool_sidecar.cache.disk_index import DiskIndex
+from kvpool_sidecar.cache.disk_journal import DiskJournal
 from kvpool_sidecar.cache.disk_reports import DiskReportQueue
 from kvpool_sidecar.cache.recency import Stamps
 from kvpool_sidecar.disk.format import PAGE_ROWS, RECORD, SEGMENTS, pages_for
@@ -54,6 +55,7 @@ class DiskStore:
         self._index, self._pages = DiskIndex(0), np.zeros(0, np.uint8)
         self._placed: list[tuple[range, Segment]] = []  # by their first row
         self._reports: DiskReportQueue | None = None
+        self._journals: set[DiskJournal] = set()
 
     @property
     def is_current(self) -> bool:
@@ -206,6 +208,20 @@ class DiskStore:
                 raise ReportsLost
             return self._reports.take(index) if self._reports.pending else None, self._reports.pending
 
+    # For an engine that tells routers of the disk.
+
+    @contextmanager
+    def following(self, journal: DiskJournal) -> Iterator[None]:
+        with self._lock:
+            self._journals.add(journal)
+        yield
+        with self._lock:
+            self._journals.remove(journal)
+
+    def take_from(self, journal: DiskJournal, most: int) -> tuple[Keys, bool]:
+        with self._lock:
+            return journal.take(most)
+
     @contextmanager
     def _changing(self) -> Iterator[DiskIndex]:
         with self._lock:
@@ -215,6 +231,8 @@ class DiskStore:
             if (changes := self._index.take_changes()) and self._reports:
                 self._reports.follow(changes)
                 self._pool.changed.set()
+            for journal in self._journals:
+                journal.follow(changes)
 
     def _span_of(self, segment: Segment) -> range:
         return next(span for span, each in self._placed if each is segment)

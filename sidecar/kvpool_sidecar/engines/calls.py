@@ -1,7 +1,7 @@
 """Answer the calls of one attached engine.
 
 Local calls are answered on the connection's own thread and never wait for another machine. The others go to the
-fetcher's threads, and their replies may overtake later ones.
+fetcher's threads or the disk's, and their replies may overtake later ones.
 """
 
 import threading
@@ -17,7 +17,9 @@ from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.counters import Stat, StatCounters
 from kvpool_sidecar.directory.client import DirectoryClient
 from kvpool_sidecar.directory.reporter import Reporter
+from kvpool_sidecar.disk.store import DiskStore
 from kvpool_sidecar.disk.worker import DiskWorker
+from kvpool_sidecar.engines.disk_follower import DiskFollower
 from kvpool_sidecar.fetch.chain import FetchProgress, FetchRequest
 from kvpool_sidecar.fetch.fetcher import Fetcher
 from kvpool_sidecar.local_pool import Leased, LocalPool
@@ -34,6 +36,7 @@ class Services(NamedTuple):
     reporter: Reporter
     counters: StatCounters
     disk: DiskWorker | None
+    disk_store: DiskStore
 
 
 class _Fetching(NamedTuple):
@@ -47,11 +50,12 @@ class EngineCalls:
     def __init__(self, holder: Holder, send: Send, services: Services) -> None:
         self.retired = False
         self._holder, self._send = holder, send
-        self._pool, self._fetcher, self._directory, self._reporter, self._counters, self._disk = services
+        self._pool, self._fetcher, self._directory, self._reporter, self._counters, self._disk, self._store = services
         self._handling = threading.Lock()  # so that `close` can wait for a call that has begun. Never held to send.
         self._closed = False
         self._fetching: dict[int, _Fetching] = {}
         self._probe: FetchRequest | None = None
+        self._follower: DiskFollower | None = None
         self._pool.attach(holder)
 
     def handle(self, call: int, request: messages.Request) -> None:
@@ -65,6 +69,8 @@ class EngineCalls:
                 for fetching in self._fetching.values():
                     fetching.request.cancelled = True
                 self._cancel_probe()
+                if self._follower:
+                    self._follower.close()
                 self._pool.detach(self._holder)
 
     def _reply(self, call: int, answer: Callable[[], messages.Reply | None]) -> None:
@@ -101,7 +107,12 @@ class EngineCalls:
                     pool.peers_are_slow,
                     pool.engines,
                     pool.has_disk,
+                    self._disk.settings.size if self._disk else 0,
                 )
+            case messages.FollowDisk():
+                self._follower = self._follower or DiskFollower(self._store, self._send)
+                self._follower.ask(call, unpack_keys(request.keys))
+                return None
             case messages.Flush():
                 return self._flush(call)
         self._apply(request)

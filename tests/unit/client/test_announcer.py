@@ -1,13 +1,16 @@
 """The announcer against the product's own pool, in seeded runs. The router here fails on any event out of order."""
 
 import hashlib
+import itertools
 import random
+from collections import ChainMap
 
 import numpy as np
 import pytest
 
-from kvpool.engine.events.announcer import Announcer
-from kvpool.engine.events.blocks import Adapter, Removed, Run
+from kvpool.engine.events import disk_watch
+from kvpool.engine.events.announcer import Announcer, Room
+from kvpool.engine.events.blocks import Adapter, Medium, Removed, Run, Stored
 from kvpool.engine.events.intake import Intake
 from kvpool.engine.events.stream import Stream
 from kvpool.engine.scheduler.loras import Lora, LoraBlocks
@@ -17,9 +20,12 @@ from kvpool.protocol.bypass import Bypass
 from kvpool.protocol.keys import KeyMaker, leading
 from kvpool.protocol.layout import SlotTable
 from kvpool.session.forgotten import Forgotten
+from kvpool.session.session import OnDisk, Pending
 from kvpool.session.watch import PoolContents, PoolWatch
 from kvpool_common.policy import POLICIES
 from kvpool_sidecar.cache.block_pool import BlockPool
+from kvpool_sidecar.cache.disk_index import DiskIndex
+from kvpool_sidecar.cache.disk_journal import DiskJournal
 
 GROUP = CacheGroup(number=3, block_tokens=2)
 HANDLE = PoolHandle(None, KeyMaker("test", 1), 1)
@@ -36,12 +42,46 @@ def run_of(text, first=0, adapter=None):
     return Run(hashes[first], hashes[first + 1 :], tokens, [f"extra {block}" for block in text[first:]], adapter)
 
 
+def stored(text, first=0, adapter=None, medium=Medium.MEMORY):
+    return Stored(run_of(text, first, adapter), medium)
+
+
+class Disk:
+    """The product's index and journal, behind a session's call."""
+
+    def __init__(self, rows):
+        self.index, self.loses_answer = DiskIndex(rows), False
+        self.index.add_rows(0, np.zeros((rows, 2), np.uint64), np.zeros(rows, np.int64))
+        self._journal, self._clock = DiskJournal(), itertools.count(1)
+
+    def has(self, keys):
+        return self.index.find(keys) >= 0
+
+    def write(self, keys):
+        rows = self.index.begin_writes(keys := keys[~self.has(keys)])
+        self.index.end_writes(rows, np.ones(len(rows), bool), np.full(len(rows), next(self._clock)))
+        self.index.note_claimed(keys)
+
+    def follow_disk(self, asked):
+        self._journal.follow(self.index.take_changes())
+        changed, has_gap = self._journal.take(3)
+        keys = np.concatenate([asked, changed])
+        answer = None if self.loses_answer else OnDisk(keys, self.has(keys), has_gap, self._journal.backlog > 0)
+        return Pending(None, None, lambda reply: answer)
+
+
+@pytest.fixture(autouse=True)
+def _no_hurry(monkeypatch):
+    monkeypatch.setattr(disk_watch, "_SECONDS_A_ROUND", 60)
+
+
 class Pod:
-    def __init__(self, slots, spare=1000):
+    def __init__(self, slots, spare=1000, *, disk=0, most_on_disk=None):
         self.table = SlotTable.in_memory(slots)
         self.pool = BlockPool(self.table, policy=POLICIES["two-class"])
-        self.announcer = Announcer(GROUP, HANDLE, slots=slots, spare=spare, hash_bytes=32)
-        self.router = {}  # the text up to each announced block, by its hash
+        self.disk, room = Disk(disk) if disk else None, Room(slots, most_on_disk or disk, spare)
+        self.announcer = Announcer(GROUP, HANDLE._replace(session=self.disk), room, hash_bytes=32)
+        self.router = {medium: {} for medium in Medium}  # the text up to each announced block, by its hash
 
     def keys(self, text, adapter=None):
         maker = HANDLE.for_lora(adapter and adapter.blocks).maker
@@ -50,11 +90,12 @@ class Pod:
     def save(self, text, first=0, *, adapter=None, fetched=False):
         self.pool.commit(self.pool.reserve(self.keys(text, adapter)[first:], fetched=fetched))
 
-    def holds(self, text):
-        return self.pool.slots.find(self.keys(text)) >= 0
+    def holds(self, text, medium):
+        keys = self.keys(text)
+        return self.disk.has(keys) if medium == Medium.DISK else self.pool.slots.find(keys) >= 0
 
-    def announced(self, text):
-        return [each in self.router for each in hashes_of(text)]
+    def announced(self, text, medium):
+        return [each in self.router[medium] for each in hashes_of(text)]
 
     def compare(self, *runs, away=False, most=None):
         contents = None if away else PoolContents(self.table, self.pool.slots.index, None)
@@ -67,26 +108,28 @@ class Pod:
         return events
 
     def clear(self):
-        self.router.clear()
+        self.router = {medium: {} for medium in Medium}
         self.announcer.note_cleared()
 
     def _hear(self, event):
+        known = self.router[event.medium]
         if isinstance(event, Removed):
             for each in event.hashes:
-                del self.router[each]
+                del known[each]
             return
-        text = self.router[event.parent] if event.parent else ()
-        for each, block, extra in zip(event.hashes, event.tokens[::2], event.extras, strict=True):
+        run = event.run
+        text = ChainMap(*self.router.values())[run.parent] if run.parent else ()
+        for each, block, extra in zip(run.hashes, run.tokens[::2], run.extras, strict=True):
             text = (*text, block)
-            assert (each in self.router, each, extra) == (False, hashes_of(text)[-1], f"extra {block}")
-            self.router[each] = text
+            assert (each in known, each, extra) == (False, hashes_of(text)[-1], f"extra {block}")
+            known[each] = text
 
 
 def test_a_prefix_is_one_event_however_it_was_described():
     pod = Pod(8)
     pod.save((1, 2, 3))
 
-    assert pod.compare(run_of((1, 2)), run_of((1,)), run_of((1, 2, 3), 2)) == [run_of((1, 2, 3))]
+    assert pod.compare(run_of((1, 2)), run_of((1,)), run_of((1, 2, 3), 2)) == [stored((1, 2, 3))]
     assert pod.compare(run_of((1, 2, 3))) == []
 
 
@@ -97,7 +140,41 @@ def test_a_tail_waits_for_its_head():
 
     pod.save((1, 2))
 
-    assert pod.compare() == [run_of((1, 2)), run_of((1, 2, 3, 4), 2)]
+    assert pod.compare() == [stored((1, 2)), stored((1, 2, 3, 4), 2)]
+
+
+def test_a_tail_on_the_disk_follows_a_head_in_memory():
+    pod = Pod(8, disk=8)
+    pod.disk.write(pod.keys((1, 2, 3, 4))[2:])
+    assert pod.compare(run_of((1, 2, 3, 4))) + pod.compare() == []
+
+    pod.save((1, 2))
+
+    assert pod.compare() == [stored((1, 2)), stored((1, 2, 3, 4), 2, medium=Medium.DISK)]
+
+
+def test_of_a_disk_beyond_the_limit_the_blocks_that_were_used_last_are_announced():
+    pod = Pod(2, spare=8, disk=256, most_on_disk=6)
+
+    for number in range(100):
+        for text in ((999, 0), (number, 0)):
+            pod.disk.write(pod.keys(text))
+            pod.compare(run_of(text))
+    pod.compare()
+
+    assert {text[0] for text in pod.router[Medium.DISK].values()} == {999, 98, 99}
+    assert len(pod.router[Medium.DISK]) == 6
+
+
+def test_a_changed_adapters_blocks_are_removed_for_good_although_the_disk_keeps_them():
+    pod, adapter = Pod(8, disk=8), Adapter(Lora(1, "name", "path"), LoraBlocks("old"))
+    pod.disk.write(pod.keys((1,), adapter))
+    assert pod.compare(run_of((1,), adapter=adapter)) + pod.compare() == [stored((1,), 0, adapter, Medium.DISK)]
+
+    adapter.blocks.spoiled = Bypass.LORA_CHANGED
+
+    assert pod.compare() == [Removed(hashes_of((1,)), Medium.DISK)]
+    assert pod.compare(away=True) + pod.compare() == []
 
 
 def test_an_adapters_old_blocks_are_removed_before_its_new_ones_are_stored_under_the_same_hashes():
@@ -105,29 +182,33 @@ def test_an_adapters_old_blocks_are_removed_before_its_new_ones_are_stored_under
     old, new, old_again = (Adapter(Lora(1, "name", "path"), LoraBlocks(each)) for each in ("old", "new", "old"))
     pod.save((1, 2), adapter=old)
     pod.save((1,), adapter=new)
-    assert pod.compare(run_of((1, 2), adapter=old)) == [run_of((1, 2), adapter=old)]
+    assert pod.compare(run_of((1, 2), adapter=old)) == [stored((1, 2), adapter=old)]
 
     old.blocks.spoiled = Bypass.LORA_CHANGED
     events = pod.compare(run_of((1, 2), adapter=old), run_of((1, 2), adapter=new))
-    assert events == [Removed(hashes_of((1, 2))), run_of((1,), adapter=new)]
+    assert events == [Removed(hashes_of((1, 2)), Medium.MEMORY), stored((1,), adapter=new)]
 
     pod.compare(away=True)
-    assert pod.compare() == [run_of((1,), adapter=new)]
+    assert pod.compare() == [stored((1,), adapter=new)]
 
     new.blocks.spoiled = Bypass.LORA_CHANGED
-    assert pod.compare(run_of((1, 2), adapter=old_again))[1:] == [run_of((1, 2), adapter=old_again)]
+    assert pod.compare(run_of((1, 2), adapter=old_again))[1:] == [stored((1, 2), adapter=old_again)]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("disk", [0, 60])
 @pytest.mark.parametrize("spare", [16, 10_000], ids=["forgetting", "remembering"])
-def test_routers_know_what_the_pool_holds_of_the_blocks_that_were_used(seed, spare):
-    chance, pod, used = random.Random(seed), Pod(24, spare), [()]
+def test_routers_know_what_the_pool_holds_of_the_blocks_that_were_used(seed, spare, disk):
+    chance, pod, used = random.Random(seed), Pod(24, spare, disk=disk), [()]
     for _ in range(250):
         earlier = chance.choice(used[-30:])
         text = (*earlier[: chance.randint(0, 6)], *chance.choices(range(50), k=chance.randint(1, 3)))
         used.append(text)
         pod.save(chance.choice(used[-30:]) or text, fetched=True)  # by another rank, or a leaving pod
         pod.save(text, chance.choice([0, 0, len(text) - 1]), fetched=chance.random() < 0.3)
+        if disk:
+            pod.disk.write(pod.keys(chance.choice(used[1:][-10:]))[chance.randint(0, 2) :])
+            pod.disk.index.withdraw(pod.keys(chance.choice(used[1:][-10:]))[chance.randint(0, 12) :])
         match chance.randrange(12):
             case 0:
                 pod.compare(away=True)
@@ -136,12 +217,21 @@ def test_routers_know_what_the_pool_holds_of_the_blocks_that_were_used(seed, spa
                 pod.clear()
             case 2:
                 pod.clear()
+            case 3 if disk:
+                pod.disk.loses_answer = True
+                pod.compare()
+                pod.disk.loses_answer = False
 
         pod.compare(run_of(text))
+        if disk:
+            pod.compare()  # which asks about the new blocks
 
-        assert all(pod.holds(each)[-1] for each in pod.router.values())
-        for each in used[-30:] if spare > 1000 else [text]:
-            assert all(pod.announced(each)[: leading(pod.holds(each))])
+        media = list(Medium) if disk else [Medium.MEMORY]
+        assert all(pod.holds(each, medium)[-1] for medium in Medium for each in pod.router[medium].values())
+        for each in used[1:][-30:] if spare > 1000 else [text]:
+            held = np.array([pod.holds(each, medium) for medium in media])
+            announced, count = np.array([pod.announced(each, medium) for medium in media]), leading(held.any(axis=0))
+            assert np.array_equal(announced[:, :count], held[:, :count])
 
 
 def test_runs_that_cannot_be_entered_yet_are_kept_in_order_and_within_a_limit():
@@ -200,7 +290,7 @@ def test_a_block_that_the_index_does_not_list_yet_is_announced_once_it_does(monk
         patch.setattr(type(pod.pool.slots.index), "find", lambda index, keys: np.full(len(keys), -1))
         list(pod.announcer._watch.update(PoolContents(pod.table, pod.pool.slots.index, None)))
 
-    assert pod.compare() == [run_of((1,))]
+    assert pod.compare() == [stored((1,))]
 
 
 def test_forgotten_blocks_are_looked_at_once_and_again_when_they_are_saved_anew():

@@ -29,7 +29,7 @@ class Daemon:
         self.lifecycle = PoolLifecycle(file, self.pool, "/nowhere/socket")
         self.registry = EngineRegistry(self.lifecycle)
         directory = SimpleNamespace(joined=True, decode_share=None, uses=UseLog())
-        self.services = Services(self.pool, self, directory, None, self.counters, None)
+        self.services = Services(self.pool, self, directory, None, self.counters, None, None)
         assert self.lifecycle.allocate()
 
     def fetch(self, request, *, then):

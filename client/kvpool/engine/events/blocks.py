@@ -1,5 +1,6 @@
 """Blocks as the engine describes them, and the events about them. An adapter translates both."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from kvpool.engine.scheduler.loras import Lora, LoraBlocks
@@ -27,8 +28,19 @@ class Run(NamedTuple):
         return self.adapter is not None and not (self.adapter.blocks.content or self.adapter.blocks.spoiled)
 
 
+class Medium(IntEnum):
+    MEMORY = 0
+    DISK = 1
+
+
+class Stored(NamedTuple):
+    run: Run
+    medium: Medium
+
+
 class Removed(NamedTuple):
     hashes: list[bytes]
+    medium: Medium
 
 
-Event = Run | Removed  # a run is announced as stored
+Event = Stored | Removed

@@ -27,6 +27,7 @@ class Descriptions(NamedTuple):
 class Catalog:
     def __init__(self, capacity: int, *, hash_bytes: int, block_tokens: int) -> None:
         self.capacity = capacity
+        self.end = 0  # no row from here on was ever used
         self.keys = reserve_zeros(2 * capacity, np.uint64).reshape(capacity, 2)
         self.parents = reserve_zeros(2 * capacity, np.uint64).reshape(capacity, 2)
         self.hashes = reserve_zeros(capacity * hash_bytes, np.uint8).view(f"V{hash_bytes}")
@@ -52,6 +53,7 @@ class Catalog:
         new = np.flatnonzero(rows < 0)
         rows[new], self._free = self._free[: len(new)], self._free[len(new) :]
         new_rows = rows[new]
+        self.end = max(self.end, int(new_rows.max(initial=-1)) + 1)
         self.keys[new_rows], self.parents[new_rows] = blocks.keys[new], blocks.parents[new]
         self.hashes[new_rows], self.tokens[new_rows] = blocks.hashes[new], blocks.tokens[new]
         self.extras[new_rows] = blocks.extras[new]
@@ -62,10 +64,11 @@ class Catalog:
         self._last_use[rows] = self._uses - np.arange(len(rows))  # a tail is of no use without its head
         return rows
 
-    def forget_oldest(self, count: int, *, among: Mask) -> None:
+    def oldest(self, count: int, *, among: Mask) -> Rows:
         rows = np.flatnonzero(among & (self._last_use > 0))
-        if len(rows) > count:
-            rows = rows[self._last_use[rows].argpartition(count)[:count]]
+        return rows[self._last_use[rows].argpartition(count)[:count]] if len(rows) > count else rows
+
+    def forget(self, rows: Rows) -> None:
         self._index.remove(rows)
         self._last_use[rows], self.extras[rows] = 0, None
         self._free = np.concatenate([self._free, rows.astype(np.int32)])

@@ -4,7 +4,9 @@ A router drops a block whose parent it does not know, and one of them counts a b
 pool keeps no such order: it may get a tail before its head. Such blocks wait until their parent is announced. A block
 stays announced if its parent goes, as in the engine's own cache.
 
-Invariant: a block's stores and removals alternate, starting with a store, and a store's parent is announced.
+Routers keep each medium apart, but know a parent from any. A head that is often used may never reach the disk.
+
+Invariant: a block's stores and removals in a medium alternate, starting with a store. A store's parent is announced.
 Invariant: a waiting block is listed under the key of an ancestor that is not announced.
 """
 
@@ -13,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvpool.engine.events.blocks import Medium
 from kvpool.engine.events.catalog import Catalog
 from kvpool.protocol.index import Rows
 from kvpool.protocol.key_table import whole
@@ -29,78 +32,91 @@ _NO_PARENT, _UNKNOWN_PARENT = -2, -1
 
 
 class Chain(NamedTuple):
+    medium: Medium
     parent: int  # a row, or negative
     rows: Rows  # each is the parent of the next
 
 
 class Ledger:
-    def __init__(self, catalog: Catalog, *, longest_chain: int) -> None:
-        self._catalog, self._longest_chain = catalog, longest_chain
-        self._states = np.zeros(catalog.capacity, np.uint8)
-        self._waiting: dict[bytes, list[Rows]] = {}  # may still list rows that have gone
+    """`media` are the first few of `Medium`."""
+
+    def __init__(self, catalog: Catalog, media: list[Medium], *, longest_chain: int) -> None:
+        self._catalog, self._media, self._longest_chain = catalog, media, longest_chain
+        self._states = np.zeros((len(media), catalog.capacity), np.uint8)
+        self._waiting: dict[bytes, list[Rows]] = {}  # in any medium. May still list rows that have gone.
         self._listed = 0  # rows in `_waiting`
         self._noted: list[Rows] = []  # all that may be due or leaving, which saves a pass over a large pool
 
     def absent(self) -> Mask:
         """Say which rows may be used for other blocks."""
-        absent: Mask = self._states == _ABSENT
+        absent: Mask = self._states.max(axis=0) == _ABSENT
         return absent
 
-    def note_held(self, rows: Rows) -> None:
-        self._states[rows] = _IF_HELD[self._states[rows]]
+    def held(self, medium: Medium) -> Mask:
+        held: Mask = (self._states[medium] != _ABSENT) & (self._states[medium] != _LEAVING)
+        return held
+
+    def note_held(self, medium: Medium, rows: Rows) -> None:
+        self._states[medium, rows] = _IF_HELD[self._states[medium, rows]]
         self._noted.append(rows)
 
-    def note_gone(self, rows: Rows) -> None:
-        self._states[rows] = _IF_GONE[self._states[rows]]
+    def note_gone(self, medium: Medium, rows: Rows) -> None:
+        self._states[medium, rows] = _IF_GONE[self._states[medium, rows]]
         self._noted.append(rows)
 
     def note_cleared(self) -> None:
         """The routers have forgotten all blocks."""
         self._states = _IF_CLEARED[self._states]
-        self._noted = [np.flatnonzero(self._states == _DUE)]
+        self._noted = [np.flatnonzero((self._states == _DUE).any(axis=0))]
 
-    def take_removals(self) -> Rows:
-        rows = self._among(self._noted, _LEAVING)
-        self._states[rows] = _ABSENT
+    def take_removals(self, medium: Medium) -> Rows:
+        rows = self._among(self._noted, medium, _LEAVING)
+        self._states[medium, rows] = _ABSENT
         return rows
 
     def take_stores(self) -> Iterator[Chain]:
         """Each chain counts as announced once it is yielded. The caller may stop early."""
-        if self._listed > self._catalog.capacity:  # so most of them have gone
-            self._noted.append(waiting := np.flatnonzero(self._states == _WAITING))
+        if self._listed > self._states.size:  # so most of them have gone
+            waiting = self._states == _WAITING
+            self._noted.append(np.flatnonzero(waiting.any(axis=0)))
             self._states[waiting] = _DUE
             self._waiting, self._listed = {}, 0
-        due, self._noted = self._among(self._noted, _DUE), []
-        for start in range(0, len(due), self._longest_chain):
-            chains = self._chains(due[start : start + self._longest_chain])[::-1]
-            while chains:
-                parent, rows = chain = chains.pop()
-                if parent == _NO_PARENT or (parent != _UNKNOWN_PARENT and self._states[parent] >= _ANNOUNCED):
-                    self._states[rows] = _ANNOUNCED
-                    chains += self._wake_children(rows)[::-1]
-                    yield chain
-                else:
-                    self._wait(rows)
+        noted, self._noted = self._noted, []
+        for medium in self._media:
+            due = self._among(noted, medium, _DUE)
+            for start in range(0, len(due), self._longest_chain):
+                yield from self._announce(self._chains(medium, due[start : start + self._longest_chain]))
 
-    def _among(self, listed: list[Rows], state: int) -> Rows:
+    def _announce(self, chains: list[Chain]) -> Iterator[Chain]:
+        stack = chains[::-1]
+        while stack:
+            medium, parent, rows = chain = stack.pop()
+            if parent == _NO_PARENT or (parent != _UNKNOWN_PARENT and max(self._states[:, parent]) >= _ANNOUNCED):
+                self._states[medium, rows] = _ANNOUNCED
+                stack += self._wake_children(rows)[::-1]
+                yield chain
+            else:
+                self._wait(medium, rows)
+
+    def _among(self, listed: list[Rows], medium: Medium, state: int) -> Rows:
         """Return those of the rows that are in this state, each once, in the order of their first use."""
         rows = np.concatenate([np.empty(0, np.intp), *listed])
-        rows = rows[self._states[rows] == state]
+        rows = rows[self._states[medium, rows] == state]
         _, order = np.unique(self._catalog.first_use[rows], return_index=True)
         ordered: Rows = rows.take(order)
         return ordered
 
-    def _chains(self, rows: Rows) -> list[Chain]:
+    def _chains(self, medium: Medium, rows: Rows) -> list[Chain]:
         keys = self._catalog.parents[rows]
         parents = np.where(keys.any(axis=1), self._catalog.find(keys), _NO_PARENT)
         is_start = np.concatenate([[True], parents[1:] != rows[:-1]])
         is_start[:: self._longest_chain] = True
         starts = np.flatnonzero(is_start).tolist()
         ends = [*starts[1:], len(rows)]
-        return [Chain(int(parents[start]), rows[start:end]) for start, end in zip(starts, ends, strict=True)]
+        return [Chain(medium, int(parents[start]), rows[start:end]) for start, end in zip(starts, ends, strict=True)]
 
-    def _wait(self, rows: Rows) -> None:
-        self._states[rows] = _WAITING
+    def _wait(self, medium: Medium, rows: Rows) -> None:
+        self._states[medium, rows] = _WAITING
         self._waiting.setdefault(self._catalog.parents[rows[0]].tobytes(), []).append(rows.copy())
         self._listed += len(rows)
 
@@ -110,6 +126,9 @@ class Ledger:
         if not listed:
             return []
         self._listed -= sum(map(len, listed))
-        rows = self._among(listed, _WAITING)
-        self._states[rows] = _DUE
-        return self._chains(rows) if len(rows) else []
+        chains = []
+        for medium in self._media:
+            if len(rows := self._among(listed, medium, _WAITING)):
+                self._states[medium, rows] = _DUE
+                chains += self._chains(medium, rows)
+        return chains

@@ -4,11 +4,12 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from kvpool.engine.events.announcer import EVENT_TOKENS, Announcer
+from kvpool.engine.events.announcer import EVENT_TOKENS, Announcer, Room
 from kvpool.engine.events.blocks import Event, Removed, Run
 from kvpool.engine.events.intake import Intake
 from kvpool.engine.events.stream import Stream
 from kvpool.engine.scheduler.manager import PoolManager
+from kvpool.engine.scheduler.pool_handle import PoolHandle
 from kvpool.engine.scheduler.view import CacheGroup
 from kvpool.engine.stand_down import logger
 from kvpool.session.watch import PoolContents
@@ -17,6 +18,8 @@ ROUND_SECONDS = 0.25  # a router can replay only so many batches, so each should
 
 # Descriptions are kept for the pool's blocks, for a quarter as many again, and for this many tokens.
 _SPARE_TOKENS = 1 << 20
+# And for those on its disk, within both of these limits, since the memory is the engine's.
+_DISK_BLOCKS, _DISK_TOKENS = 1 << 20, 1 << 24
 _BATCH_EVENTS = 1024  # vllm-router refuses a batch of more than 4,096 events, or 16 MiB
 
 
@@ -58,10 +61,8 @@ class EventThread:
             self._intake.trim()
             return
         runs = self._intake.take()
-        if pool and contents and runs and (self._announcer is None or self._announcer.slots != contents.slots):
-            self._announce(None, [])
-            spare, hash_bytes = contents.slots // 4 + self._least_spare, len(runs[0].hashes[0])
-            self._announcer = Announcer(self._group, pool, slots=contents.slots, spare=spare, hash_bytes=hash_bytes)
+        if pool and contents and runs:
+            self._fit_announcer(pool, slots=contents.slots, hash_bytes=len(runs[0].hashes[0]))
         ready: list[Run] = []
         early: list[Run] = []
         for run in runs:
@@ -78,12 +79,21 @@ class EventThread:
         except Exception:
             self.give_up()
 
+    def _fit_announcer(self, pool: PoolHandle, *, slots: int, hash_bytes: int) -> None:
+        """A new one has no descriptions. So it stays if the disk seems smaller, as during a break in the connection."""
+        on_disk = pool.session.pool_info.disk_size // pool.block_bytes
+        disk = min(on_disk, _DISK_BLOCKS, _DISK_TOKENS // self._group.block_tokens)
+        if self._announcer is None or self._announcer.room.slots != slots or self._announcer.room.disk < disk:
+            self._announce(None, [])
+            room = Room(slots, disk, spare=slots // 4 + self._least_spare)
+            self._announcer = Announcer(self._group, pool, room, hash_bytes=hash_bytes)
+
     def _announce(self, contents: PoolContents | None, runs: list[Run]) -> None:
         if (announcer := self._announcer) is None:
             return
         if self._stream.take_cleared():
             announcer.note_cleared()
-        is_its_pool = contents is not None and contents.slots == announcer.slots
+        is_its_pool = contents is not None and contents.slots == announcer.room.slots
         began = time.thread_time()
         for number, batch in enumerate(_batches(announcer.compare(contents if is_its_pool else None, runs))):
             if number:  # after a clear there are hundreds, and the scheduler needs the interpreter's lock too
@@ -98,7 +108,7 @@ def _batches(events: Iterable[Event]) -> Iterator[list[Event]]:
     size = 0
     for event in events:
         batch.append(event)
-        size += len(event.hashes if isinstance(event, Removed) else event.tokens)
+        size += len(event.hashes if isinstance(event, Removed) else event.run.tokens)
         if size >= EVENT_TOKENS or len(batch) == _BATCH_EVENTS:
             yield batch
             batch, size = [], 0

@@ -13,19 +13,28 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from vllm.config import VllmConfig
-from vllm.distributed.kv_events import MEDIUM_CPU, AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
+from vllm.distributed.kv_events import (
+    MEDIUM_CPU,
+    MEDIUM_STORAGE,
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    KVEventBatch,
+)
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from kvpool.engine.events.blocks import Adapter, Event, Removed, Run
+from kvpool.engine.events.blocks import Adapter, Event, Medium, Removed, Run, Stored
 from kvpool.engine.events.stream import Stream
 from kvpool.engine.events.thread import EventThread
 from kvpool.engine.scheduler.manager import PoolManager
 from kvpool.engine.scheduler.view import CacheGroup, CacheView
 from kvpool.vllm.adapter.wrapping import Wrapper
+
+_MEDIA = {Medium.MEMORY: MEDIUM_CPU, Medium.DISK: MEDIUM_STORAGE}
 
 # A block's extra keys, and the tokens after it that its hash covers.
 _Extra = tuple[tuple[Any, ...] | None, tuple[int, ...]]
@@ -140,9 +149,10 @@ class Translator:
 
     def _removed(self, event: Removed) -> BlockRemoved:
         hashes = list(map(maybe_convert_block_hash, event.hashes))
-        return BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=self._group.number)
+        return BlockRemoved(block_hashes=hashes, medium=_MEDIA[event.medium], group_idx=self._group.number)
 
-    def _stored(self, run: Run) -> BlockStored:
+    def _stored(self, event: Stored) -> BlockStored:
+        run = event.run
         extra_keys, lookahead = zip(*cast("list[_Extra]", run.extras), strict=True)
         stored = BlockStored(
             block_hashes=list(map(maybe_convert_block_hash, run.hashes)),
@@ -150,7 +160,7 @@ class Translator:
             token_ids=run.tokens,
             block_size=self._group.block_tokens,
             lora_id=run.adapter.lora.number if run.adapter else None,
-            medium=MEDIUM_CPU,
+            medium=_MEDIA[event.medium],
             lora_name=run.adapter.lora.name if run.adapter else None,
             extra_keys=list(extra_keys),
             group_idx=self._group.number,
