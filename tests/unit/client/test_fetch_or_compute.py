@@ -62,6 +62,9 @@ class Asking:
         self.session.store(pool_keys(self.request.view.keys_at(0, *ENDS[:blocks])))
         self.session.progress = Progress(None, blocks, seconds_left)
 
+    def slow_down(self, ends, *, seconds_per_block):
+        self.session.seconds_of |= dict.fromkeys(pool_keys(self.request.view.keys_at(0, *ends)), seconds_per_block)
+
     def saves_prompt(self, request):
         return bool(self.manager.keys_to_save(request, request.view.keys_at(0, *ENDS)))
 
@@ -88,6 +91,29 @@ def test_a_slower_fetch_is_only_probed_and_the_engine_saves_the_prompt_itself():
     assert engine.saves_prompt(engine.request)
 
 
+@pytest.mark.parametrize(("slow", "hit"), [(ENDS[6:], 24), (ENDS[2:4], 8), (ENDS[:2], 0)])
+def test_a_slow_source_costs_only_the_blocks_from_its_first_one_on(slow, hit):
+    engine = Asking(fetching=0.1, computing=1)
+    engine.slow_down(slow, seconds_per_block=1)
+
+    assert engine.admit() == hit
+
+    assert len(engine.session.fetched) == hit // 4
+    assert (engine.session.counts["probes"], engine.session.counts["skipped_fetches"]) == (1, 10 - hit // 4)
+    assert not engine.session.leases
+
+
+def test_a_quick_head_that_stalls_is_given_up():
+    engine = Asking(fetching=0.1, computing=1)
+    engine.slow_down(ENDS[6:], seconds_per_block=1)
+    engine.start_fetch()
+    assert engine.ask() == [False]
+
+    engine.clock.now = deadlines.STALLED_FETCH + 0.1
+
+    assert (engine.admit(), engine.session.counts["cancelled"]) == (0, 1)
+
+
 @pytest.mark.parametrize(("fetching", "slow"), [(0.5, False), (0, False), (3, True)])
 def test_peers_count_as_slow_for_all_prompts_until_a_fetch_beats_computing(fetching, slow):
     engine = Asking(fetching=3, computing=1)
@@ -100,6 +126,16 @@ def test_peers_count_as_slow_for_all_prompts_until_a_fetch_beats_computing(fetch
     engine.admit("cold")
 
     assert (engine.session.peers_are_slow, engine.saves_prompt(cold)) == (slow, slow)
+
+
+@pytest.mark.parametrize(("fetching", "hit"), [(0.5, 40), (3, 0)], ids=["fast", "slow"])
+@pytest.mark.parametrize("slow", [False, True])
+def test_the_pods_own_disk_is_weighed_like_a_peer_and_says_nothing_of_peers(fetching, hit, slow):
+    engine = Asking(fetching=fetching, computing=1)
+    engine.session.pool_info, engine.session.peers_are_slow = PoolInfo(has_disk=True), slow
+
+    assert (engine.admit(), engine.session.peers_are_slow) == (hit, slow)
+    assert engine.session.counts["probes"] == (hit == 0)
 
 
 def test_a_fetch_that_is_only_awaited_for_being_small_does_not_show_that_peers_are_fast():

@@ -2,8 +2,8 @@
 
 `manager.PoolManager` tracks each request through a `view.RequestView`. The adapter drives it and these parts:
 
-- `search` finds the prefix that the pool or a peer can supply. The manager then leases it for the ranks to load.
-- `fetch` says whether to wait for peers or to compute, which takes as long as `prefill_speed` has learned.
+- `search` finds the prefix that the pool, its disk or a peer can supply. The manager leases it for the ranks to load.
+- `fetch` says whether to wait for those or to compute, which takes as long as `prefill_speed` has learned.
 - `saves` leases slots for computed blocks, orders their copies and commits them.
 - `checkpoints` picks the recurrent states that are saved while a hybrid model decodes.
 - `prefill_decode` says which side of a split saves a prompt, and `origin` keeps another model's blocks out.

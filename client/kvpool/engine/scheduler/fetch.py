@@ -1,4 +1,4 @@
-"""One request's fetch from peers, and whether the request should wait for it or compute."""
+"""One request's fetch from peers or the disk, and whether the request should wait for it or compute."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,11 @@ class Fetch:
 
     @property
     def is_whole(self) -> bool:
-        return self._held is not None and self._held.count == len(self._keys)
+        return self.blocks_held == len(self._keys)
+
+    @property
+    def blocks_held(self) -> int:
+        return self._held.count if self._held else 0
 
     @property
     def blocks_left(self) -> int:

@@ -204,9 +204,8 @@ class PoolManager:
             session.add_stats(misses=misses, skipped_fetches=search.skipped_blocks, asked=asked, found=found)
             if search.skipped is Skipped.SLOW:
                 search.probe()
-                session.note_peers_slow(True)
-            elif search.found_peers_fast:
-                session.note_peers_slow(False)
+            if (slow := search.found_peers_slow) is not None:
+                session.note_peers_slow(slow)
             if search.skipped or session.peers_are_slow:
                 request.side.keep_prompt()
             _drop_search(request)

@@ -3,11 +3,12 @@
 A search has up to three stages, and the scheduler asks at every step until they are over:
 
 1. Look the request's keys up in the local pool. That reads shared memory, and is all that happens within such a call.
-2. If the pool lacks a block that the longest possible hit needs, locate the keys at peers.
-3. If peers have more of what a hit needs, fetch that, and look in the local pool again.
+2. If the pool lacks a block that the longest possible hit needs, locate the keys at peers and on the disk.
+3. If those have more of what a hit needs, fetch that, and look in the local pool again.
 
 The search ends with what the local pool has as soon as computing the rest would be quicker than waiting, or a stage's
 deadline passes. A request that must queue anyway loses nothing by a fetch, so it gets one in any case: `prefetch`.
+One slow source must not cost what the others have, so the quick head of a fetch that is too slow is fetched alone.
 """
 
 import functools
@@ -54,22 +55,31 @@ class Search:
         self._asked_peers_at: float | None = None
         self._locating: Pending[Located] | None = None
         self._locate_deadline = 0.0
+        self._seconds_of: dict[BlockKey, float] = {}  # to fetch each key that was located
         self._fetch: Fetch | None = None
+        self._head: Fetch | None = None  # of `_fetch`, if that is too slow
+        self._has_sought_head = False
         self._was_worth_it = False
-        self._computing: dict[tuple[int, int], float] = {}  # in seconds, by the start and the blocks that have arrived
+        self._computing: dict[tuple[Fetch, int, int], float] = {}  # in seconds, by the start and the arrived blocks
 
     @property
     def can_prefetch(self) -> bool:
         return self._start < 0 or bool(self._locating) or bool(self._fetch and not self._fetch.is_started)
 
     @property
-    def found_peers_fast(self) -> bool:
-        """A fetch that was awaited only for being small does not show that."""
-        return self._fetch is not None and self._fetch.is_whole and self._was_worth_it
+    def found_peers_slow(self) -> bool | None:
+        """None if the search does not show it: a fetch may be awaited only for being small, or be from the disk."""
+        if self._fetch is None or not self._session.pool_info.sharing:
+            return None
+        if self.skipped is Skipped.SLOW:
+            return True
+        return False if self._fetch.is_whole and self._was_worth_it else None
 
     @property
     def skipped_blocks(self) -> int:
-        return self._fetch.blocks_left if self._fetch and self.skipped else 0
+        if self._fetch is None or not self.skipped:
+            return 0
+        return max(0, self._fetch.blocks_left - (self._head.blocks_held if self._head else 0))
 
     def advance(self, start: int, match: Match) -> bool:
         """Return whether `present` is now the answer, for a request that has its first `start` tokens."""
@@ -98,9 +108,8 @@ class Search:
     def close(self) -> None:
         if self._locating:
             self._locating.cancel()
-        if self._fetch:
-            self._fetch.close()
-        self._locating = self._fetch = None
+        self._locating = None
+        self._replace_fetch(None)
 
     def outcome(self, hit: int) -> Outcome:
         """Of a request that is admitted with a hit of so many tokens."""
@@ -158,37 +167,59 @@ class Search:
         return True
 
     def _plan_fetch(self, located: Located, start: int, match: Match) -> None:
-        """For what the longest hit among the located keys needs, unless the local pool has all of that."""
-        listed = set(compress(self._candidates, located.found.tolist()))
+        pairs = zip(self._candidates, located.seconds.tolist(), strict=True)
+        self._seconds_of = dict(compress(pairs, located.found.tolist()))
+        if fetch := self._fetch_among(set(self._seconds_of), start, match):
+            self._replace_fetch(fetch)
+
+    def _fetch_among(self, listed: set[BlockKey], start: int, match: Match) -> Fetch | None:
+        """For what the longest hit among these keys needs, unless the local pool has all of that."""
         if listed <= self.present:
-            return
+            return None
         local, self.present = self.present, listed
         end = start + match()
         self.present, needed = local, self._needed(start, end)
         if local.issuperset(needed):
-            return
-        seconds_of = dict(zip(self._candidates, located.seconds.tolist(), strict=True))
-        seconds = sum(seconds_of.get(key, 0.0) for key in needed)
+            return None
+        seconds = sum(self._seconds_of.get(key, 0.0) for key in needed)
         keys = self._maker.derive_each(head_first(needed, self._request))
-        earlier, self._fetch = self._fetch, Fetch(self._session, keys, end=end, seconds=seconds, clock=self._clock)
-        self._was_worth_it, self._computing = False, {}
-        if earlier:
+        return Fetch(self._session, keys, end=end, seconds=seconds, clock=self._clock)
+
+    def _replace_fetch(self, fetch: Fetch | None) -> None:
+        for earlier in filter(None, [self._fetch, self._head]):
             earlier.close()
+        self._fetch, self._head, self._has_sought_head = fetch, None, False
+        self._was_worth_it, self._computing = False, {}
 
     def _waits_for_fetch(self, start: int, match: Match) -> bool:
         fetch, self.skipped = self._fetch, None
-        if fetch is None or start >= fetch.end:
+        if fetch is None or _is_over(fetch, start):
             return False
-        if not fetch.is_running() and fetch.is_started:
+        self.skipped = self._reason_to_skip(fetch, start, match)
+        if self.skipped is None:
+            self._start_fetch(fetch, start, match)
+            return True
+        return not fetch.is_started and self._waits_for_head(fetch, start, match)
+
+    def _waits_for_head(self, whole: Fetch, start: int, match: Match) -> bool:
+        """The head ends before the first block that takes longer to fetch than its share of computing them all."""
+        if not self._has_sought_head:
+            self._has_sought_head, missing = True, set(self._needed(start, whole.end)) - self.present
+            share = self._seconds_to_compute(whole, start, match) / max(1, len(missing))
+            quick = {key for key, seconds in self._seconds_of.items() if seconds <= share}
+            self._head = self._fetch_among(quick, start, match)
+        head = self._head
+        if head is None or _is_over(head, start) or self._reason_to_skip(head, start, match):
             return False
+        if not head.is_started:
+            head.start()
+        return True
+
+    def _reason_to_skip(self, fetch: Fetch, start: int, match: Match) -> Skipped | None:
         computing = functools.partial(self._seconds_to_compute, fetch, start, match)
         if fetch.is_slower_than(computing):
-            self.skipped = Skipped.SLOW
-        elif fetch.has_stalled_beyond(computing):
-            self.skipped = Skipped.STALLED
-        else:
-            self._start_fetch(fetch, start, match)
-        return self.skipped is None
+            return Skipped.SLOW
+        return Skipped.STALLED if fetch.has_stalled_beyond(computing) else None
 
     def _start_fetch(self, fetch: Fetch, start: int, match: Match) -> None:
         if not fetch.is_started:
@@ -197,9 +228,9 @@ class Search:
 
     def _seconds_to_compute(self, fetch: Fetch, start: int, match: Match) -> float:
         """Of what the fetch has not brought so far."""
-        if (state := (start, fetch.arrived)) not in self._computing:
+        if (state := (fetch, start, fetch.arrived)) not in self._computing:
             self._look_here(self._start)
-            self._computing = {state: self._prefill.seconds_for(range(start + match(), fetch.end))}
+            self._computing[state] = self._prefill.seconds_for(range(start + match(), fetch.end))
         return self._computing[state]
 
     def _all_keys_from(self, start: int) -> list[BlockKey]:
@@ -231,3 +262,8 @@ class Search:
                 keys[last - first :] = [request.partial_tail_key(group.number, end)]
             needed += keys[-group.blocks_to_load(end) :] if group.blocks_to_load else keys
         return needed
+
+
+def _is_over(fetch: Fetch, start: int) -> bool:
+    """Also if the request has got as far without it."""
+    return start >= fetch.end or (not fetch.is_running() and fetch.is_started)
