@@ -6,6 +6,7 @@ Each kind comes from a thread of its own, one after another. Every one comes onc
 import functools
 import itertools
 import random
+import shutil
 import time
 import urllib.error
 from contextlib import nullcontext, suppress
@@ -110,6 +111,7 @@ def _freeze(process, draw):
 
 
 def _strike(depth, harm, pods, pod, draw):
+    pod.count_disk_hits()
     with suppress(psutil.NoSuchProcess, IndexError):  # it is being replaced already
         harm(_part(pod, depth), draw)
 
@@ -117,6 +119,19 @@ def _strike(depth, harm, pods, pod, draw):
 def _restart(daemon):
     daemon.kill()
     daemon.start()
+
+
+def _restart_sidecar(pods, pod, draw):
+    pod.count_disk_hits()
+    _restart(pod.sidecar)
+
+
+def _replace_sidecar(pods, pod, draw):
+    """As in a new pod, the memory is empty, and only the volume is left."""
+    pod.count_disk_hits()
+    draw.choice([pod.sidecar.stop, pod.sidecar.kill])()
+    shutil.rmtree(pod.sidecar.pool_dir)
+    pod.sidecar.start()
 
 
 def _empty_pool(pods, pod, draw):
@@ -129,7 +144,8 @@ FAULTS = {
     "freeze agent": functools.partial(_strike, 2, _freeze),
     "kill daemon": functools.partial(_strike, 1, lambda process, _: process.kill()),
     "kill agent": functools.partial(_strike, 2, lambda process, _: process.kill()),
-    "restart sidecar": lambda pods, pod, draw: _restart(pod.sidecar),
+    "restart sidecar": _restart_sidecar,
+    "replace sidecar": _replace_sidecar,
     "freeze metaserver": lambda pods, pod, draw: _freeze(psutil.Process(pods.metaserver.pid), draw),
     "restart metaserver": lambda pods, pod, draw: _restart(pods.metaserver),
     "empty pool": _empty_pool,

@@ -69,13 +69,13 @@ class Reference:
         return None
 
 
-def audit(plan, nursery, fleet, sidecars, texts):
-    """Return how many blocks the pools hold, and their faults. `texts` has all that each variant computed.
+def audit(plan, nursery, fleet, held, texts):
+    """Return the faults in the blocks that are `held`, each with its key. `texts` has all that each variant computed.
 
     The right bytes come from an engine that loads nothing, never has to use a device block again, and saves every
     window and state into an empty pool.
     """
-    model, held = plan.model, [block for sidecar in sidecars for block in _blocks(sidecar).items()]
+    model = plan.model
     sidecar = fleet.sidecar(size=size_for(8192, model.slot_bytes))
     options = {"max_num_seqs": 16, "prefix_cache_retention_interval": None}
     if model.recurrent and not model.token_by_token:  # a state is kept only where a step ends
@@ -101,12 +101,12 @@ def audit(plan, nursery, fleet, sidecars, texts):
         for request in [engine.submit(text, 1, transfer={"max_load_tokens": 0}, lora=lora) for text in needed]:
             engine.collect(request)
         assert engine.call("reset_prefix_cache")  # so that the audit does not rest on kvpool's own eviction
-    right = _blocks(sidecar)
+    right = blocks_in_memory(sidecar)
     faults = (_fault_in(block, right.get(key), bfloat16=model.token_by_token) for key, block in held)
-    return len(held), list(filter(None, faults))
+    return list(filter(None, faults))
 
 
-def _blocks(sidecar):
+def blocks_in_memory(sidecar):
     table, slots = pool_file(sidecar)
     return {table.keys[slot].tobytes(): slots[slot] for slot in np.flatnonzero(table.states >= RETAINED)}
 

@@ -10,7 +10,7 @@ class Model(NamedTuple):
     name: str
     block: int  # tokens
     slot_bytes: int
-    pool_blocks: int  # a pod's; the live chats of 32 clients need about twice that
+    pool_blocks: int  # on a pod's disk, or else in its memory; the live chats of 32 clients need about twice that
     device_blocks: int  # two or three chats
     longest_chat: int
     longest_answer: int
@@ -42,6 +42,11 @@ class Round:
     seed: int
     answers: int
     clients: int
+    has_disks: bool
+
+    @property
+    def memory_blocks(self):
+        return self.model.pool_blocks // 2 if self.has_disks else self.model.pool_blocks
 
     @property
     def model(self):
@@ -70,4 +75,5 @@ class Round:
 
     def __str__(self):
         layout = "prefill and decode" if self.split else "two mixed engines"
-        return f"seed {self.seed}: {self.model.name}, {layout}, {self.policy}"
+        disks = "disks" if self.has_disks else "no disks"
+        return f"seed {self.seed}: {self.model.name}, {layout}, {self.policy}, {disks}"

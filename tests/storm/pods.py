@@ -1,12 +1,21 @@
-"""Two real servers, each with its sidecar and with its engine core in a process of its own, and a metaserver."""
+"""Two real servers, each with its sidecar and with its engine core in a process of its own, and a metaserver.
+
+The sidecars have their disks on one volume.
+"""
 
 import json
 import re
+import tempfile
 import threading
 import urllib.request
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
 
 from harness.engine.nursery import CALL_SECONDS, answers, nixl
+from harness.engine.volume import disk_flags
 from harness.support import eventually
 from kvpool.protocol.layout import size_for
 from tests.storm import loras
@@ -26,6 +35,7 @@ class Pod:
         self.server, self.sidecar, self.volume = server, sidecar, volume
         self.refusing = 0  # odd while a route may abort or refuse requests, and it never falls
         self.loading_adapters = threading.Lock()
+        self._disk_hits = Counter()  # by daemon, since each counts from 0
 
     def post(self, route, body=None):
         data, headers = json.dumps(body).encode() if body else b"", {"Content-Type": "application/json"}
@@ -34,6 +44,12 @@ class Pod:
     def metric(self, name):
         with urllib.request.urlopen(self._url("/metrics"), timeout=CALL_SECONDS) as response:
             return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", response.read().decode(), re.MULTILINE)))
+
+    def count_disk_hits(self):
+        """Return the blocks so far. Call this also before anything that may end the daemon."""
+        with suppress(OSError, psutil.NoSuchProcess, IndexError):  # it is being replaced
+            self._disk_hits |= {self.sidecar.daemon_pid(): self.sidecar.get("/v1/stats")["diskHits"]}
+        return self._disk_hits.total()
 
     def is_alive(self):
         return answers(self.server.port)
@@ -52,7 +68,7 @@ class Pod:
 
 class Pods:
     def __init__(self, plan, nursery, fleet, without):
-        self.plan, self.fleet = plan, fleet
+        self.plan, self.fleet, self.disks = plan, fleet, Path(tempfile.mkdtemp(dir=nursery.folder))
         self.metaserver = fleet.metaserver("--policy", plan.policy)
         self.all = [self._start(number, nursery, without) for number in range(2)]
         fleet.wait_ready()
@@ -80,7 +96,9 @@ class Pods:
 
     def _start(self, number, nursery, without):
         model = self.plan.model
-        sidecar = self.fleet.sidecar(size=size_for(model.pool_blocks, model.slot_bytes))
+        disk = disk_flags(self.disks, blocks=model.pool_blocks, block_bytes=model.slot_bytes)
+        size = size_for(self.plan.memory_blocks, model.slot_bytes)
+        sidecar = self.fleet.sidecar(*disk if self.plan.has_disks else (), size=size)
         options = common_options(model) | {
             "num_gpu_blocks_override": model.device_blocks,
             "max_num_seqs": 8,

@@ -7,11 +7,12 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
+from harness.engine.volume import blocks_on
 from harness.support import eventually
 from kvpool_cli.local.fleet import Fleet
 from tests.storm import faults, loras
 from tests.storm.clients import Client, Record
-from tests.storm.judge import audit, references
+from tests.storm.judge import audit, blocks_in_memory, references
 from tests.storm.pods import Pods
 
 FAULTS = ("wrong answers", "wrong blocks", "failed requests", "dead engines", "leaked leases", "idle checks")
@@ -90,6 +91,7 @@ def _judge(pods, record, nursery):
         pods.wait_attached()
         found["leaked leases"] = _leaks(pods)
         counts["loads from the pool"] = pods.metric("vllm:kv_offload_load_size_count")
+        counts["disk hits"] = sum(pod.count_disk_hits() for pod in pods.all)
         counts["preemptions"] = pods.metric("vllm:num_preemptions_total")
         if plan.model.has_loras:
             counts += _lora_counts(pods, record)
@@ -115,10 +117,11 @@ def _judge(pods, record, nursery):
 
     for each in texts.values():
         each.sort(key=len, reverse=True)  # one long text covers the blocks of many
-    counts["blocks audited"], found["wrong blocks"] = audit(
-        plan, nursery, pods.fleet, [pod.sidecar for pod in pods.all], texts
-    )
-    if not counts["blocks audited"]:
+    in_memory = [block for pod in pods.all for block in blocks_in_memory(pod.sidecar).items()]
+    on_disks = blocks_on(pods.disks)
+    counts["blocks audited"], counts["of them on disks"] = len(in_memory) + len(on_disks), len(on_disks)
+    found["wrong blocks"] = audit(plan, nursery, pods.fleet, in_memory + on_disks, texts)
+    if not in_memory:
         found["idle checks"].append("the pools are empty")
     return counts, found
 
@@ -151,7 +154,8 @@ def _idle_checks(plan, counts):
     loads, answers = counts["loads from the pool"], counts["answers"]
     least = answers / (3 if plan.model.has_loras else 2)  # the requests of an adapter that changes bypass the pool
     complaints = [] if loads > least else [f"only {loads} loads from the pool in {answers} answers"]
-    needed = ("hits of adapters", "changes of adapters") if plan.model.has_loras else ()
+    needed = ["hits of adapters", "changes of adapters"] if plan.model.has_loras else []
+    needed += ["disk hits"] if plan.has_disks else []
     return complaints + [f"no {name}" for name in needed if not counts[name]]
 
 
