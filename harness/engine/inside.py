@@ -133,10 +133,10 @@ def peers_are_slow():
 
 
 def settle():
-    """Wait until the sidecar has handled this engine's calls, and the directory its changes."""
+    """Wait until the sidecar has handled this engine's calls, and its disk and the directory its changes."""
     if (pool := connector()) and pool._manager.pool:
         pool._manager.pool.session.barrier()
-        if not pool._manager.retired and sharing():
+        if not pool._manager.retired and attached() and pool._manager.pool.session.pool_info.can_fetch:
             pool._manager.pool.session.sync_directory()
 
 

@@ -7,12 +7,19 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
 from harness.engine import inside
+from kvpool.engine.scheduler.view import block_key
 from kvpool.protocol import deadlines
 
 
 def be_patient():
     """These tests count every block, so a busy machine must not pass for a sick sidecar."""
     deadlines.SCHEDULER_CALL = 60
+
+
+def always_fetch():
+    """Nor must it pass for a disk or a peer that is slower than computing."""
+    be_patient()
+    deadlines.QUICK_FETCH = deadlines.STALLED_FETCH = deadlines.WHOLE_FETCH
 
 
 def mend_loras():
@@ -56,3 +63,11 @@ def policy():
     """Return the policy as this engine knows it, once it shares. `keeper` also needs the sides' shares."""
     info = inside.connector()._manager.pool.session.pool_info
     return info.policy if info.sharing and (info.policy != "keeper" or info.decode_share) else None
+
+
+def state_keys(blocks):
+    """Return the pool's keys of the only running request's states after so many blocks, one of each recurrent group."""
+    (request,) = (tracked.view for tracked in inside.connector()._manager.requests.values())
+    recurrent = [group.number for group in request.cache.groups if group.is_recurrent]
+    keys = [block_key(request.block_hashes[blocks - 1], number) for number in recurrent]
+    return {key.tobytes() for key in inside.connector()._manager.pool.maker.derive_each(keys)}
