@@ -24,7 +24,7 @@ def audit(rig):
     round_number = rig.rest()
     _until_none("calls hang in the clients", lambda: np.argwhere(rig.board["resting"] != round_number).tolist())
     _until_none("clients are not attached", lambda: [s.admin for s in sidecars if not _has_its_clients(s)])
-    _until_none("slots or leases leaked", lambda: list(filter(None, map(_leak, sidecars))), _LEAK_SECONDS)
+    wait_for_no_leak(sidecars)
     _check_bytes(sidecars)
     if rig.policy == "keeper":
         _until_none("some blocks have no keeper, or several", lambda: _miskept(sidecars), _LEAK_SECONDS)
@@ -38,6 +38,10 @@ def audit(rig):
     for node in rig.nodes:
         assert "Traceback" not in node.daemon.log(), f"the daemon at {node.daemon.listen} raised an exception"
     rig.board["rest"] = 0
+
+
+def wait_for_no_leak(sidecars):
+    _until_none("slots or leases leaked", lambda: list(filter(None, map(_leak, sidecars))), _LEAK_SECONDS)
 
 
 def _until_none(complaint, find, seconds=_PATIENCE_SECONDS):

@@ -13,6 +13,7 @@ import psutil
 from harness.network import USUAL_RATE
 from kvpool.protocol.layout import PAGE_BYTES
 from tests.chaos.rig import NIXL_PORTS, Client
+from tests.chaos.volumes import cut_short, flip_bits
 
 SUPERVISOR, DAEMON, AGENT = range(3)  # how far each is below a sidecar's first process
 
@@ -42,6 +43,8 @@ def kinds_for(rig):
         Kind("terminate sidecar", 0.7, sidecars, _terminate_and_start),
         Kind("replace sidecar", 1, sidecars, partial(_kill_and_start, meanwhile=_remove_pool)),
         Kind("damage pool file", 0.7, sidecars, partial(_kill_and_start, meanwhile=_damage_pool)),
+        Kind("damage disk file", 2, [rig.volume], partial(_harm_a_file, _damage_anywhere)),
+        Kind("cut disk file short", 2, [rig.volume], partial(_harm_a_file, cut_short)),
         Kind("start all in any order", 0.2, [rig], start_in_any_order),
     ]
     for part, (victims, depth) in parts.items():
@@ -129,6 +132,19 @@ def _damage_pool(sidecar, random):
     with suppress(FileNotFoundError), (sidecar.pool_dir / "pool").open("r+b") as file:
         file.seek(random.choice([0, PAGE_BYTES]))
         file.write(random.choice([bytes, random.randbytes])(2 * PAGE_BYTES))
+
+
+def _harm_a_file(harm, volume, random):
+    if files := volume.files():
+        with suppress(FileNotFoundError):
+            harm(random.choice(files), random)
+        yield 0
+
+
+def _damage_anywhere(file, random):
+    """The first two pages are the header and the table."""
+    size = max(1, file.stat().st_size)
+    flip_bits(file, [random.randrange(2 * PAGE_BYTES), *(random.randrange(size) for _ in range(8))])
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from tests.chaos.board import BLOCK_BYTES, DEADLINE_SECONDS, FINGERPRINT, THREAD
 CLIENTS_PER_SIDECAR = 2
 
 _MEAN_PAUSE_SECONDS = 0.3
+_CHAINS_ON_DISK = 12  # of each thread, roughly
 _KEYS = KeyMaker(FINGERPRINT, BLOCK_BYTES)
 
 
@@ -59,7 +60,7 @@ class Worker(threading.Thread):
         self._store(_chain(self._client, self._number, self._board["chains"][self._client, self._number]))
 
     def _save_again(self):
-        """Only this node's own chains, so that another node's can come by no way but a fetch."""
+        """Only this node's own chains, so that another node's can come only by a fetch or from a disk."""
         first = self._client - self._client % CLIENTS_PER_SIDECAR
         self._store(self._recent_chain(range(first, first + CLIENTS_PER_SIDECAR))[1])
 
@@ -67,7 +68,7 @@ class Worker(threading.Thread):
         self._timed(self._pool.save, hashes, content(_KEYS.derive_each(hashes)))
 
     def _load(self):
-        client, hashes = self._recent_chain()
+        client, hashes = self._recent_chain(among=self._random.choices([2, _CHAINS_ON_DISK], [3, 1])[0])
         out = np.zeros((len(hashes), BLOCK_BYTES), np.uint8)
         loaded = self._timed(self._pool.load, hashes, out)
         if not np.array_equal(out[:loaded], content(_KEYS.derive_each(hashes[:loaded]))):
@@ -79,9 +80,9 @@ class Worker(threading.Thread):
     def _demote(self):
         self._timed(self._pool.demote, self._recent_chain()[1])
 
-    def _recent_chain(self, clients=None):
+    def _recent_chain(self, clients=None, among=2):
         client, thread = self._random.choice(clients or range(len(self._board))), self._random.randrange(THREADS)
-        return client, _chain(client, thread, self._board["chains"][client, thread] - self._random.randrange(2))
+        return client, _chain(client, thread, self._board["chains"][client, thread] - self._random.randrange(among))
 
     def _timed(self, call, *arguments):
         self._freezes, self._since = self._board["freezes"][self._client], time.monotonic()

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -15,12 +16,16 @@ import psutil
 from harness.network import Network
 from kvpool.protocol.layout import size_for
 from kvpool_cli.local.fleet import Fleet
+from kvpool_sidecar.disk.format import disk_size_for
 from tests.chaos.board import BLOCK_BYTES, open_board
 from tests.chaos.load import CLIENTS_PER_SIDECAR
+from tests.chaos.volumes import Folder
 
 NIXL_PORTS = "7472-7479"
+SLOTS = 192  # few, so that a slot is reused within seconds
+DISK_ROWS = 1024
+WRITE_RATE = 1 << 30
 
-_SLOTS = 192  # few, so that a slot is reused within seconds
 _COMPLAINTS = {"wrong": "loads had wrong bytes", "late": "calls were past their deadline", "raised": "calls raised"}
 
 
@@ -51,6 +56,12 @@ class SidecarNode(Node):
         super().__init__(daemon, network)
         self.leave_file = daemon.pool_dir.with_name("leaving")
         daemon.flags += ["--leave-file", str(self.leave_file)]
+        self._flags = daemon.flags
+
+    def use_disk(self, folder, *, size, rate):
+        """From its next start on."""
+        disk = ["--disk-dir", str(folder), "--disk-size", str(size), "--disk-write-rate", str(rate)]
+        self.daemon.flags = [*self._flags, *disk]
 
 
 class Client:
@@ -75,16 +86,21 @@ class Client:
 
 
 class Rig:
-    def __init__(self, fleet, network, *, sidecars, policy, seed, flags):
+    """The sidecars share one volume, so that one may adopt what another has left."""
+
+    def __init__(self, fleet, network, volume, *, sidecars, policy, seed, flags):
         self.folder, self.token_file, self.policy = fleet.folder, fleet.folder / "token", policy
         self.token_file.write_text(secrets.token_hex())
         token = ("--token-file", str(self.token_file))
         self.metaserver = Node(fleet.metaserver("--policy", policy, *token, start=False), network)
-        size = size_for(_SLOTS, BLOCK_BYTES)
+        size = size_for(SLOTS, BLOCK_BYTES)
         self.sidecars = [
             SidecarNode(fleet.sidecar("--keep-trying", *token, *flags, size=size, start=False), network)
             for _ in range(sidecars)
         ]
+        self.volume = volume
+        for node in self.sidecars:
+            node.use_disk(volume.path, size=disk_size_for(DISK_ROWS, BLOCK_BYTES), rate=WRITE_RATE)
         self.nodes = [self.metaserver, *self.sidecars]
         self.board = open_board(self.folder / "board", sidecars * CLIENTS_PER_SIDECAR)
         self.clients = [
@@ -111,7 +127,7 @@ class Rig:
     def describe_the_load(self):
         return (
             f"{self.total('calls')} calls loaded {self.total('loaded')} blocks, {self.total('loaded_foreign')} of them "
-            f"fetched from another node.\nLoads with wrong bytes: {self.total('wrong')}. Calls past their deadline: "
+            f"saved on another node.\nLoads with wrong bytes: {self.total('wrong')}. Calls past their deadline: "
             f"{self.total('late')}; the longest wait was {self.board['longest_ms'].max() / 1000:.1f} s."
         )
 
@@ -121,17 +137,20 @@ class Rig:
 
 
 @contextmanager
-def running_rig(what, *, sidecars, policy, seed, flags=()):
+def running_rig(what, *, sidecars, policy, seed, flags=(), on_loopback=False):
     """Its processes are not started yet. If the run fails, their logs are kept."""
     try:
-        network = Network()
+        network = None if on_loopback else Network()
     except PermissionError:
         network = None
-    where = "in network namespaces" if network else "on loopback (cuts and loss need root)"
+    where = "in network namespaces" if network else "on loopback" + ("" if on_loopback else " (cuts need root)")
     print(f"Seed {seed}: {what} on {sidecars} sidecars under {policy}, {where}", flush=True)
     with (
+        tempfile.TemporaryDirectory(prefix="kvpool-chaos-disk-") as disk,
         Fleet() as fleet,
-        closing(Rig(fleet, network, sidecars=sidecars, policy=policy, seed=seed, flags=flags)) as rig,
+        closing(
+            Rig(fleet, network, Folder(Path(disk)), sidecars=sidecars, policy=policy, seed=seed, flags=flags)
+        ) as rig,
     ):
         try:
             yield rig

@@ -6,6 +6,7 @@ import random
 import time
 from collections import Counter
 
+from harness.support import eventually
 from kvpool_common.policy import POLICIES
 from tests.chaos.audit import audit
 from tests.chaos.faults import kinds_for, start_in_any_order
@@ -54,8 +55,13 @@ class Storm:
     def _calm(self):
         while self._lasting:
             self._wait(0.1)
+        if self.inflicted:
+            eventually(self._has_disk_hits, _LONGEST_DROUGHT_SECONDS)
         audit(self._rig)
         print(f"  after {self.inflicted.total()} faults: all share, nothing leaked, the directory agrees", flush=True)
+
+    def _has_disk_hits(self):
+        return any(node.daemon.get("/v1/stats")["diskHits"] for node in self._rig.sidecars)
 
     def _advance(self, fault):
         """Return whether the fault has more to do."""
