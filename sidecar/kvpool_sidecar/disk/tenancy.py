@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvpool.protocol import deadlines
 from kvpool.protocol.layout import PAGE_BYTES, Header
 from kvpool_common.api.defaults import DAY_SECONDS
 from kvpool_sidecar.disk import adoption
@@ -63,6 +64,7 @@ class Tenancy:
         self._adopted_at: dict[Segment, int] = {}  # those that were other pods'
         self._unsynced: set[Segment] = set()
         self._unremoved: list[LockedFile] = []  # void, and kept locked so that no pod adopts them
+        self._waiting_since = math.inf  # for the directory
         self._may_grow = self._failed_to_grow = self._has_read_resets = False
         self._store.open(header.pool_id, capacity=self.capacity)
 
@@ -228,7 +230,9 @@ class Tenancy:
             self._load(segment, void_before=self._store.reset_at)
         if others:
             if (heard := self._others_reset_at()) is None:
-                self._health.note(Trouble.NO_DIRECTORY, seconds=Health.UNTIL_NEXT_TRY)
+                self._waiting_since = min(self._waiting_since, time.monotonic())
+                if time.monotonic() - self._waiting_since > deadlines.DIRECTORY_ANSWER:  # a new pod is still joining
+                    self._health.note(Trouble.NO_DIRECTORY, seconds=Health.UNTIL_NEXT_TRY)
                 return
             with self._health.watching():
                 self.folder.note_reset(self.labels[-1], heard)
@@ -236,7 +240,7 @@ class Tenancy:
             for segment in others:
                 if self._load(segment, void_before=max(noted, self._store.reset_at)):
                     self._adopted_at[segment] = self._pool.now()
-        self._may_grow = True
+        self._may_grow, self._waiting_since = True, math.inf
         self._health.clear(Trouble.NO_DIRECTORY)
         if self._store.blocks > before:
             logging.info("Adopted %d blocks from the disk.", self._store.blocks - before)
