@@ -23,7 +23,7 @@ FIO = "fio"
 _POOLS_TO_A_DISK = 4
 _BACKLOG_CALLS = 0.75  # that are unwritten when the next is saved. With that one, it is under a quarter of the pool.
 _POLL_SECONDS = 0.002
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 20
 
 
 class DiskUser:
@@ -45,14 +45,11 @@ class DiskUser:
         """Save as much as the pool holds, as fast as the disk takes it, and wait until the last of it is written."""
         before, start = self._written_calls(), time.perf_counter()
         for done in range(self._calls):
-            while self._written_calls() - before < done - _BACKLOG_CALLS:
-                require(time.perf_counter() - start < _PATIENCE_SECONDS, f"{self._name} has stopped writing.")
-                time.sleep(_POLL_SECONDS)
+            self._wait_until_written(before + done - _BACKLOG_CALLS)
             self._save()
-        self._engine.call("settle")
-        seconds = time.perf_counter() - start
-        require(self._written_calls() - before >= self._calls, f"{self._name} did not write every block.")
-        return self._calls * self._call_bytes / seconds / 1e9
+        self._wait_until_written(before + self._calls)
+        self._engine.call("settle")  # the kernel counts a write as it begins
+        return self._calls * self._call_bytes / (time.perf_counter() - start) / 1e9
 
     def load(self) -> float:
         """Take the newest prompt that has left memory, and has not been loaded."""
@@ -70,6 +67,12 @@ class DiskUser:
         self._saved += 1
         seconds = self._engine.call("restamp_and_save", Prefix(self._saved, self._length))
         require(seconds, f"{self._name} dropped blocks.")
+
+    def _wait_until_written(self, calls: float) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._written_calls() < calls:
+            require(time.monotonic() < deadline, f"{self._name} did not write every block.")
+            time.sleep(_POLL_SECONDS)
 
     def _written_calls(self) -> float:
         return float(self._server.io_counters().write_bytes / self._stored_call_bytes)
