@@ -39,23 +39,24 @@ def disk_flags(folder: Path, size: int) -> list[str]:
 
 
 class Fio:
-    """Each turn takes the next stretch of one file. The methods return GB/s."""
+    """Each turn takes the next stretch of one file, which is first written in full. The methods return GB/s."""
 
     def __init__(self, folder: Path, *, size: int, turn_bytes: int) -> None:
         if not shutil.which("fio"):
             raise ContenderFailed("fio is not installed. Run `make bench-tools`.")
         self._folder, self._turn_bytes = folder, turn_bytes
         self._offsets = itertools.cycle(range(0, size, turn_bytes))
+        self._run("write", 0, size)
 
     def write(self) -> float:
-        return self._run("write")
+        return self._run("write", next(self._offsets), self._turn_bytes)
 
     def read(self) -> float:
-        return self._run("read")
+        return self._run("read", next(self._offsets), self._turn_bytes)
 
-    def _run(self, way: str) -> float:
-        job = ["--name=bench", "--filename=fio", f"--rw={way}", f"--offset={next(self._offsets)}"]
-        command = ["fio", "--output-format=json", *job, f"--size={self._turn_bytes}", *_FIO_OPTIONS]
+    def _run(self, way: str, offset: int, size: int) -> float:
+        job = ["--name=bench", "--filename=fio", f"--rw={way}", f"--offset={offset}", f"--size={size}"]
+        command = ["fio", "--output-format=json", *job, *_FIO_OPTIONS]
         done = subprocess.run(command, cwd=self._folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise ContenderFailed(f"fio failed: {done.stderr.strip()}")

@@ -94,8 +94,6 @@ def _compare(scale: Scale, testbed: Testbed, folder: Path, size: int) -> Iterato
     fio, block_bytes = Fio(folder, size=size, turn_bytes=scale.pool_bytes), testbed.block_bytes
     lmcache = testbed.lmcache(disk=(folder / "lmcache", size)) if scale.peers else None
     ((sidecar, engine),) = testbed.kvpool_nodes([scale.pool_bytes], flags=disk_flags(folder, size))
-    for _ in range(_POOLS_TO_A_DISK):
-        fio.write()
     testbed.wait_ready()
     slot_bytes = Geometry(block_bytes, 0).slot_bytes
     users = {OURS: DiskUser(OURS, testbed, engine, sidecar.daemon_pid(), stored_bytes=slot_bytes)}
