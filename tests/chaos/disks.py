@@ -154,7 +154,7 @@ def torn_by_a_kill(patient):
         time.sleep(_MAY_LOSE_SECONDS)
         chains += _kill_in_mid_write(patient)
         patient.start()
-        loaded = sum((patient.local, patient.remote)[n % 2].loaded(chain) for n, chain in enumerate(chains))
+        loaded = patient.load(chains)
         assert loaded, "the kill lost the whole disk"
         if torn := patient.status["stats"]["diskDamaged"]:
             patient.wait_until_named("damaged")
@@ -210,7 +210,7 @@ def another_size(patient):
         patient.check_hits(chains)
         kept = restart(_SMALL_ROWS)
         assert kept >= 0.9 * _SMALL_ROWS, f"a disk of {_SMALL_ROWS} blocks kept {kept}"
-        assert sum(map(patient.local.loaded, chains)), "none of the blocks that were kept loads"
+        assert patient.load(chains), "none of the blocks that were kept loads"
     patient.check_healthy()
     return f"a larger disk lost no prompt, and one sized for {_SMALL_ROWS} blocks kept {kept} of {before}"
 

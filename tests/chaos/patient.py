@@ -103,6 +103,14 @@ class Patient:
             self.local.wait_for_the_disk()
         return chains
 
+    def load(self, chains):
+        """Return how many blocks come: every second chain at the peer, and no faster than the disk's writer looks."""
+        loaded = 0
+        for number, chain in enumerate(chains):
+            loaded += (self.local, self.remote)[number % 2].loaded(chain)
+            self.local.wait_for_the_disk()
+        return loaded
+
     def stock(self, count=8):
         """Return new chains that have left memory for the disk. A burst of the load could overtake its writer."""
 
