@@ -106,6 +106,8 @@ def test_fewer_pods_leave_the_rest_for_later_ones(pods):
         pod.save(chains[number::2])
     for pod in old:
         pod.stop()
+    for path in pods.files():  # however long the fleet was away
+        os.utime(path, (0, time.time() - 30 * 86400))
 
     first = pods.start(rows=128)
     eventually(lambda: first.disk["blocks"] == 128)

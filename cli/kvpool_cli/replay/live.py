@@ -74,7 +74,9 @@ class LiveCluster:
         self._nodes, self._sidecars = nodes, nodes.sidecars
         self._sessions: dict[int, Session] = {}
         share = POLICIES[policy].decode_share((role, 1) for role in nodes.roles)
-        self._pool_info = PoolInfo(policy, sharing=True, decode_share=share, has_disk=nodes.disks is not None)
+        self._pool_info = PoolInfo(
+            policy, sharing=True, decode_share=share, disk_size=nodes.disks.size if nodes.disks else 0
+        )
         numbers = np.arange(workload.block_count, dtype="<u8")
         self._keys = KeyMaker(_IDENTITY.fingerprint, BLOCK_BYTES).derive(numbers.tobytes(), numbers.itemsize)
         self._unreported: dict[int, None] = {}  # a set, in the order of the changes

@@ -200,12 +200,11 @@ class PoolInfo(Message):
     decode_share: float | None = None  # under `keeper`, the decode nodes' part of this fingerprint's capacity
     peers_are_slow: bool = False  # for any of the pod's engines
     engines: int = 1  # that use the pool
-    has_disk: bool = False
-    disk_size: int = 0  # in bytes, as it was set
+    disk_size: int = 0  # in bytes, as it was set; 0 if there is none
 
     @property
     def can_fetch(self) -> bool:
-        return self.sharing or self.has_disk
+        return self.sharing or self.disk_size > 0
 
 
 Request = (

@@ -7,4 +7,7 @@ From the bottom: `recency` orders slots, `slots` moves them through their states
 queues `changes`, and `checkpoints` and `leases` add who holds what. `counts` and `reports` follow the changes.
 `resets` decides what an engine's reset removes, and `reset_times` keeps when. `inventory` lists a leaving pool's blocks
 as `offers`, and `admission` finds room for them in another.
+
+`write_behind` finds the blocks that a disk should have, and `disk_index` is the disk's own bookkeeping, which
+`disk_reports` and `disk_journal` follow. All followers queue what they have yet to tell in a `backlog`.
 """

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvpool.protocol.keys import NO_KEYS, Keys, distinct
+from kvpool.protocol.keys import NO_KEYS, distinct
 from kvpool_common.api.reports import DiskReport
+from kvpool_sidecar.cache.backlog import Backlog
 from kvpool_sidecar.cache.disk_index import DiskChange, DiskIndex
 from kvpool_sidecar.cache.reports import MAX_BACKLOG
 
@@ -19,9 +20,8 @@ DISK_REPORT_KEYS = 1 << 14
 
 class DiskReportQueue:
     def __init__(self, index: DiskIndex) -> None:
-        self._changed: deque[Keys] = deque()
+        self._changed = Backlog(NO_KEYS)
         self._unlisted = deque([range(index.end)] if index.blocks else [])
-        self._backlog = 0
         self.overflowed = False  # changes were lost, so the stream must start again
 
     @property
@@ -32,22 +32,14 @@ class DiskReportQueue:
         for change in changes:
             if isinstance(change, range):
                 self._unlisted.append(change)
-            elif self._backlog + len(change) > MAX_BACKLOG:
+            elif len(self._changed) + len(change) > MAX_BACKLOG:
                 self.overflowed = True
             else:
                 self._changed.append(change)
-                self._backlog += len(change)
 
     def take(self, index: DiskIndex) -> DiskReport:
-        parts, room = [NO_KEYS], DISK_REPORT_KEYS
-        while self._changed and room:
-            keys = self._changed.popleft()
-            if len(keys) > room:
-                self._changed.appendleft(keys[room:])
-            parts.append(keys[:room])
-            room -= len(parts[-1])
-        self._backlog -= DISK_REPORT_KEYS - room
-        if self._unlisted and room:
+        parts = [self._changed.take(DISK_REPORT_KEYS)]
+        if self._unlisted and (room := DISK_REPORT_KEYS - len(parts[0])):
             rows = self._unlisted.popleft()
             if len(rows) > room:
                 self._unlisted.appendleft(rows[room:])

@@ -8,9 +8,7 @@ An answer arrives late. So each slot remembers the report that last named it, an
 that slot alone.
 """
 
-from collections import deque
 from collections.abc import Iterable
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +17,10 @@ from kvpool.protocol.key_table import reserve_zeros
 from kvpool.protocol.keys import NO_KEYS, Keys
 from kvpool.protocol.layout import SlotIds
 from kvpool_common.api.reports import Hint, OwnerCounts, Report
+from kvpool_sidecar.cache.backlog import Backlog
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.changes import Change, DemotionCause, Removed, Stored, TakenOver
 from kvpool_sidecar.cache.slots import NO_SLOTS, RETAINED
-
-Scalar = TypeVar("Scalar", bound=np.generic)
 
 REPORT_KEYS = 4096
 MAX_BACKLOG = 1 << 20
@@ -37,10 +34,9 @@ _UNSENT_TAKE_OVER = 2**32 - 3  # of a retained block; a reclaimable one is repor
 class ReportQueue:
     def __init__(self, pool: BlockPool) -> None:
         self._pool, self._slots = pool, pool.slots
-        self._removed: deque[Keys] = deque()
-        self._inserted: deque[SlotIds] = deque()
+        self._removed, self._inserted = Backlog(NO_KEYS), Backlog(NO_SLOTS)
         self._reported_in: NDArray[np.uint32] = reserve_zeros(pool.slots.capacity, np.uint32)
-        self._number = self._backlog = 0
+        self._number = 0
         self._listed = 0  # the slots below this one have been listed
         self.overflowed = False  # changes were lost, so the stream must start again
 
@@ -56,15 +52,14 @@ class ReportQueue:
             if isinstance(change, Stored):
                 self._reported_in[change.slots] = _UNSENT_FETCH if change.fetched else _UNSENT_SAVE
                 self._inserted.append(change.slots)
-                self._grow(len(change.slots))
             elif isinstance(change, TakenOver):
                 self._reported_in[change.slots] = np.where(change.retained, _UNSENT_TAKE_OVER, _UNSENT_FETCH)
                 self._inserted.append(change.slots)
-                self._grow(len(change.slots))
             elif isinstance(change, Removed):
                 self._reported_in[change.slots] = 0
                 self._removed.append(change.keys)
-                self._grow(len(change.slots))
+            if len(self._removed) + len(self._inserted) > MAX_BACKLOG:
+                self._overflow()
 
     def apply_owner_counts(self, report: Report, counts: OwnerCounts) -> None:
         if len(counts) != len(report.saved):
@@ -87,7 +82,7 @@ class ReportQueue:
         self._number += 1
         if self._number >= _UNSENT_TAKE_OVER:
             self._overflow()
-        removed = self._take_from(self._removed, NO_KEYS)
+        removed = self._removed.take(REPORT_KEYS)
         if self._removed:
             return Report(self._number, removed)
         saved, spare, taken_over = self._take_insertions()
@@ -111,8 +106,8 @@ class ReportQueue:
 
     def _take_insertions(self) -> tuple[SlotIds, SlotIds, SlotIds]:
         """Return the slots that were saved, those that were fetched, and those that were taken over."""
-        merged = len(self._inserted) > 1
-        slots = self._take_from(self._inserted, NO_SLOTS)
+        merged = self._inserted.batches > 1
+        slots = self._inserted.take(REPORT_KEYS)
         if not len(slots):
             return NO_SLOTS, NO_SLOTS, NO_SLOTS
         if merged:  # np.unique takes several times as long
@@ -121,24 +116,6 @@ class ReportQueue:
         marks = self._reported_in.take(slots)
         self._reported_in[slots[marks >= _UNSENT_TAKE_OVER]] = self._number
         return slots[marks == _UNSENT_SAVE], slots[marks == _UNSENT_FETCH], slots[marks == _UNSENT_TAKE_OVER]
-
-    def _take_from(self, batches: deque[NDArray[Scalar]], nothing: NDArray[Scalar]) -> NDArray[Scalar]:
-        taken, room = [], REPORT_KEYS
-        while batches and room:
-            batch = batches.popleft()
-            if len(batch) > room:
-                batches.appendleft(batch[room:])
-            taken.append(batch[:room])
-            room -= len(taken[-1])
-        self._backlog -= REPORT_KEYS - room
-        if not taken:
-            return nothing
-        return np.concatenate(taken) if len(taken) > 1 else taken[0]
-
-    def _grow(self, count: int) -> None:
-        self._backlog += count
-        if self._backlog > MAX_BACKLOG:
-            self._overflow()
 
     def _overflow(self) -> None:
         self.overflowed = True

@@ -35,6 +35,7 @@ from kvpool_sidecar.settings import DiskSettings
 ORPHAN_DAYS = 7  # after which one that no pod has taken is removed
 
 _TIGHT_SHARE = 0.2  # of a volume. With less free, other fingerprints' orphans go. The kubelet evicts pods at 0.15.
+_SETTLING_SECONDS = 3600
 _KEPT_FREE_BYTES = 1 << 20
 _LEAST_SHARE_OF_A_SEGMENT = 8
 
@@ -64,6 +65,7 @@ class Tenancy:
         self._adopted_at: dict[Segment, int] = {}  # those that were other pods'
         self._unsynced: set[Segment] = set()
         self._unremoved: list[LockedFile] = []  # void, and kept locked so that no pod adopts them
+        self._began = time.monotonic()
         self._waiting_since = math.inf  # for the directory
         self._may_grow = self._failed_to_grow = self._has_read_resets = False
         self._store.open(header.pool_id, capacity=self.capacity)
@@ -149,9 +151,10 @@ class Tenancy:
                 self._unsynced.pop().file.sync()
 
     def remove_old_orphans(self) -> None:
-        """Raises OSError."""
+        """Raises OSError. A fleet that is coming back gets time to adopt its own, however long it was away."""
+        is_settled = time.monotonic() - self._began > _SETTLING_SECONDS
         with self._health.watching(), self.folder.turn():
-            for file in self._orphans(lambda _: True):
+            for file in self._orphans(lambda label: is_settled or label not in self.labels):
                 if time.time() - os.fstat(file.fd).st_mtime > ORPHAN_DAYS * DAY_SECONDS:
                     file.remove()
 

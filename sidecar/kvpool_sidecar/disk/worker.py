@@ -3,6 +3,7 @@
 Whoever asks waits for a bounded time or not at all, since any call to the disk may never return.
 """
 
+import logging
 import math
 import threading
 import time
@@ -246,6 +247,7 @@ class DiskWorker:
             if token is not None and (self._folder is None or token != self._folder.token):
                 self._close_tenancy(remove=True)
                 self._folder, self._noted_reset_at = Folder(Path(self.settings.folder), token), 0
+                logging.info("The disk's folder is %s.", self._folder.path)
         return self._folder
 
     def _open_tenancy(self, folder: Folder, header: Header, labels: list[str]) -> None:

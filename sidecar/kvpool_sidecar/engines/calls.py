@@ -106,7 +106,6 @@ class EngineCalls:
                     directory.decode_share,
                     pool.peers_are_slow,
                     pool.engines,
-                    pool.has_disk,
                     self._disk.settings.size if self._disk else 0,
                 )
             case messages.FollowDisk():

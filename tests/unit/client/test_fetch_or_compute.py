@@ -132,7 +132,7 @@ def test_peers_count_as_slow_for_all_prompts_until_a_fetch_beats_computing(fetch
 @pytest.mark.parametrize("slow", [False, True])
 def test_the_pods_own_disk_is_weighed_like_a_peer_and_says_nothing_of_peers(fetching, hit, slow):
     engine = Asking(fetching=fetching, computing=1)
-    engine.session.pool_info, engine.session.peers_are_slow = PoolInfo(has_disk=True), slow
+    engine.session.pool_info, engine.session.peers_are_slow = PoolInfo(disk_size=1 << 30), slow
 
     assert (engine.admit(), engine.session.peers_are_slow) == (hit, slow)
     assert engine.session.counts["probes"] == (hit == 0)
