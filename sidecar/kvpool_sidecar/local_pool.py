@@ -382,7 +382,7 @@ class LocalPool:
         with self._lock:
             return self._write_behind_on(pool_id).still_holds(blocks, reset_at=self.reset_at)
 
-    def take_missed(self, pool_id: int) -> int:
+    def take_missed(self, pool_id: int) -> tuple[Keys, int]:
         with self._lock:
             return self._write_behind_on(pool_id).take_missed()
 

@@ -26,6 +26,18 @@ def test_prompts_that_have_left_memory_load_from_the_disk_with_no_metaserver(pod
     assert disk["driveWritesPerDay"] == pytest.approx(disk["recentWriteRate"] * 86400 / disk["size"], rel=0.01)
 
 
+def test_blocks_that_the_disk_has_do_not_count_as_unwritten_however_fast_they_pass_through_memory(pods):
+    pod, chains = pods.start(), prompts("old", 40)
+    pod.save(chains)
+    pod.push_out()
+
+    for chain in chains * 5:
+        pod.engine.commit_soon(pod.engine.begin(chain))
+    pod.engine.sync_directory()
+
+    assert pod.stats["diskUnwritten"]["too_slow"] <= SLOTS, "the blocks that pushed them out"
+
+
 def test_a_full_disk_drops_what_was_used_longest_ago_and_keeps_to_its_size(pods):
     pod, favourite, others = pods.start(rows=128), prompts("favourite", 1), prompts("others", 40)
 

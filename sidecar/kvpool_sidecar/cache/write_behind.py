@@ -14,14 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.protocol.key_table import reserve_zeros
-from kvpool.protocol.keys import Indices, Keys, Mask
+from kvpool.protocol.keys import NO_KEYS, Indices, Keys, Mask
 from kvpool.protocol.layout import SlotIds
+from kvpool_sidecar.cache.backlog import Backlog
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.changes import Change, Recalled, Removed, Stored
 from kvpool_sidecar.cache.recency import Stamps
 from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
 
 _SCANS_PER_POOL = 32  # while as many blocks change as the pool has slots
+_MOST_MISSED_KEYS = 1 << 16
 
 
 class Due(NamedTuple):
@@ -57,7 +59,8 @@ class WriteBehind:
         self._examined_at = reserve_zeros(pool.slots.capacity, np.int64)  # the block's stamp then; 0 if it never was
         self._withdrawn: list[Keys] = []
         self._scanned_at = -1  # of `Slots.stamped`
-        self._missed = 0  # retained blocks that were evicted unexamined
+        self._missed = Backlog(NO_KEYS)  # retained blocks that were evicted unexamined
+        self._missed_beyond = 0  # those for which that had no room
         self._lead = 0.0  # in slots, that the latest bursts have called for
 
     @property
@@ -77,14 +80,14 @@ class WriteBehind:
                 fading = 1 - change.written / (4 * self._slots.capacity)
                 self._lead = max(change.chain if change.written else 0, self._lead * fading)
             elif isinstance(change, Removed):
-                missed = len(change.slots) - int(np.count_nonzero(self._examined_at.take(change.slots)))
-                if missed and change.evicted_from == RETAINED:
-                    self._missed, self._lead = self._missed + missed, max(self._lead, self._slots.capacity / 2)
+                if change.evicted_from == RETAINED:
+                    self._note_missed(change.keys[self._examined_at.take(change.slots) == 0])
                 self._examined_at[change.slots] = 0
 
-    def take_missed(self) -> int:
-        missed, self._missed = self._missed, 0
-        return missed
+    def take_missed(self) -> tuple[Keys, int]:
+        """Return their keys, since a disk may have them anyway, and how many more there were."""
+        beyond, self._missed_beyond = self._missed_beyond, 0
+        return self._missed.take(len(self._missed)), beyond
 
     def take_withdrawn(self) -> list[Keys]:
         withdrawn, self._withdrawn = self._withdrawn, []
@@ -123,6 +126,14 @@ class WriteBehind:
         unchanged: Mask = self._slots.generations.take(blocks.slots) == blocks.generations
         unchanged &= self._pool.written_at.take(blocks.slots) > reset_at
         return unchanged & (self._slots.states.take(blocks.slots) >= RETAINED)
+
+    def _note_missed(self, keys: Keys) -> None:
+        if len(keys):
+            self._lead = max(self._lead, self._slots.capacity / 2)
+            if len(self._missed) < _MOST_MISSED_KEYS:
+                self._missed.append(keys)
+            else:
+                self._missed_beyond += len(keys)
 
     def _describe(self, slots: SlotIds) -> Blocks:
         table = self._slots

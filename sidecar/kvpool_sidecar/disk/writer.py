@@ -53,7 +53,9 @@ class Writer:
 
         A writer that eviction has overtaken would catch only scraps of each prompt. So it goes on from the other end.
         """
-        missed = self._pool.take_missed(self._pool_id)
+        keys, missed = self._pool.take_missed(self._pool_id)
+        if len(keys):
+            missed += int(np.count_nonzero(~self._store.has(keys)))
         self._health.note_unwritten(Unwritten.TOO_SLOW, missed)
         self._was_overtaken = bool(missed) or (self._was_overtaken and self.is_busy)
         if (due := self._due or self._pool.scan_for_disk(self._pool_id)) is None:
@@ -93,10 +95,10 @@ class Writer:
         written = np.zeros(len(rows), bool)
         for chunk, future in zip(chunks, futures, strict=True):
             written[chunk.positions] = future.result()
-        self._store.end_writes(rows, written, blocks.used_at[: len(rows)])
         count = int(np.count_nonzero(written))
         self._allowance.spend(count * slot_bytes, self._pool.now() / 1e9)
-        self._health.note_written(count, count * slot_bytes)
+        self._health.note_written(count, count * slot_bytes)  # first, or a status would show blocks that seem adopted
+        self._store.end_writes(rows, written, blocks.used_at[: len(rows)])
         if count:
             self._fit_batches_to(count * slot_bytes, time.monotonic() - began)
         return count

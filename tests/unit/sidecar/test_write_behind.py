@@ -49,8 +49,8 @@ def test_a_large_save_or_a_missed_block_lengthens_the_lead():
     large.save(*range(6, 12))
     missed.save_each(range(17))
 
-    assert (large.due(), large.behind.take_missed()) == ([5, 4], 0)
-    assert (missed.due(), missed.behind.take_missed()) == (list(range(1, 9)), 1)
+    assert (large.due(), numbers(large.behind.take_missed()[0])) == ([5, 4], [])
+    assert (missed.due(), numbers(missed.behind.take_missed()[0])) == (list(range(1, 9)), [0])
 
 
 def test_a_copy_does_not_count_once_its_slot_was_written_again_or_reset():
