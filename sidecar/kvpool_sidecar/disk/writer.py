@@ -7,6 +7,7 @@ Invariant: what reaches the device under a key was copied while the slot held th
 """
 
 import functools
+import threading
 import time
 from contextlib import suppress
 
@@ -37,6 +38,8 @@ class Writer:
         self._tenancy, self._directory = tenancy, directory
         self._pool_id, self._memory = tenancy.header.pool_id, tenancy.header.blocks(memory)
         self._lanes, self._batch_bytes = Lanes("disk-write"), float(_FIRST_BATCH_BYTES)
+        # One core encrypts faster than a drive writes, and each further thread would delay the engines' calls.
+        self._encrypting = threading.Lock()
         self._due: Due | None = None
         self._was_overtaken = False
 
@@ -104,7 +107,8 @@ class Writer:
         return count
 
     def _run(self, chunk: Chunk, blocks: Blocks, buffer: Bytes) -> Mask:
-        chunk.segment.seal.encrypt(blocks.keys, self._memory, blocks.slots, buffer, now=self._pool.now())
+        with self._encrypting:
+            chunk.segment.seal.encrypt(blocks.keys, self._memory, blocks.slots, buffer, now=self._pool.now())
         whole = np.zeros(len(blocks.keys), bool)
         with suppress(StalePool):
             whole = self._pool.still_holds(self._pool_id, blocks)
