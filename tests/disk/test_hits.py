@@ -137,3 +137,14 @@ def test_the_write_rate_is_a_days_mean_that_a_restart_does_not_renew(pods):
     successor = pods.start(rate="10")
     successor.save(prompts("more", 20))
     assert successor.stats["diskWritten"] <= 1
+
+
+def test_an_engine_learns_which_located_blocks_are_on_its_own_disk(pods):
+    pods.fleet.metaserver()
+    (pod, peer), (chain,) = pods.start_many(2), prompts("old", 1)
+    pod.save([chain])
+    pod.push_out()
+
+    own, others = (each.engine.locate(chain).result() for each in (pod, peer))
+
+    assert [own.found.all(), own.on_disk.all(), others.found.all(), others.on_disk.any()] == [True, True, True, False]

@@ -161,6 +161,7 @@ class Refused(Message):
 class Found(Message):
     present: bytes
     seconds: bytes = b""  # to fetch each key, as float32. 0 or left out if it is here, or an owner is not measured.
+    on_disk: bytes = b""  # which of them this pod's own disk has. It may be left out if none.
 
 
 class Granted(Message):

@@ -32,6 +32,7 @@ OnMapping = Callable[[Mapping, threading.Event], None] | None
 class Located(NamedTuple):
     found: Mask  # in the local pool, or listed at a peer
     seconds: NDArray[np.float32]  # as in `messages.Found`
+    on_disk: Mask
 
 
 class OnDisk(NamedTuple):
@@ -150,8 +151,8 @@ class Session:
         """Changes nothing."""
 
         def finish(reply: messages.Reply | None) -> Located:
-            found, seconds = _located(reply, len(keys))
-            return Located(self._less_forgotten(found, keys), seconds)
+            located = _located(reply, len(keys))
+            return located._replace(found=self._less_forgotten(located.found, keys))
 
         connection = self._connection_for_reads()
         call = self._start_slow(connection, next(self._ids), messages.Locate(_pack(keys)))
@@ -395,11 +396,13 @@ def _pack(keys: Keys) -> bytes:
 
 
 def _located(reply: messages.Reply | None, count: int) -> Located:
-    located = Located(np.zeros(count, bool), np.zeros(count, np.float32))
+    located = Located(np.zeros(count, bool), np.zeros(count, np.float32), np.zeros(count, bool))
     if isinstance(reply, messages.Found):
         located.found[:MAX_KEYS] = np.frombuffer(reply.present, bool)
         if reply.seconds:
             located.seconds[:MAX_KEYS] = np.frombuffer(reply.seconds, np.float32)
+        if reply.on_disk:
+            located.on_disk[:MAX_KEYS] = np.frombuffer(reply.on_disk, bool)
     return located
 
 

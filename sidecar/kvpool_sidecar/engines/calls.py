@@ -9,9 +9,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvpool.protocol import deadlines, messages
 from kvpool.protocol.bypass import Bypass
-from kvpool.protocol.keys import Keys, unpack_distinct_keys, unpack_keys
+from kvpool.protocol.keys import Keys, Mask, unpack_distinct_keys, unpack_keys
 from kvpool_common.process import steady_time
 from kvpool_sidecar.cache.leases import Holder
 from kvpool_sidecar.counters import Stat, StatCounters
@@ -211,11 +214,13 @@ class EngineCalls:
         return None if request.cancelled else self._answer_load(load, request.keys, self._read(call, request.keys))
 
     def _locate(self, call: int, keys: Keys) -> messages.Reply | None:
+        def answer(found: Mask, seconds: NDArray[np.float32]) -> None:
+            on_disk = self._store.has(keys).tobytes() if self._store.blocks else b""
+            self._send(call, messages.Found(found.tobytes(), seconds.tobytes(), on_disk))
+
         self._counters.add(Stat.LOOKUPS)
         here = self._pool.has(self._holder.pool_id, keys)
-        if self._can_fetch and self._fetcher.locate(
-            keys, here, then=lambda found, seconds: self._send(call, messages.Found(found.tobytes(), seconds.tobytes()))
-        ):
+        if self._can_fetch and self._fetcher.locate(keys, here, then=answer):
             return None
         return messages.Found(here.tobytes())
 

@@ -107,6 +107,7 @@ class FakeSession:
         self.slots = {}  # of the blocks in the local pool
         self.at_peers, self.peers_answer = set(), True
         self.seconds_per_block, self.progress, self.peers_are_slow, self.capacity = 0.0, None, False, 1000
+        self.on_disk = set()  # those of `at_peers` that the pod's own disk has
         self.seconds_of = {}  # the keys whose sources differ from the rest
         self.is_full, self.loses_commits, self.seconds_per_call = False, False, 0.0
         self.leases = {}  # the keys of each that is open
@@ -129,7 +130,8 @@ class FakeSession:
         def answer():
             here, there = (np.array([key in place for key in _each(keys)]) for place in (self.slots, self.at_peers))
             seconds = [self.seconds_of.get(key, self.seconds_per_block) for key in _each(keys)]
-            return Located(here | there, (there & ~here) * np.array(seconds))
+            on_disk = np.array([key in self.on_disk for key in _each(keys)])
+            return Located(here | there, (there & ~here) * np.array(seconds), on_disk)
 
         return FakeCall(self, answer)
 

@@ -65,6 +65,9 @@ class Asking:
     def slow_down(self, ends, *, seconds_per_block):
         self.session.seconds_of |= dict.fromkeys(pool_keys(self.request.view.keys_at(0, *ends)), seconds_per_block)
 
+    def put_on_disk(self, ends):
+        self.session.on_disk.update(pool_keys(self.request.view.keys_at(0, *ends)))
+
     def saves_prompt(self, request):
         return bool(self.manager.keys_to_save(request, request.view.keys_at(0, *ENDS)))
 
@@ -132,10 +135,31 @@ def test_peers_count_as_slow_for_all_prompts_until_a_fetch_beats_computing(fetch
 @pytest.mark.parametrize("slow", [False, True])
 def test_the_pods_own_disk_is_weighed_like_a_peer_and_says_nothing_of_peers(fetching, hit, slow):
     engine = Asking(fetching=fetching, computing=1)
-    engine.session.pool_info, engine.session.peers_are_slow = PoolInfo(disk_size=1 << 30), slow
+    engine.put_on_disk(ENDS)
+    engine.session.peers_are_slow = slow
 
     assert (engine.admit(), engine.session.peers_are_slow) == (hit, slow)
     assert engine.session.counts["probes"] == (hit == 0)
+
+
+@pytest.mark.parametrize(("on_disk", "slow"), [(ENDS[6:], False), (ENDS[:6], True)], ids=["the disk", "the peers"])
+def test_of_two_sources_the_slow_one_gets_the_blame(on_disk, slow):
+    engine = Asking(fetching=0.1, computing=1)
+    engine.slow_down(ENDS[6:], seconds_per_block=1)
+    engine.put_on_disk(on_disk)
+
+    assert (engine.admit(), engine.session.peers_are_slow) == (24, slow)
+
+
+def test_peers_are_not_blamed_beside_a_disk_that_was_not_measured():
+    engine = Asking(fetching=0.1, computing=1)
+    engine.slow_down(ENDS[6:], seconds_per_block=0)
+    engine.put_on_disk(ENDS[6:])
+    engine.start_fetch()
+
+    engine.deliver(6, seconds_left=5)
+
+    assert (engine.admit(), engine.session.peers_are_slow) == (24, False)
 
 
 def test_a_fetch_that_is_only_awaited_for_being_small_does_not_show_that_peers_are_fast():

@@ -57,6 +57,7 @@ class Search:
         self._locate_deadline = 0.0
         self._seconds_of: dict[BlockKey, float] = {}  # to fetch each key that was located
         self._fetch: Fetch | None = None
+        self._is_mostly_from_peers = self._is_held_up_by_peers = False  # and not by the pod's own disk
         self._head: Fetch | None = None  # of `_fetch`, if that is too slow
         self._has_sought_head = False
         self._was_worth_it = False
@@ -69,11 +70,10 @@ class Search:
     @property
     def found_peers_slow(self) -> bool | None:
         """None if the search does not show it: a fetch may be awaited only for being small, or be from the disk."""
-        if self._fetch is None or not self._session.pool_info.sharing:
-            return None
         if self.skipped is Skipped.SLOW:
-            return True
-        return False if self._fetch.is_whole and self._was_worth_it else None
+            return True if self._is_held_up_by_peers else None
+        was_fast = self._fetch is not None and self._fetch.is_whole and self._was_worth_it
+        return False if was_fast and self._is_mostly_from_peers else None
 
     @property
     def skipped_blocks(self) -> int:
@@ -171,6 +171,16 @@ class Search:
         self._seconds_of = dict(compress(pairs, located.found.tolist()))
         if fetch := self._fetch_among(set(self._seconds_of), start, match):
             self._replace_fetch(fetch)
+            on_disk = set(compress(self._candidates, located.on_disk.tolist()))
+            self._note_sources(set(self._needed(start, fetch.end)) - self.present, on_disk)
+
+    def _note_sources(self, missing: set[BlockKey], on_disk: set[BlockKey]) -> None:
+        """A disk that is not measured counts as instant, but may be what turns out to be slow."""
+        disk, peers = (
+            [self._seconds_of.get(key, 0.0) for key in keys] for keys in (missing & on_disk, missing - on_disk)
+        )
+        self._is_mostly_from_peers = len(peers) > len(disk)
+        self._is_held_up_by_peers = all(disk) and sum(peers) >= sum(disk)
 
     def _fetch_among(self, listed: set[BlockKey], start: int, match: Match) -> Fetch | None:
         """For what the longest hit among these keys needs, unless the local pool has all of that."""
