@@ -13,7 +13,7 @@ from kvpool_sidecar.disk.store import Chunk
 
 Result = TypeVar("Result")
 
-_MOST_LANES = 4
+_MOST_LANES = 8
 _CHUNK_BYTES = 4 << 20
 _SMALLEST_CHUNK_BYTES = 512 << 10
 

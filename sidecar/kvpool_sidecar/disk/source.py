@@ -11,7 +11,7 @@ import itertools
 import threading
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from kvpool_sidecar.storage.pool_file import PoolFile
 
 _OWN = 0  # the disk's number as an owner. The peers' numbers follow its word of the masks.
 _WORD = 64
+_SMALL_BLOCK_BYTES = 256 << 10  # threads that decrypt such blocks together mostly wait for the interpreter's lock
 _MOST_PEER_READS = 32  # the peer service's other threads stay free for blocks in memory
 
 
@@ -42,6 +43,7 @@ class DiskSource:
         self.adopted.set()
         self._pool, self._file, self._store, self._health, self._peers = pool, file, store, health, peers
         self._lanes = Lanes("disk-read")
+        self._decrypting_small = threading.Lock()
         self._ids, self._peer_reads = itertools.count(1), threading.Semaphore(_MOST_PEER_READS)
 
     @property
@@ -103,7 +105,9 @@ class DiskSource:
             self._health.note(Trouble.UNREADABLE, error.strerror)
             self._store.discard(read.keys, read.rows)
             return 0
-        if (genuine := read.decrypt(buffer, blocks)) is None:
+        with self._decrypting_small if blocks.shape[1] < _SMALL_BLOCK_BYTES else nullcontext():
+            genuine = read.decrypt(buffer, blocks)
+        if genuine is None:
             return 0
         void = genuine & (segment.seal.written_at(buffer) <= segment.state.void_before)
         if void.any():
