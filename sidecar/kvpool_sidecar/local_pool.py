@@ -382,6 +382,10 @@ class LocalPool:
         with self._lock:
             return self._write_behind_on(pool_id).still_holds(blocks, reset_at=self.reset_at)
 
+    def would_outrun_disk(self, pool_id: int, keys: Keys) -> bool:
+        with self._lock:
+            return self._write_behind_on(pool_id).would_outrun(keys)
+
     def take_missed(self, pool_id: int) -> tuple[Keys, int]:
         with self._lock:
             return self._write_behind_on(pool_id).take_missed()

@@ -1,5 +1,6 @@
 """What reaches the disk, and how it comes back."""
 
+import numpy as np
 import pytest
 
 from harness.support import eventually, metric
@@ -69,6 +70,26 @@ def test_the_pool_writes_a_block_once_and_any_pod_loads_it_from_there(pods, poli
     assert reader.whole(chains) == 24
     assert reader.stats["diskHits"] == reader.stats["peerHits"] == 24 * LENGTH
     assert [leased(pod.sidecar) for pod in (first, second, reader)] == [0, 0, 0]
+
+
+def test_a_long_read_for_a_peer_does_not_cost_the_owner_its_newest_blocks(pods):
+    pods.fleet.metaserver()
+    owner, reader, chains = pods.start(), pods.start(rows=0), prompts("old", 20)
+    owner.save(chains)
+
+    assert reader.load(np.concatenate(chains[:7])) == 7 * LENGTH
+
+    assert (owner.whole(chains[-8:]), owner.stats["diskUnwritten"]["too_slow"]) == (8, 0)
+
+
+def test_a_peer_loads_a_chain_that_is_longer_than_its_owners_memory(pods):
+    pods.fleet.metaserver()
+    owner, chains = pods.start(), prompts("long", 20)
+    sidecar = pods.fleet.sidecar(size="4Mi")
+    pods.fleet.wait_ready()
+    owner.save(chains)
+
+    assert pods.attach(sidecar).load(np.concatenate(chains[:16])) == 16 * LENGTH
 
 
 def test_a_peers_memory_is_asked_before_its_disk(pods):

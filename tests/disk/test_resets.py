@@ -6,6 +6,7 @@ import pytest
 
 from harness.support import eventually
 from tests.disk.pods import LENGTH, prompts
+from tests.live.faults.parts import BLOCK
 
 OLD, NEW = prompts("old", 20), prompts("new", 20)
 RESETS = {"engine": lambda pod: pod.engine.reset(), "admin API": lambda pod: pod.sidecar.post("/v1/reset")}
@@ -58,6 +59,18 @@ def test_a_reset_before_any_engine_has_attached_reaches_the_disk(pods):
 
     sidecar.post("/v1/reset")
     sidecar.kill()
+
+    assert opened(pods.start()).whole(OLD) == 0
+
+
+def test_a_reset_reaches_the_files_of_the_pods_earlier_model(pods):
+    pod = pods.start()
+    pod.save(OLD)
+    pod.engine.close()
+    pod.engine = pods.attach(pod.sidecar, block_bytes=BLOCK // 2)
+
+    opened(pod).sidecar.post("/v1/reset")
+    pod.stop()
 
     assert opened(pods.start()).whole(OLD) == 0
 

@@ -163,7 +163,9 @@ def command(
 
 def _disk(folder: str | None, size: int | None, write_rate: int | None, *, ephemeral: bool) -> DiskSettings | None:
     if folder and size:
-        return DiskSettings(os.path.abspath(folder), size, write_rate or default_write_rate(size), ephemeral)
+        return DiskSettings(
+            os.path.abspath(os.path.expanduser(folder)), size, write_rate or default_write_rate(size), ephemeral
+        )
     if folder or size or write_rate or ephemeral:
         missing = "--disk-size, such as 2Ti" if folder else "--disk-dir"
         raise click.UsageError(f"A disk needs both a folder and a size. Add {missing}.")

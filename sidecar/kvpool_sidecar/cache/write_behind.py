@@ -20,7 +20,7 @@ from kvpool_sidecar.cache.backlog import Backlog
 from kvpool_sidecar.cache.block_pool import BlockPool
 from kvpool_sidecar.cache.changes import Change, Recalled, Removed, Stored
 from kvpool_sidecar.cache.recency import Stamps
-from kvpool_sidecar.cache.slots import RECLAIMABLE, RETAINED
+from kvpool_sidecar.cache.slots import NO_SLOTS, RECLAIMABLE, RETAINED
 
 _SCANS_PER_POOL = 32  # while as many blocks change as the pool has slots
 _MOST_MISSED_KEYS = 1 << 16
@@ -57,6 +57,7 @@ class WriteBehind:
     def __init__(self, pool: BlockPool) -> None:
         self._pool, self._slots = pool, pool.slots
         self._examined_at = reserve_zeros(pool.slots.capacity, np.int64)  # the block's stamp then; 0 if it never was
+        self._last_examined = NO_SLOTS  # which may not be written yet
         self._withdrawn: list[Keys] = []
         self._scanned_at = -1  # of `Slots.stamped`
         self._missed = Backlog(NO_KEYS)  # retained blocks that were evicted unexamined
@@ -83,6 +84,19 @@ class WriteBehind:
                 if change.evicted_from == RETAINED:
                     self._note_missed(change.keys[self._examined_at.take(change.slots) == 0])
                 self._examined_at[change.slots] = 0
+
+    def would_outrun(self, keys: Keys) -> bool:
+        """Say whether room for these could cost a block that is not written yet. If so, the next scan covers them."""
+        slots = self._slots
+        lacking = int(np.count_nonzero(slots.find(keys) < 0)) - slots.free_count
+        if lacking <= 0:
+            return False
+        spares = slots.oldest(RECLAIMABLE, lacking)
+        victims = slots.oldest(RETAINED, lacking - len(spares))
+        if self._examined_at.take(victims).all() and not np.isin(victims, self._last_examined).any():
+            return False
+        self._lead, self._scanned_at = max(self._lead, len(keys)), -1
+        return True
 
     def take_missed(self) -> tuple[Keys, int]:
         """Return their keys, since a disk may have them anyway, and how many more there were."""
@@ -113,7 +127,7 @@ class WriteBehind:
         """Return the blocks that are still where the scan found them."""
         slots = due.slots[(self._slots.stamps.take(due.slots) == due.stamps) & (due.stamps > 0)]
         slots = slots[np.sort(np.unique(slots, return_index=True)[1])]  # a scan sees a block twice if its class changes
-        self._examined_at[slots] = self._slots.stamps.take(slots)
+        self._examined_at[slots], self._last_examined = self._slots.stamps.take(slots), slots
         return self._describe(slots[self._pool.written_at.take(slots) > reset_at])
 
     def look_up(self, keys: Keys, used_at: Stamps) -> Blocks:

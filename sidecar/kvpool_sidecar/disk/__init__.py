@@ -5,7 +5,7 @@ belongs to the pod that has it locked, and `adoption` chooses among those that b
 
 The `store` has this pod's files and their index. One `worker` thread has the `tenancy` look after the files, and the
 `writer` write what memory is about to drop, within an `allowance`. `source` lets fetches read the disk. Both move their
-bytes on `lanes` of threads, and `health` says what is wrong.
+bytes on `lanes` of threads, and `health` says what is wrong. `idle` has those who wait for the writer.
 
 No slot of the pool is leased to a thread that waits for the disk, and no lock is held by one that the pool needs.
 """

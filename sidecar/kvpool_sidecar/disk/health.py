@@ -26,7 +26,7 @@ class Trouble(Enum):
 
     STUCK = f"is stuck: it has not answered for over {_STUCK_SECONDS} s. Check the device, or the server behind it."
     UNWRITABLE = (
-        "is not writable ({}). Give the sidecar's user a writable volume; in a pod, an fsGroup mostly does that."
+        "is not writable ({}). Name a folder that the sidecar's user can write; in a pod, an fsGroup mostly does that."
     )
     FULL = "is full, so the sidecar has less than its size. Free some of it, or lower spec.disk.size (--disk-size)."
     UNREADABLE = "fails to read ({}). Check the device."

@@ -9,6 +9,7 @@ Invariant: a piece counts as read only if each block has proven its key, and no 
 import functools
 import itertools
 import threading
+import time
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext, suppress
@@ -22,6 +23,7 @@ from kvpool.protocol.layout import Bytes, Header, SlotIds
 from kvpool_sidecar.cache.block_pool import Origin
 from kvpool_sidecar.cache.leases import Holder, HolderKind
 from kvpool_sidecar.disk.health import Health, Trouble
+from kvpool_sidecar.disk.idle import IdleWaiters
 from kvpool_sidecar.disk.lanes import Lanes
 from kvpool_sidecar.disk.store import Chunk, DiskStore
 from kvpool_sidecar.fetch.piece import PieceRead
@@ -31,6 +33,7 @@ from kvpool_sidecar.storage.pool_file import PoolFile
 
 _OWN = 0  # the disk's number as an owner. The peers' numbers follow its word of the masks.
 _WORD = 64
+_WRITER_SECONDS = 0.25
 _SMALL_BLOCK_BYTES = 256 << 10  # threads that decrypt such blocks together mostly wait for the interpreter's lock
 _MOST_PEER_READS = 32  # the peer service's other threads stay free for blocks in memory
 
@@ -39,11 +42,11 @@ class DiskSource:
     """`adopted` is clear for the moment in which a new engine's blocks are being adopted."""
 
     def __init__(self, pool: LocalPool, file: PoolFile, store: DiskStore, health: Health, peers: BlockSource) -> None:
-        self.adopted = threading.Event()
+        self.adopted, self.idle = threading.Event(), IdleWaiters(pool.disk_due)
         self.adopted.set()
         self._pool, self._file, self._store, self._health, self._peers = pool, file, store, health, peers
         self._lanes = Lanes("disk-read")
-        self._decrypting_small = threading.Lock()
+        self._decrypting_small, self._reserving, self._impatient_until = threading.Lock(), threading.Lock(), 0.0
         self._ids, self._peer_reads = itertools.count(1), threading.Semaphore(_MOST_PEER_READS)
 
     @property
@@ -80,7 +83,8 @@ class DiskSource:
         reset_at, rows = self._pool.reset_at, self._store.use_leading(piece.keys)
         if not len(rows) or piece.header.pool_id != self._store.pool_id:
             return False
-        positions, slots = piece.reserve(len(rows))
+        with self._after_writer(piece, len(rows)):
+            positions, slots = piece.reserve(len(rows))
         if self._pool.reset_at != reset_at:  # a later reset voids the write lease
             return False
         keys, rows, blocks = piece.keys.take(positions, 0), rows[positions], piece.header.blocks(self._file.memory)
@@ -94,6 +98,20 @@ class DiskSource:
             self._health.note_late_read()
             return False
         return sum(future.result() for future in futures) == len(keys)
+
+    @contextmanager
+    def _after_writer(self, piece: Piece, count: int) -> Iterator[None]:
+        """Let the writer have the blocks that this read would evict, unless it has just failed to keep up.
+
+        A read can fill a small pool far faster than an engine does, and would cost it its newest blocks.
+        """
+        with self._reserving:
+            with suppress(StalePool):
+                may_wait = time.monotonic() >= self._impatient_until
+                is_early = may_wait and self._pool.would_outrun_disk(piece.header.pool_id, piece.keys[:count])
+                if is_early and not self.idle.wait(_WRITER_SECONDS):
+                    self._impatient_until = time.monotonic() + deadlines.AVOID_PEER
+            yield
 
     def _run(self, read: "_ChunkRead", blocks: Bytes, buffer: Bytes) -> int:
         """Return how many blocks have arrived."""

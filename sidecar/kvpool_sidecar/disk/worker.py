@@ -7,7 +7,6 @@ import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -38,7 +37,6 @@ from kvpool_sidecar.settings import DiskSettings
 from kvpool_sidecar.storage.pool_file import PoolFile
 
 _IDLE_SECONDS = 0.25
-_MOST_WAITING = 1024
 _SHARE_FOR_UPKEEP = 20  # on a slow volume that many pods share, looking through the folder takes a while
 
 
@@ -87,9 +85,9 @@ class DiskWorker:
         self._folder: Folder | None = None
         self._open: tuple[Tenancy, Writer] | None = None
         self._fingerprints: list[str] = []
+        self._kinds: frozenset[tuple[str, int]] = frozenset()  # each fingerprint and block size that it has served
         self._noted_reset_at = self._reset_at_start = 0
         self._closed = False
-        self._waiting: deque[Callable[[], None]] = deque()
         self._upkeep, self._tables, self._times, self._clean_up = _Period(1), _Period(0.25), _Period(30), _Period(3600)
 
     def start(self) -> None:
@@ -106,11 +104,7 @@ class DiskWorker:
 
     def when_idle(self, then: Callable[[], None]) -> bool:
         """Unless this returns False, `then` is called once all that is due now is written, if the disk gets so far."""
-        if len(self._waiting) >= _MOST_WAITING:
-            return False
-        self._waiting.append(then)
-        self._pool.disk_due.set()
-        return True
+        return self._source.idle.add(then)
 
     def record_reset(self, seconds: float) -> None:
         """Wait until the folder has the time of the pool's reset, which a kill could otherwise undo."""
@@ -174,7 +168,7 @@ class DiskWorker:
                     then()
                 self._pool.disk_due.wait(_IDLE_SECONDS)
                 self._pool.disk_due.clear()
-                waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+                waiting = self._source.idle.take()
             with self._turn, suppress(StalePool):
                 if not self._closed:
                     self._step()
@@ -219,7 +213,7 @@ class DiskWorker:
         folder, opened, reset_at = self._folder, self._open, self._pool.reset_at
         if folder and reset_at > self._noted_reset_at and (opened or reset_at > self._reset_at_start):
             with self._health.reporting_errors(), self._health.watching():
-                for label in opened[0].labels if opened else [ANY_LABEL]:
+                for label in [folder.secret.label(*kind) for kind in self._kinds] if opened else [ANY_LABEL]:
                     folder.note_reset(label, reset_at)
                 self._noted_reset_at = reset_at
 
@@ -227,6 +221,7 @@ class DiskWorker:
         if (folder := self._folder_of_token()) is None:
             return
         if (header := self._pool.header) and self._fingerprints:
+            self._kinds |= {(each, header.block_bytes) for each in self._fingerprints}
             labels = [folder.secret.label(each, header.block_bytes) for each in self._fingerprints]
             if self._open is None:
                 self._open_tenancy(folder, header, labels)
@@ -238,7 +233,10 @@ class DiskWorker:
             folder.make()
         self._note_reset()
         if self._open:
+            before = self._store.blocks
             self._open[0].keep_up()
+            if self._store.blocks > before:  # peers that have started with this pod are about to ask for them
+                self._reporter.flush(lambda _: None)
 
     def _folder_of_token(self) -> Folder | None:
         """No later sidecar could read what was written under a token that has been replaced."""

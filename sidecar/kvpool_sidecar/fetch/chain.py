@@ -135,9 +135,13 @@ class Chain:
         if len(missing):
             self._unasked = np.union1d(missing, self._unasked)
             self._failing_since = min(self._failing_since, awaited.read.began)
-            if awaited.owner is not None:
+            if awaited.owner is not None and not self._lacked_room(awaited.owner, awaited.positions, missing):
                 # It may have lost only its tail, and an earlier piece may yet fail at another owner.
                 exclude_owner(self._owners, awaited.owner, among=slice(missing[0], None))
+
+    def _lacked_room(self, owner: int, asked: Indices, missing: Indices) -> bool:
+        """A peer's disk is read through its pool, which may have had slots for only a part of the piece."""
+        return len(missing) < len(asked) and self.locations.origin(owner) is Origin.PEER_DISK
 
     def _ask_for_next_piece(self) -> bool:
         """Return False if that must wait until another has ended."""

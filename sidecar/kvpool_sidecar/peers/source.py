@@ -41,7 +41,9 @@ class PeerSource:
         owners = self._directory.owners(keys) if self.can_read else None
         if owners is None:
             return None
-        memories, disks = owners.masks.copy(), None if owners.disks is None else owners.disks.copy()
+        memories, disks = owners.masks.copy(), owners.disks
+        if disks is not None:  # reading a peer's disk can push the rest of the chain from its memory to that disk
+            disks = disks | (memories & np.bitwise_or.reduce(disks))
         if avoided := self._peers.avoided():
             for member, peer in owners.roster.items():
                 if peer in avoided:
