@@ -34,6 +34,20 @@ def test_a_full_volume_is_named_until_it_has_room_again(pods):
     assert pod.whole(NEW) == 20
 
 
+def test_a_disk_that_cannot_make_new_files_evicts_nothing(pods):
+    pod = pods.start()
+    pod.save(OLD)
+    pod.push_out()
+    folder = pods.files()[0].parent
+    folder.rename(pods.volume / "moved")
+    folder.touch()
+
+    pod.save(NEW)
+
+    assert "not writable" in pod.trouble
+    assert pod.whole(OLD) == 20
+
+
 def test_a_table_that_could_not_be_written_is_written_later(pods):
     pod = pods.start()
     pod.save(OLD)

@@ -44,6 +44,10 @@ class Trouble(Enum):
     NO_DIRECTORY = "has blocks of earlier pods, which wait until the metaserver says whether they were reset. Check it."
 
 
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 class Health:
     UNTIL_NEXT_TRY = 10  # seconds for which a trouble is shown that the upkeep would meet again
 
@@ -97,8 +101,9 @@ class Health:
             self.note_write_error(error)
 
     def note_write_error(self, error: OSError) -> None:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        self.note(Trouble.FULL if is_full else Trouble.UNWRITABLE, error.strerror or error, seconds=_ERROR_SECONDS)
+        self.note(
+            Trouble.FULL if is_full(error) else Trouble.UNWRITABLE, error.strerror or error, seconds=_ERROR_SECONDS
+        )
 
     def clear(self, *troubles: Trouble) -> None:
         with self._lock:

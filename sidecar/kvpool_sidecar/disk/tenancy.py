@@ -26,7 +26,7 @@ from kvpool_sidecar.disk import adoption
 from kvpool_sidecar.disk.allowance import Allowance
 from kvpool_sidecar.disk.folder import Folder
 from kvpool_sidecar.disk.format import MAX_BLOCK_BYTES, RECORD, Damaged, Geometry, State, rows_in, usual_segment
-from kvpool_sidecar.disk.health import Health, Trouble
+from kvpool_sidecar.disk.health import Health, Trouble, is_full
 from kvpool_sidecar.disk.segment import LockedFile, Segment
 from kvpool_sidecar.disk.store import DiskStore
 from kvpool_sidecar.local_pool import LocalPool
@@ -67,7 +67,7 @@ class Tenancy:
         self._unremoved: list[LockedFile] = []  # void, and kept locked so that no pod adopts them
         self._began = time.monotonic()
         self._waiting_since = math.inf  # for the directory
-        self._may_grow = self._failed_to_grow = self._has_read_resets = False
+        self._may_grow = self._failed_to_grow = self._volume_is_full = self._has_read_resets = False
         self._store.open(header.pool_id, capacity=self.capacity)
 
     @property
@@ -94,9 +94,15 @@ class Tenancy:
             self._may_grow = True  # after a reset
         # Only a file can tell the next sidecar of the debt, and a reset leaves none.
         if self._failed_to_grow or (not self._store.rows and self._allowance.debt(self._seconds())):
-            self.grow(1)
+            self._grow(1)
 
-    def grow(self, rows: int) -> None:
+    def make_room_for(self, rows: int) -> int:
+        """Return how many may be written. Only a lack of room evicts blocks, and no other failure to grow."""
+        self._grow(rows)
+        has_no_room = self._volume_is_full or not rows_in(self._unused_bytes, self._usual)
+        return rows if has_no_room else min(rows, self._store.free_rows)
+
+    def _grow(self, rows: int) -> None:
         """Add segments until so many rows are free, as far as there is room."""
         if self._may_grow:
             self._failed_to_grow = False
@@ -108,9 +114,10 @@ class Tenancy:
                 with self._health.watching():
                     self._create(self._usual._replace(rows=wanted))
                 self._health.clear(Trouble.FULL)
+                self._volume_is_full = False
             except OSError as error:
                 self._health.note_write_error(error)
-                self._may_grow, self._failed_to_grow = False, True
+                self._may_grow, self._failed_to_grow, self._volume_is_full = False, True, is_full(error)
 
     def hear_of_reset(self, at: int) -> None:
         """The directory may learn only now of a reset from before an adoption. Raises OSError."""
@@ -275,7 +282,7 @@ class Tenancy:
         segment = self.folder.create(self.labels[-1], wanted._replace(rows=rows), state)
         if not self._store.add(segment, np.zeros(rows, RECORD)):
             segment.file.remove()
-            self._may_grow = False
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _make_room(self, size: int) -> int:
         """Return how much of it the volume has."""
