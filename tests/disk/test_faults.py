@@ -104,20 +104,6 @@ def test_a_reset_that_is_heard_late_voids_the_blocks_of_a_folder_that_cannot_be_
     eventually(lambda: back.disk["blocks"] == 0)
 
 
-def test_the_wait_for_the_metaserver_is_named_no_longer_than_it_lasts(pods):
-    metaserver, pod = pods.fleet.metaserver(), pods.start()
-    pod.save(OLD)
-    pod.stop()
-    metaserver.kill()
-    pod = pods.start()
-    eventually(lambda: "metaserver" in pod.trouble)
-
-    metaserver.start()
-
-    eventually(lambda: pod.disk["blocks"] and pod.engine.sync_directory())
-    assert pod.trouble == ""
-
-
 def test_a_reset_and_a_restart_do_not_renew_the_days_writes(pods):
     pod = pods.start(rate="10")
     pod.save(OLD + NEW)

@@ -113,18 +113,33 @@ def test_a_volume_that_had_no_pod_during_a_reset_comes_back_without_its_blocks(p
     assert back.whole(NEW) == 20
 
 
-def test_another_pods_blocks_wait_for_the_metaserver(pods):
+@pytest.fixture
+def waiting(pods):
+    """A stopped metaserver, and a pod that needs its word to adopt another's files."""
     metaserver, pod = pods.fleet.metaserver(), pods.start()
     pod.save(OLD)
     pod.stop()
     metaserver.kill()
-
     pod = pods.start()
-
     eventually(lambda: "metaserver" in pod.trouble)
+    return metaserver, pod
+
+
+def test_another_pods_blocks_wait_for_the_metaserver(waiting):
+    metaserver, pod = waiting
+
     assert pod.whole(OLD) == 0
     metaserver.start()
     eventually(lambda: pod.whole(OLD) == 20)
+
+
+def test_the_wait_for_the_metaserver_is_named_no_longer_than_it_lasts(waiting):
+    metaserver, pod = waiting
+
+    metaserver.start()
+
+    eventually(lambda: pod.disk["blocks"] and pod.engine.sync_directory())
+    assert pod.trouble == ""
 
 
 def test_a_peers_reset_leaves_a_running_pods_disk_alone(pods):

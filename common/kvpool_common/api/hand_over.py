@@ -41,6 +41,10 @@ class HandOver(Model):
     seconds: float = 0.0  # spent moving blocks
     grace_seconds_needed: int | None = None  # to save all. None if more time would not help, or no speed is known.
 
+    @property
+    def had_blocks(self) -> bool:
+        return bool(self.handed_over or self.on_disk or self.lost)
+
     def describe(self) -> str:
         text = f"Handed over {self._amount(self.handed_over)} in {self.seconds:.1f} s"
         if self.on_disk:

@@ -12,6 +12,12 @@ OwnerMasks = NDArray[np.uint64]
 OwnerCounts = NDArray[np.uint16]
 
 
+def members_in(mask: NDArray[np.uint64]) -> list[int]:
+    """In rising order."""
+    members: list[int] = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+    return members
+
+
 class Report(NamedTuple):
     """The fields are applied in this order."""
 

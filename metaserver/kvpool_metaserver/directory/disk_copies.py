@@ -18,7 +18,7 @@ import numpy as np
 from kvpool.protocol.key_table import KeyTable
 from kvpool.protocol.keys import Keys, Mask, distinct
 from kvpool_common.api.limits import MAX_MEMBERS
-from kvpool_common.api.reports import DiskClaim, DiskReport
+from kvpool_common.api.reports import DiskClaim, DiskReport, members_in
 from kvpool_metaserver.directory.ownership import Ownership
 
 _FAR_LONGER = 1.25
@@ -55,8 +55,8 @@ class DiskCopies:
         passes = self._pass(member, claim, others) if staying >> member & 1 else np.zeros(len(keys), bool)
         holders = self.table.masks(self.table.find(keys), among=others)
         holders[passes] = 0
-        for holder in np.flatnonzero(np.unpackbits(np.bitwise_or.reduce(holders).view(np.uint8), bitorder="little")):
-            self._ask_to_refresh(int(holder), keys[holders[:, holder // 64] >> np.uint64(holder % 64) & 1 != 0])
+        for holder in members_in(np.bitwise_or.reduce(holders)):
+            self._ask_to_refresh(holder, keys[holders[:, holder // 64] >> np.uint64(holder % 64) & 1 != 0])
         granted: Mask = ~passes & ~holders.any(1)
         self.table.add(np.full(np.count_nonzero(granted), member), keys[granted])
         return granted

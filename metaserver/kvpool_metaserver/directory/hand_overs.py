@@ -46,8 +46,7 @@ class HandOvers:
 
     def _end(self, record: HandOver, now: float) -> None:
         self._running.pop(record.id, None)
-        had_blocks = record.handed_over or record.on_disk or record.lost
-        if had_blocks and all(record.id != earlier.id for earlier, _ in self._ended):
+        if record.had_blocks and all(record.id != earlier.id for earlier, _ in self._ended):
             self._ended.append((record, now))
             for outcome, blocks in (("handed_over", record.handed_over), ("lost", record.lost)):
                 self._blocks[outcome] += blocks

@@ -36,7 +36,7 @@ def events_to_post(pool: KVPool, hand_overs: list[HandOver]) -> dict[str, KubeEv
         name = _event_name(pool, hand_over)
         if name == pool.status.get(LAST_EVENT_FIELD):
             due.clear()
-        elif hand_over.handed_over or hand_over.on_disk or hand_over.lost:
+        elif hand_over.had_blocks:
             due[name] = hand_over
     return {name: _event(pool, hand_over) for name, hand_over in due.items()}
 

@@ -11,18 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.protocol.keys import leading
-from kvpool_common.api.reports import OwnerMasks
+from kvpool_common.api.reports import OwnerMasks, members_in
 
 
 class Run(NamedTuple):
     member: int
     length: int
-
-
-def members_in(mask: NDArray[np.uint64]) -> list[int]:
-    """In rising order."""
-    members: list[int] = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
-    return members
 
 
 def first_choices(owners: OwnerMasks, peer_disks: NDArray[np.uint64]) -> OwnerMasks:

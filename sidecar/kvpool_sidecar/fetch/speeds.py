@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from kvpool.protocol.speed import Mark, Speed
 from kvpool_common.api.limits import MAX_MEMBERS
-from kvpool_common.api.reports import OwnerMasks
-from kvpool_sidecar.fetch.routes import first_choices, members_in
+from kvpool_common.api.reports import OwnerMasks, members_in
+from kvpool_sidecar.fetch.routes import first_choices
 from kvpool_sidecar.fetch.source import Locations
 
 PROBE_SECONDS = 5.0  # between two probes of one owner, at the least

@@ -163,7 +163,7 @@ class Departure:
         with self._finishing:
             if self._final is None:
                 self._final = record = self._progress().model_copy(update={"finished": True})
-                if record.handed_over or record.on_disk or record.lost:
+                if record.had_blocks:
                     curable = record.cause in (Loss.NO_TIME, Loss.NO_DIRECTORY)
                     logging.log(logging.WARNING if curable else logging.INFO, "%s", record.describe())
                     self._reporter.wait_for_flush(_LAST_WORDS_SECONDS, with_status=True)
